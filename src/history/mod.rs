@@ -1,0 +1,222 @@
+//! Snapshots, gathered so that any moment can be looked up. Pure, and bounded in memory.
+
+mod timeline;
+mod track;
+
+use std::collections::{BTreeMap, VecDeque};
+
+pub use self::{
+    timeline::{Span, Timeline},
+    track::{Track, Usage},
+};
+use crate::{
+    bands::{Band, Bands},
+    snapshot::{
+        Device, Exit, Failure, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Sample, Series, Snapshot,
+    },
+    units::{Bytes, Time},
+};
+
+const MOST_EXITED: usize = 256;
+const MOST_LABELS: usize = 2_000;
+const MOST_MARKS: usize = 10_000;
+const MOST_FAILURES: usize = 200;
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub origin: Origin,
+    pub devices: BTreeMap<u32, DeviceHistory>,
+    pub processes: BTreeMap<ProcessId, ProcessHistory>,
+    pub marks: VecDeque<Mark>,
+    pub labels: VecDeque<Label>,
+    pub failures: VecDeque<Refusal>,
+    /// By topic.
+    pub notices: BTreeMap<String, String>,
+    /// The latest time of any snapshot.
+    pub now: Time,
+    /// The recording was closed in good order.
+    pub ended: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DeviceHistory {
+    pub device: Device,
+    pub load: Load,
+    /// The device's used figure, all in `unattributed`.
+    pub used: Timeline,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ProcessHistory {
+    pub process: Process,
+    /// GPUs in order, then the host.
+    pub tracks: BTreeMap<Memory, Track>,
+    pub exit: Option<(Time, Exit)>,
+}
+
+/// Every live series at one moment.
+pub type Scene = BTreeMap<Series, Usage>;
+
+#[derive(Clone, Debug)]
+pub struct Mark {
+    pub name: String,
+    pub time: Time,
+    pub scene: Scene,
+}
+
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub time: Time,
+    pub series: Series,
+    pub text: String,
+}
+
+/// A failed allocation, and who held what at that moment.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub time: Time,
+    pub process: ProcessId,
+    pub failure: Failure,
+    pub scene: Scene,
+    /// The device's figures, if it was a GPU's memory.
+    pub load: Option<Load>,
+    /// When the same request was granted after all.
+    pub retried: Option<Time>,
+}
+
+impl ProcessHistory {
+    pub fn gpus(&self) -> impl Iterator<Item = (u32, &Track)> {
+        self.tracks.iter().filter_map(|(memory, track)| match memory {
+            Memory::Gpu(device) => Some((*device, track)),
+            Memory::Host => None,
+        })
+    }
+
+    pub fn alive_at(&self, time: Time) -> bool {
+        self.exit.is_none_or(|(exited, _)| time < exited)
+    }
+}
+
+impl History {
+    pub fn apply(&mut self, snapshot: Snapshot) {
+        self.now = self.now.max(snapshot.time().unwrap_or_default());
+        match snapshot {
+            Snapshot::Start(origin) => self.origin = origin,
+            Snapshot::Device(device) => self.devices.entry(device.index).or_default().device.clone_from(&device),
+            Snapshot::Load(load) => self.add_load(load),
+            Snapshot::Process(id, process) => self.processes.entry(id).or_default().process = *process,
+            Snapshot::Sample(sample) => self.with_track(sample.series, |track| track.add_sample(sample)),
+            Snapshot::Detail(detail) => self.with_track(detail.sample.series, |track| track.add_detail(*detail)),
+            Snapshot::Peak(detail) => {
+                let last_mark = self.marks.back().map_or(Time::ZERO, |mark| mark.time);
+                self.with_track(detail.sample.series, |track| track.amend_peak(*detail, last_mark));
+            }
+            Snapshot::Moment(moment) => self.add_moment(moment),
+            Snapshot::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(&topic)),
+            Snapshot::Notice { topic, text } => drop(self.notices.insert(topic, text)),
+            Snapshot::Tick(_) => {}
+            Snapshot::End(_) => self.ended = true,
+        }
+    }
+
+    pub fn track(&self, series: Series) -> Option<&Track> {
+        self.processes.get(&series.process)?.tracks.get(&series.memory)
+    }
+
+    /// Every process that is alive now.
+    pub fn scene_now(&self) -> Scene {
+        self.scene(|process, track| process.exit.is_none().then(|| track.now().clone()))
+    }
+
+    /// Every process that was alive at `time`, from the details kept nearest before it.
+    pub fn scene_at(&self, time: Time) -> Scene {
+        self.scene(|process, track| track.at(time).filter(|_| process.alive_at(time)).cloned())
+    }
+
+    /// Every process, dead or alive, as last seen with its memory held.
+    pub fn scene_last_held(&self) -> Scene {
+        self.scene(|_, track| Some(track.last_held()))
+    }
+
+    fn scene(&self, usage: impl Fn(&ProcessHistory, &Track) -> Option<Usage>) -> Scene {
+        let mut scene = Scene::new();
+        for (&id, process) in &self.processes {
+            for (&memory, track) in &process.tracks {
+                scene.extend(usage(process, track).map(|usage| (Series { process: id, memory }, usage)));
+            }
+        }
+        scene
+    }
+
+    fn with_track(&mut self, series: Series, change: impl FnOnce(&mut Track)) {
+        if let Some(process) = self.processes.get_mut(&series.process) {
+            change(process.tracks.entry(series.memory).or_default());
+        }
+    }
+
+    fn add_load(&mut self, load: Load) {
+        let Some(device) = self.devices.get_mut(&load.device) else { return };
+        if let Some(used) = load.used.filter(|_| load.used != device.load.used) {
+            let bands = Bands::only(Band::Unattributed, used);
+            device.used.push(Sample { time: load.time, bands, ..Sample::default() });
+        }
+        device.load = load;
+    }
+
+    fn add_moment(&mut self, Moment { time, process, kind }: Moment) {
+        match (kind, process) {
+            (MomentKind::Mark(name), _) => {
+                let mark = Mark { name, time, scene: self.scene_now() };
+                push_bounded(&mut self.marks, mark, MOST_MARKS);
+                let alive = self.processes.values_mut().filter(|process| process.exit.is_none());
+                alive.flat_map(|process| process.tracks.values_mut()).for_each(|track| track.start_stretch(time));
+            }
+            (MomentKind::Label { memory, text }, Some(process)) => {
+                push_bounded(&mut self.labels, Label { time, series: Series { process, memory }, text }, MOST_LABELS);
+            }
+            (MomentKind::Failure(failure), Some(process)) => {
+                let load = match failure.memory {
+                    Memory::Gpu(index) => self.devices.get(&index).map(|device| device.load),
+                    Memory::Host => None,
+                };
+                let refusal = Refusal { time, process, failure, scene: self.scene_now(), load, retried: None };
+                push_bounded(&mut self.failures, refusal, MOST_FAILURES);
+            }
+            (MomentKind::Retried, Some(process)) => {
+                if let Some(refusal) = self.failures.iter_mut().rfind(|refusal| refusal.process == process) {
+                    refusal.retried = Some(time);
+                }
+            }
+            (MomentKind::Exit(exit), Some(id)) => {
+                if let Some(process) = self.processes.get_mut(&id) {
+                    process.exit = Some((time, exit));
+                }
+                self.forget_a_process();
+            }
+            (_, None) => {}
+        }
+    }
+
+    /// Past the limit, the smallest dead process goes, so that thousands of short ones cannot push out the job.
+    fn forget_a_process(&mut self) {
+        let exited = || self.processes.iter().filter(|(_, process)| process.exit.is_some());
+        if exited().count() <= MOST_EXITED {
+            return;
+        }
+        let weight = |process: &ProcessHistory| {
+            let peak = |track: &Track| track.now().peak.bands.total();
+            let told = process.exit.is_some_and(|(_, exit)| exit.status.is_some() || exit.oom_killed);
+            (told, process.gpus().map(|(_, track)| peak(track)).sum::<Bytes>(), process.tracks.values().map(peak).max())
+        };
+        if let Some((&id, _)) = exited().min_by_key(|(_, process)| weight(process)) {
+            self.processes.remove(&id);
+        }
+    }
+}
+
+fn push_bounded<T>(list: &mut VecDeque<T>, item: T, most: usize) {
+    if list.len() >= most {
+        list.pop_front();
+    }
+    list.push_back(item);
+}

@@ -1,0 +1,165 @@
+//! One series over time, in bounded memory. However far it is thinned, no peak is lost.
+
+use crate::{
+    bands::{Band, Bands},
+    snapshot::Sample,
+    units::{Bytes, Time},
+};
+
+const MOST_BUCKETS: usize = 3_000;
+
+/// A stretch of time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    /// Its highest sample. One that was made earlier and still held has its earlier time.
+    pub high: Sample,
+    /// Each band's minimum. They need not be from one moment.
+    pub low: Bands,
+    /// The minimum of the total less `cached`.
+    pub floor: Bytes,
+}
+
+impl Span {
+    fn of(sample: Sample) -> Self {
+        Self { high: sample, low: sample.bands, floor: sample.bands.in_use() }
+    }
+
+    fn join(self, later: Self) -> Self {
+        Self {
+            high: if later.high.bands.rank() > self.high.bands.rank() { later.high } else { self.high },
+            low: Bands::new(Band::ALL.map(|band| self.low.get(band).min(later.low.get(band)))),
+            floor: self.floor.min(later.floor),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Bucket {
+    start: Time,
+    span: Span,
+    /// Holds until the next bucket starts.
+    last: Sample,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    buckets: Vec<Bucket>,
+}
+
+impl Timeline {
+    pub fn push(&mut self, mut sample: Sample) {
+        sample.time = sample.time.max(self.last().map_or(Time::ZERO, |last| last.time));
+        if self.buckets.len() >= MOST_BUCKETS {
+            self.thin(sample.time);
+        }
+        self.buckets.push(Bucket { start: sample.time, span: Span::of(sample), last: sample });
+    }
+
+    pub fn start(&self) -> Option<Time> {
+        self.buckets.first().map(|bucket| bucket.start)
+    }
+
+    pub fn last(&self) -> Option<Sample> {
+        self.buckets.last().map(|bucket| bucket.last)
+    }
+
+    /// The sample that holds at `time`; in a thinned stretch, the highest one of that stretch.
+    pub fn at(&self, time: Time) -> Option<Sample> {
+        self.span(time, time + Time(1)).map(|span| span.high)
+    }
+
+    /// All that held from `from` up to, but not including, `to`. `None` before the first sample.
+    pub fn span(&self, from: Time, to: Time) -> Option<Span> {
+        let earlier = self.buckets.partition_point(|bucket| bucket.start < from);
+        let end = self.buckets.partition_point(|bucket| bucket.start < to).max(earlier);
+        let inside = &self.buckets[earlier..end];
+        let replaced_at_once = inside.first().is_some_and(|first| first.start == from);
+        let carried = self.buckets[..earlier].last().and_then(|bucket| {
+            if bucket.last.time >= from {
+                Some(bucket.span)
+            } else {
+                (!replaced_at_once).then(|| Span::of(bucket.last))
+            }
+        });
+        carried.into_iter().chain(inside.iter().map(|bucket| bucket.span)).reduce(Span::join)
+    }
+
+    /// `from..to` cut into `count` equal spans.
+    pub fn columns(&self, from: Time, to: Time, count: usize) -> Vec<Option<Span>> {
+        let edge = |index: usize| from + Time((u128::from((to - from).0) * index as u128 / count as u128) as u64);
+        (0..count).map(|index| self.span(edge(index), edge(index + 1).max(edge(index) + Time(1)))).collect()
+    }
+
+    /// Joins the neighbours that differ least: short, old and level stretches first, large steps last.
+    fn thin(&mut self, now: Time) {
+        let cost = |pair: &[Bucket]| {
+            let [first, second] = [pair[0], pair[1]].map(|bucket| bucket.span.high.bands.total().0 as f64);
+            let step = (first - second).abs() / first.max(second).max(1.0);
+            let length = (pair[1].last.time - pair[0].start).as_seconds();
+            (0.02 + step) * length / ((now - pair[0].start).as_seconds() + 1.0)
+        };
+        let costs: Vec<f64> = self.buckets.windows(2).map(cost).collect();
+        let limit = *costs.clone().select_nth_unstable_by(costs.len() / 2, f64::total_cmp).1;
+        let (mut read, mut kept) = (0, 0);
+        while read < self.buckets.len() {
+            let mut bucket = self.buckets[read];
+            if costs.get(read).is_some_and(|&cost| cost <= limit) {
+                read += 1;
+                bucket.span = bucket.span.join(self.buckets[read].span);
+                bucket.last = self.buckets[read].last;
+            }
+            self.buckets[kept] = bucket;
+            (read, kept) = (read + 1, kept + 1);
+        }
+        self.buckets.truncate(kept);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn sample(millis: u64, bytes: u64) -> Sample {
+        Sample { time: Time::millis(millis), bands: Bands::only(Band::Workspace, Bytes(bytes)), ..Sample::default() }
+    }
+
+    #[test]
+    fn a_sample_holds_until_the_next() {
+        let mut timeline = Timeline::default();
+        timeline.push(sample(10, 7));
+        timeline.push(sample(30, 2));
+        let totals: Vec<_> = timeline
+            .columns(Time::ZERO, Time::millis(50), 5)
+            .iter()
+            .map(|span| span.map(|span| span.high.bands.total().0))
+            .collect();
+        assert_eq!(totals, [None, Some(7), Some(7), Some(2), Some(2)]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 24, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_zoom_level_loses_a_peak(
+            steps in prop::collection::vec((0..50u64, 0..1_000_000u64), 1..9_000),
+            count in 1..300usize,
+        ) {
+            let (mut timeline, mut now, mut samples) = (Timeline::default(), 0, Vec::new());
+            for (wait, bytes) in steps {
+                now += wait;
+                samples.push(sample(now, bytes));
+                timeline.push(sample(now, bytes));
+            }
+            prop_assert!(timeline.buckets.len() <= MOST_BUCKETS);
+            let width = Time::millis(now / count as u64 + 1);
+            let columns = timeline.columns(Time::ZERO, Time(width.0 * count as u64), count);
+            for sample in samples {
+                let span = columns[(sample.time.0 / width.0) as usize].unwrap();
+                prop_assert!(span.high.bands.total() >= sample.bands.total());
+                prop_assert!(span.floor <= sample.bands.total());
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Everything known about one series: its timeline, its details and its peaks.
+
+use std::sync::Arc;
+
+use super::Timeline;
+use crate::{
+    snapshot::{Detail, Sample},
+    units::{Bytes, Time},
+};
+
+const MOST_DETAILS: usize = 160;
+
+/// A series at one moment. Its peaks run up to that moment.
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    pub detail: Arc<Detail>,
+    pub peak: Sample,
+    pub peak_since_mark: Sample,
+    pub peak_in_use: Bytes,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Track {
+    pub timeline: Timeline,
+    /// What the highest peak was made of.
+    pub peak_detail: Option<Arc<Detail>>,
+    /// The latest detail, with the peaks as they stand now.
+    now: Usage,
+    /// The latest detail with any memory held.
+    held: Option<Arc<Detail>>,
+    past: Vec<Usage>,
+}
+
+impl Track {
+    pub fn now(&self) -> &Usage {
+        &self.now
+    }
+
+    /// As last seen with its memory held, with the peaks of its whole life.
+    pub fn last_held(&self) -> Usage {
+        Usage { detail: Arc::clone(self.held.as_ref().unwrap_or(&self.now.detail)), ..self.now.clone() }
+    }
+
+    /// The latest detail kept from `time` or before. Old ones are thinned; marks keep their own.
+    pub fn at(&self, time: Time) -> Option<&Usage> {
+        if self.timeline.last().is_some_and(|last| time >= last.time.max(self.now.detail.sample.time)) {
+            return Some(&self.now);
+        }
+        self.past[..self.past.partition_point(|usage| usage.detail.sample.time <= time)].last()
+    }
+
+    pub(super) fn add_sample(&mut self, sample: Sample) {
+        let first = self.timeline.last().is_none();
+        self.timeline.push(sample);
+        for peak in [&mut self.now.peak, &mut self.now.peak_since_mark] {
+            if first || sample.bands.rank() > peak.bands.rank() {
+                *peak = sample;
+            }
+        }
+        self.now.peak_in_use = self.now.peak_in_use.max(sample.bands.in_use());
+    }
+
+    pub(super) fn add_detail(&mut self, detail: Detail) {
+        if self.timeline.last().is_none_or(|last| last.time <= detail.sample.time && last.bands != detail.sample.bands)
+        {
+            self.add_sample(detail.sample);
+        }
+        self.now.detail = Arc::new(detail);
+        if self.now.detail.sample.bands.total() > Bytes::ZERO {
+            self.held = Some(Arc::clone(&self.now.detail));
+        }
+        if self.past.len() >= MOST_DETAILS {
+            self.drop_a_detail();
+        }
+        self.past.push(self.now.clone());
+    }
+
+    pub(super) fn amend_peak(&mut self, detail: Detail, last_mark: Time) {
+        let amended = detail.sample;
+        let stands = |peak: &Sample| amended.time == peak.time || amended.bands.rank() >= peak.bands.rank();
+        if amended.time >= last_mark && stands(&self.now.peak_since_mark) {
+            self.now.peak_since_mark = amended;
+        }
+        if stands(&self.now.peak) {
+            self.now.peak = amended;
+            self.peak_detail = Some(Arc::new(detail));
+        }
+    }
+
+    pub(super) fn start_stretch(&mut self, time: Time) {
+        if let Some(last) = self.timeline.last() {
+            self.now.peak_since_mark = Sample { time, ..last };
+        }
+    }
+
+    /// Drops the one that leaves the smallest gap for its age.
+    fn drop_a_detail(&mut self) {
+        let time = |index: usize| self.past[index].detail.sample.time;
+        let now = self.now.detail.sample.time;
+        let gap = |&index: &usize| {
+            (time(index + 1) - time(index - 1)).as_seconds() / ((now - time(index)).as_seconds() + 1.0).sqrt()
+        };
+        if let Some(index) = (1..self.past.len() - 1).min_by(|a, b| gap(a).total_cmp(&gap(b))) {
+            self.past.remove(index);
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! A terminal memory inspector for NVIDIA GPU jobs.
+//!
+//! The command line and its JSON are the interface; the library exposes only the entry point.
+#![allow(dead_code, unused_imports)]
+
+mod bands;
+mod cli;
+mod clock;
+mod commands;
+mod event;
+mod findings;
+mod history;
+mod ledger;
+mod probe;
+mod recording;
+mod report;
+mod snapshot;
+mod source;
+mod tensorrt;
+mod text;
+mod tui;
+mod units;
+
+pub use cli::main;

@@ -1,0 +1,30 @@
+//! Makes text that came from a job or a file safe to show.
+
+use std::borrow::Cow;
+
+/// Spells out control and direction-changing characters, so that a name cannot drive the terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| {
+        c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(acts) {
+        return text.into();
+    }
+    let spelt = |c: char| if acts(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(spelt).collect::<String>().into()
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_codes_become_visible_text() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}é"), "a\\u{1b}[2J\\n\\u{202e}é");
+    }
+}

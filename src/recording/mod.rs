@@ -1,1 +1,23 @@
-//! Not built yet.
+//! Snapshots in a file: versioned, append-only, checksummed. The manual's page "recordings" describes the format.
+//!
+//! A recording is a run of *segments* of up to a minute. Each has a roster (who is there), its entries (every
+//! snapshot), and a summary (the entries that matter). The summary stands in for the entries when they are old or damaged.
+
+mod decoder;
+mod entries;
+mod file;
+mod folder;
+mod frame;
+mod reader;
+mod roster;
+pub mod runs;
+mod summary;
+mod writer;
+
+pub use self::{
+    file::is_live,
+    folder::private_dir,
+    frame::is_recording,
+    reader::{follow, open, read, read_bytes, read_from, read_in_full},
+    writer::Writer,
+};

@@ -1,1 +1,3 @@
-//! Not built yet.
+//! Explains a history.
+
+pub mod change;

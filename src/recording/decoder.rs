@@ -1,0 +1,195 @@
+//! Turns frames back into snapshots, each once, and makes good what it can after damage.
+
+use rustc_hash::FxHashSet;
+use zstd::stream::raw::{DParameter, Decoder as Stream, InBuffer, Operation, OutBuffer};
+
+use super::{
+    entries::{Unpacked, Unpacker},
+    frame::{self, Frame, LARGEST_FRAME, Piece},
+};
+use crate::{
+    snapshot::{Moment, MomentKind, ProcessId, Snapshot},
+    units::{Bytes, Time},
+};
+
+const LARGEST_WINDOW_LOG: u32 = 23;
+
+pub struct Decoder {
+    chained: Stream<'static>,
+    standalone: Stream<'static>,
+    segment: Segment,
+    seen: Seen,
+    /// Something was lost since the last roster.
+    behind: bool,
+    /// How many stretches were damaged, and when the first began.
+    damage: Option<(u64, Time)>,
+}
+
+#[derive(Default)]
+struct Segment {
+    number: u16,
+    frames: u16,
+    /// Entries before this place have been given out.
+    place: u64,
+    unpacker: Unpacker,
+    /// Its entries can no longer be read.
+    torn: bool,
+}
+
+#[derive(Default)]
+struct Seen {
+    now: Time,
+    started: bool,
+    ended: bool,
+    alive: FxHashSet<ProcessId>,
+    unknown: bool,
+}
+
+impl Decoder {
+    pub fn new() -> std::io::Result<Self> {
+        let stream = || {
+            let mut stream = Stream::new()?;
+            stream.set_parameter(DParameter::WindowLogMax(LARGEST_WINDOW_LOG)).map(|()| stream)
+        };
+        let (segment, seen) = (Segment::default(), Seen::default());
+        Ok(Self { chained: stream()?, standalone: stream()?, segment, seen, behind: false, damage: None })
+    }
+
+    pub fn ended(&self) -> bool {
+        self.seen.ended
+    }
+
+    pub fn take(&mut self, piece: &Piece, each: &mut dyn FnMut(Snapshot)) {
+        let frame = match piece {
+            Piece::Frame(frame) => frame,
+            Piece::Damage => return self.report_damage(each),
+            Piece::Oversized => {
+                let limit = Bytes(LARGEST_FRAME as u64);
+                let text =
+                    format!("A frame of the recording declares more than the limit of {limit}, and was refused.");
+                each(notice("oversized", text));
+                return self.report_damage(each);
+            }
+        };
+        if frame.segment != self.segment.number {
+            if frame.segment != self.segment.number.wrapping_add(1) && !self.behind {
+                self.report_damage(each);
+            }
+            self.segment = Segment { number: frame.segment, ..Segment::default() };
+        }
+        let read = match frame.kind {
+            frame::ENTRIES => self.entries(frame, each),
+            frame::SUMMARY if self.segment.torn || frame.index != self.segment.frames => self.summary(frame, each),
+            frame::ROSTER if self.behind => self.roster(frame, each),
+            _ => Some(()),
+        };
+        if read.is_none() && !std::mem::replace(&mut self.segment.torn, true) && !self.behind {
+            self.report_damage(each);
+        }
+    }
+
+    fn entries(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+        if self.segment.torn || frame.index != self.segment.frames {
+            return None;
+        }
+        let bytes = unpack(&mut self.chained, frame, frame.index == 0)?;
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            self.seen.give(self.segment.unpacker.next(&mut rest)?, each);
+            self.segment.place = self.segment.place.saturating_add(1);
+        }
+        self.segment.frames = self.segment.frames.wrapping_add(1);
+        Some(())
+    }
+
+    fn summary(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+        let bytes = unpack(&mut self.standalone, frame, true)?;
+        let (mut rest, mut unpacker, mut place) = (&bytes[..], Unpacker::default(), 0u64);
+        while !rest.is_empty() {
+            let entry = unpacker.next(&mut rest)?;
+            if let Unpacked::Gap(count) = entry {
+                place = place.saturating_add(count);
+                continue;
+            }
+            place = place.saturating_add(1);
+            if place > self.segment.place {
+                self.segment.place = place;
+                self.seen.give(entry, each);
+            }
+        }
+        Some(())
+    }
+
+    fn roster(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+        let bytes = unpack(&mut self.standalone, frame, true)?;
+        let (mut rest, mut unpacker) = (&bytes[..], Unpacker::default());
+        while !rest.is_empty() {
+            match unpacker.next(&mut rest)? {
+                Unpacked::Snapshot(Snapshot::Start(_)) if self.seen.started => {}
+                Unpacked::Snapshot(Snapshot::Moment(Moment { process: Some(id), .. }))
+                    if !self.seen.alive.contains(&id) => {}
+                entry => {
+                    self.behind &= !matches!(entry, Unpacked::Snapshot(Snapshot::Tick(_)));
+                    self.seen.give(entry, each);
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn report_damage(&mut self, each: &mut dyn FnMut(Snapshot)) {
+        self.behind = true;
+        let (count, first) = self.damage.get_or_insert((0, self.seen.now));
+        *count += 1;
+        let place = if *count == 1 { format!("after {first}") } else { format!("in {count} places from {first} on") };
+        let text = format!("The recording is damaged {place}. What could not be read was skipped.");
+        each(notice("damage", text));
+    }
+}
+
+impl Seen {
+    fn give(&mut self, entry: Unpacked, each: &mut dyn FnMut(Snapshot)) {
+        let snapshot = match entry {
+            Unpacked::Snapshot(snapshot) => snapshot,
+            Unpacked::Unknown if !std::mem::replace(&mut self.unknown, true) => notice(
+                "unknown",
+                "The recording holds entries that this version does not know. Upgrade vramscope to see them.".into(),
+            ),
+            Unpacked::Unknown | Unpacked::Gap(_) => return,
+        };
+        self.now = self.now.max(snapshot.time().unwrap_or_default());
+        match &snapshot {
+            Snapshot::Start(_) => self.started = true,
+            Snapshot::End(_) => self.ended = true,
+            Snapshot::Process(id, _) => drop(self.alive.insert(*id)),
+            Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+                drop(self.alive.remove(id))
+            }
+            _ => {}
+        }
+        each(snapshot);
+    }
+}
+
+fn notice(topic: &str, text: String) -> Snapshot {
+    Snapshot::Notice { topic: format!("recording: {topic}"), text }
+}
+
+/// `None` unless the payload unpacks to exactly its declared size.
+fn unpack(stream: &mut Stream, frame: &Frame, afresh: bool) -> Option<Vec<u8>> {
+    if afresh {
+        stream.reinit().ok()?;
+    }
+    let mut bytes = Vec::with_capacity(frame.unpacked + 1);
+    let (mut input, mut output) = (InBuffer::around(&frame.payload), OutBuffer::around(&mut bytes));
+    loop {
+        let before = (input.pos(), output.pos());
+        stream.run(&mut input, &mut output).ok()?;
+        if input.pos() == frame.payload.len() && output.pos() == frame.unpacked {
+            return Some(bytes);
+        }
+        if before == (input.pos(), output.pos()) {
+            return None;
+        }
+    }
+}

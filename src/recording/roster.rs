@@ -1,0 +1,66 @@
+//! Who is there, said again at the start of each segment, so that damage cannot hide a process for good.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::entries::Entry;
+use crate::{
+    snapshot::{Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+    units::Time,
+};
+
+const MOST_EXITS: usize = 64;
+
+#[derive(Default)]
+pub struct Roster {
+    start: Option<Entry>,
+    devices: BTreeMap<u32, Entry>,
+    processes: BTreeMap<ProcessId, Entry>,
+    notices: BTreeMap<String, Entry>,
+    exits: VecDeque<Entry>,
+    samples: BTreeMap<Series, Sample>,
+}
+
+impl Roster {
+    /// Gives the sample that the snapshot adds to its timeline. A detail adds its own when that is news.
+    pub fn add(&mut self, snapshot: &Snapshot, entry: &Entry) -> Option<Sample> {
+        match snapshot {
+            Snapshot::Start(_) => self.start = Some(entry.clone()),
+            Snapshot::Device(device) => drop(self.devices.insert(device.index, entry.clone())),
+            Snapshot::Process(id, _) => drop(self.processes.insert(*id, entry.clone())),
+            Snapshot::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(topic)),
+            Snapshot::Notice { topic, .. } => drop(self.notices.insert(topic.clone(), entry.clone())),
+            Snapshot::Sample(sample) => return Some(self.note(*sample)),
+            Snapshot::Detail(detail) => {
+                let (sample, last) = (detail.sample, self.samples.get(&detail.sample.series));
+                let is_news = last.is_none_or(|last| last.time <= sample.time && last.bands != sample.bands);
+                return is_news.then(|| self.note(sample));
+            }
+            Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+                self.processes.remove(id);
+                if self.exits.len() == MOST_EXITS {
+                    self.exits.pop_front();
+                }
+                self.exits.push_back(entry.clone());
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn note(&mut self, sample: Sample) -> Sample {
+        let last = self.samples.entry(sample.series).or_insert(sample);
+        *last = Sample { time: sample.time.max(last.time), ..sample };
+        sample
+    }
+
+    /// Ends with a tick.
+    pub fn restate(&mut self, now: Time) -> Vec<Entry> {
+        self.samples.retain(|series, _| self.processes.contains_key(&series.process));
+        let named = self.start.iter().chain(self.devices.values()).chain(self.processes.values());
+        let named = named.chain(self.notices.values()).chain(&self.exits).cloned();
+        named
+            .chain(self.samples.values().copied().map(Entry::Sample))
+            .chain([Entry::of(&Snapshot::Tick(now))])
+            .collect()
+    }
+}

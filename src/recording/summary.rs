@@ -1,0 +1,215 @@
+//! Picks the entries of a segment that must outlive the rest.
+//!
+//! Read in their order, the picks give the same peaks, marks, failures and exits as all the entries would.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::entries::Entry;
+use crate::{
+    bands::Band,
+    snapshot::{Detail, Load, Moment, MomentKind, Sample, Series, Snapshot},
+    units::{Bytes, Time},
+};
+
+const BUCKET: Time = Time::seconds(10);
+
+/// Something with its place among the segment's entries.
+type Placed<T> = (u64, T);
+
+#[derive(Default)]
+pub struct Summary {
+    count: u64,
+    kept: Kept,
+    samples: FxHashMap<Series, Samples>,
+    details: FxHashMap<Series, Details>,
+    loads: FxHashMap<u32, Loads>,
+    tick: Option<Placed<Entry>>,
+}
+
+#[derive(Default)]
+struct Kept {
+    entries: BTreeMap<u64, Entry>,
+    size: usize,
+}
+
+impl Kept {
+    fn add(&mut self, (place, entry): Placed<Entry>) {
+        // A detail carries its sample, and takes the place of one that was picked from it.
+        if matches!(entry, Entry::Named(_)) || !self.entries.contains_key(&place) {
+            self.size += entry.size();
+            self.entries.insert(place, entry);
+        }
+    }
+}
+
+impl Summary {
+    /// `sample` is the one that the snapshot adds to its timeline, if any.
+    pub fn add(&mut self, snapshot: &Snapshot, sample: Option<Sample>, entry: Entry) {
+        let place = self.count;
+        self.count += 1;
+        if let Some(sample) = sample {
+            self.add_sample((place, sample));
+        }
+        match snapshot {
+            Snapshot::Sample(_) => {}
+            Snapshot::Detail(detail) => self.add_detail(detail, (place, entry)),
+            Snapshot::Peak(detail) => {
+                let details = self.details.entry(detail.sample.series).or_default();
+                let rank = detail.sample.bands.rank();
+                if details.highest_peak.as_ref().is_none_or(|(highest, _)| rank >= *highest) {
+                    (details.highest_peak, details.last_peak) = (Some((rank, (place, entry))), None);
+                } else {
+                    details.last_peak = Some((place, entry));
+                }
+            }
+            Snapshot::Load(load) => self.add_load((place, *load)),
+            Snapshot::Tick(_) => self.tick = Some((place, entry)),
+            Snapshot::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. }) => {
+                self.settle();
+                self.kept.add((place, entry));
+            }
+            _ => self.kept.add((place, entry)),
+        }
+    }
+
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        self.kept.size
+    }
+
+    pub fn into_entries(mut self) -> impl Iterator<Item = Placed<Entry>> {
+        self.settle();
+        self.kept.entries.extend(self.tick);
+        self.kept.entries.into_iter()
+    }
+
+    fn add_sample(&mut self, placed: Placed<Sample>) {
+        let samples = self.samples.entry(placed.1.series).or_insert_with(|| Samples::of(placed));
+        if bucket(placed.1.time) > bucket(samples.first.1.time) {
+            std::mem::replace(samples, Samples::of(placed)).keep(&mut self.kept);
+        }
+        samples.add(placed);
+    }
+
+    fn add_detail(&mut self, detail: &Detail, placed: Placed<Entry>) {
+        let sample = &detail.sample;
+        let details = self.details.entry(sample.series).or_default();
+        if sample.bands.total() > Bytes::ZERO {
+            (details.held, details.empty) = (Some(placed), None);
+        } else {
+            details.empty = Some(placed);
+        }
+    }
+
+    fn add_load(&mut self, placed: Placed<Load>) {
+        let fresh = Loads { high: placed, low: placed, last: placed };
+        let loads = self.loads.entry(placed.1.device).or_insert(fresh);
+        if bucket(placed.1.time) > bucket(loads.last.1.time) {
+            std::mem::replace(loads, fresh).keep(&mut self.kept);
+        }
+        if placed.1.used > loads.high.1.used {
+            loads.high = placed;
+        }
+        if placed.1.used <= loads.low.1.used {
+            loads.low = placed;
+        }
+        loads.last = placed;
+    }
+
+    /// Keeps the state of everything as it is now.
+    fn settle(&mut self) {
+        self.samples.drain().for_each(|(_, samples)| samples.keep(&mut self.kept));
+        self.loads.drain().for_each(|(_, loads)| loads.keep(&mut self.kept));
+        for (_, Details { held, empty, highest_peak, last_peak }) in self.details.drain() {
+            let picks = [held, empty, highest_peak.map(|(_, placed)| placed), last_peak];
+            picks.into_iter().flatten().for_each(|placed| self.kept.add(placed));
+        }
+    }
+}
+
+fn bucket(time: Time) -> u64 {
+    time.0 / BUCKET.0
+}
+
+/// One series in one bucket of time.
+struct Samples {
+    first: Placed<Sample>,
+    high: Placed<Sample>,
+    /// Ends the highest, so that a spike stays as narrow as it was.
+    after_high: Option<Placed<Sample>>,
+    most_in_use: Placed<Sample>,
+    least_in_use: Placed<Sample>,
+    least_of_band: [Placed<Sample>; 6],
+    last: Placed<Sample>,
+}
+
+impl Samples {
+    fn of(first: Placed<Sample>) -> Self {
+        Self {
+            first,
+            high: first,
+            after_high: None,
+            most_in_use: first,
+            least_in_use: first,
+            least_of_band: [first; 6],
+            last: first,
+        }
+    }
+
+    fn add(&mut self, placed: Placed<Sample>) {
+        let bands = placed.1.bands;
+        if bands.rank() > self.high.1.bands.rank() {
+            (self.high, self.after_high) = (placed, None);
+        } else if placed.0 > self.high.0 {
+            self.after_high.get_or_insert(placed);
+        }
+        if bands.in_use() > self.most_in_use.1.bands.in_use() {
+            self.most_in_use = placed;
+        }
+        if bands.in_use() < self.least_in_use.1.bands.in_use() {
+            self.least_in_use = placed;
+        }
+        for (band, least) in Band::ALL.into_iter().zip(&mut self.least_of_band) {
+            if bands.get(band) < least.1.bands.get(band) {
+                *least = placed;
+            }
+        }
+        self.last = placed;
+    }
+
+    fn keep(self, kept: &mut Kept) {
+        let picks = [self.first, self.high, self.most_in_use, self.least_in_use, self.last];
+        for (place, sample) in picks.into_iter().chain(self.after_high).chain(self.least_of_band) {
+            kept.add((place, Entry::Sample(sample)));
+        }
+    }
+}
+
+/// One series since the last mark or failure.
+#[derive(Default)]
+struct Details {
+    held: Option<Placed<Entry>>,
+    /// A later one, with nothing held.
+    empty: Option<Placed<Entry>>,
+    highest_peak: Option<((Bytes, Bytes), Placed<Entry>)>,
+    /// A later and lower one: it may amend the highest.
+    last_peak: Option<Placed<Entry>>,
+}
+
+/// One device in one bucket of time.
+#[derive(Clone, Copy)]
+struct Loads {
+    high: Placed<Load>,
+    low: Placed<Load>,
+    last: Placed<Load>,
+}
+
+impl Loads {
+    fn keep(self, kept: &mut Kept) {
+        for (place, load) in [self.high, self.low, self.last] {
+            kept.add((place, Entry::of(&Snapshot::Load(load))));
+        }
+    }
+}

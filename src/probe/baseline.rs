@@ -1,0 +1,112 @@
+//! Keeps what a context and each library cost, by GPU model and driver, under `$XDG_CACHE_HOME/vramscope`.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fs::{DirBuilder, File},
+    io::{Read, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::{event::Baseline, units::Bytes};
+
+/// In the file's name too, so that two versions of vramscope can share a home.
+const VERSION: u32 = 1;
+const LARGEST_FILE: u64 = 64 << 10;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    version: u32,
+    name: String,
+    driver: String,
+    pub context: Baseline,
+    /// GPU bytes of loading each library, a first handle and a call.
+    #[serde(default)]
+    pub libraries: BTreeMap<String, Bytes>,
+}
+
+pub fn load(name: &str, driver: &str) -> Option<Baseline> {
+    stored(name, driver).map(|stored| stored.context)
+}
+
+pub fn stored(name: &str, driver: &str) -> Option<Stored> {
+    read(&folder()?, name, driver)
+}
+
+pub fn save(name: &str, driver: &str, baseline: Baseline) -> anyhow::Result<()> {
+    let libraries = stored(name, driver).map(|old| old.libraries).unwrap_or_default();
+    keep(&Stored { version: VERSION, name: name.into(), driver: driver.into(), context: baseline, libraries })
+}
+
+/// Adds to the entry that [`save`] made. Libraries not measured this time keep their figures.
+pub(super) fn save_libraries(name: &str, driver: &str, costs: BTreeMap<String, Bytes>) -> anyhow::Result<()> {
+    let mut entry = stored(name, driver).context("the stored baseline has gone")?;
+    entry.libraries.extend(costs);
+    keep(&entry)
+}
+
+pub fn folder() -> Option<PathBuf> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("vramscope"))
+}
+
+fn keep(entry: &Stored) -> anyhow::Result<()> {
+    let folder = folder().context("there is no cache folder; set XDG_CACHE_HOME")?;
+    write(&folder, entry)
+        .with_context(|| format!("cannot write in {} (XDG_CACHE_HOME chooses another folder)", folder.display()))
+}
+
+fn file_name(name: &str, driver: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '.' { c } else { '-' };
+    let key: String = format!("{name}-{driver}").chars().map(plain).take(200).collect();
+    format!("baseline-v{VERSION}-{key}.json")
+}
+
+/// A damaged or foreign file is no baseline: the next probe replaces it.
+fn read(folder: &Path, name: &str, driver: &str) -> Option<Stored> {
+    let mut text = String::new();
+    File::open(folder.join(file_name(name, driver))).ok()?.take(LARGEST_FILE).read_to_string(&mut text).ok()?;
+    let entry: Stored = serde_json::from_str(&text).ok()?;
+    (entry.version == VERSION && entry.name == name && entry.driver == driver).then_some(entry)
+}
+
+fn write(folder: &Path, entry: &Stored) -> anyhow::Result<()> {
+    // Under `sudo -E` the home is still the user's, and a private folder of root's there would lock them out.
+    let owner = folder.ancestors().find_map(|path| path.metadata().ok()).map_or(0, |found| found.uid());
+    anyhow::ensure!(owner == 0 || owner == nix::unistd::geteuid().as_raw(), "it belongs to another user");
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(file, "{}", serde_json::to_string_pretty(entry)?)?;
+    file.persist(folder.join(file_name(&entry.name, &entry.driver)))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(name: &str) -> Stored {
+        let context = Baseline { gpu: Bytes::mib(500), host: Bytes::mib(140) };
+        Stored { version: VERSION, name: name.into(), driver: "580.1".into(), context, libraries: BTreeMap::new() }
+    }
+
+    #[test]
+    fn a_baseline_serves_only_its_own_model_and_driver() {
+        let folder = tempfile::tempdir().unwrap();
+        write(folder.path(), &entry("../A/B")).unwrap();
+        assert_eq!(read(folder.path(), "../A/B", "580.1"), Some(entry("../A/B")));
+        assert_eq!(read(folder.path(), "../A/B", "580.2"), None);
+        assert_eq!(read(folder.path(), "../A B", "580.1"), None);
+    }
+
+    #[test]
+    fn a_damaged_file_is_no_baseline() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(file_name("A", "580.1")), "{\"version\": 1, \"na").unwrap();
+        assert_eq!(read(folder.path(), "A", "580.1"), None);
+    }
+}

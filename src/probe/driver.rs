@@ -1,0 +1,171 @@
+//! The few driver calls that the probe makes, through cudarc, as safe functions.
+
+use std::{ffi::CStr, ptr};
+
+use anyhow::{Context, bail, ensure};
+use cudarc::driver::sys as cu;
+
+/// cudarc panics on a missing symbol, so each that this file calls is looked for first.
+const SYMBOLS: [&str; 13] = [
+    "cuInit",
+    "cuGetErrorName",
+    "cuDeviceGetCount",
+    "cuDeviceGet",
+    "cuDeviceGetUuid",
+    "cuDevicePrimaryCtxRetain",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuCtxCreate_v2",
+    "cuCtxDestroy_v2",
+    "cuCtxSetCurrent",
+    "cuCtxSynchronize",
+    "cuMemAlloc_v2",
+    "cuMemsetD32_v2",
+];
+
+/// Proof that the driver is loaded, complete and started.
+#[derive(Clone, Copy)]
+pub struct Driver(());
+
+/// A device in CUDA's numbering, which is not NVML's.
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub ordinal: i32,
+    handle: cu::CUdevice,
+}
+
+/// A context, given back on drop.
+pub struct CudaContext {
+    raw: cu::CUcontext,
+    primary_of: Option<cu::CUdevice>,
+}
+
+impl Driver {
+    pub fn check() -> anyhow::Result<()> {
+        // SAFETY: loading the driver runs only its own initialisers.
+        let present = unsafe { cu::is_culib_present() };
+        ensure!(
+            present,
+            "the CUDA driver, libcuda.so.1, is not there; in a container, give it the `compute` capability"
+        );
+        for name in SYMBOLS {
+            // SAFETY: the library is present, and the address is not used.
+            let found = unsafe { cu::culib().get::<*const ()>(name.as_bytes()) }.is_ok();
+            ensure!(found, "this libcuda.so.1 has no {name}; the probe needs driver 450 or later");
+        }
+        Ok(())
+    }
+
+    pub fn start() -> anyhow::Result<Self> {
+        Self::check()?;
+        // SAFETY: the symbol was checked, and 0 is the only valid flag.
+        done("cuInit", unsafe { cu::cuInit(0) }).with_context(|| match visible() {
+            Some(setting) => format!("CUDA does not start, with {setting}"),
+            None => "CUDA does not start (`vramscope doctor` may say why)".into(),
+        })?;
+        Ok(Self(()))
+    }
+
+    /// In CUDA's order, spelt as NVML spells them.
+    pub fn uuids(self) -> Vec<String> {
+        self.devices().into_iter().map(|(uuid, _)| uuid).collect()
+    }
+
+    pub fn device(self, uuid: &str) -> anyhow::Result<Device> {
+        match (self.devices().into_iter().find(|(its, _)| its.eq_ignore_ascii_case(uuid)), visible()) {
+            (Some((_, device)), _) => Ok(device),
+            (None, Some(setting)) => bail!("{setting} hides that GPU; unset it, or choose another with -o"),
+            (None, None) => bail!("CUDA does not list {uuid}; choose another GPU with -o"),
+        }
+    }
+
+    #[expect(clippy::unused_self, reason = "holding a Driver is what makes the calls sound")]
+    fn devices(self) -> Vec<(String, Device)> {
+        let mut count = 0;
+        // SAFETY: the driver is started and the pointer is to a local. On failure the count stays 0.
+        unsafe { cu::cuDeviceGetCount(&raw mut count) };
+        let describe = |ordinal| {
+            let (mut handle, mut uuid) = (0, cu::CUuuid { bytes: [0; 16] });
+            // SAFETY: as above.
+            unsafe {
+                done("cuDeviceGet", cu::cuDeviceGet(&raw mut handle, ordinal)).ok()?;
+                done("cuDeviceGetUuid", cu::cuDeviceGetUuid(&raw mut uuid, handle)).ok()?;
+            }
+            Some((spell(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])), Device { ordinal, handle }))
+        };
+        (0..count).filter_map(describe).collect()
+    }
+}
+
+impl Device {
+    /// The context that the CUDA runtime, and so every framework, uses.
+    pub fn primary_context(self) -> anyhow::Result<CudaContext> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the handle came from the started driver, and the pointer is to a local.
+        done("cuDevicePrimaryCtxRetain", unsafe { cu::cuDevicePrimaryCtxRetain(&raw mut raw, self.handle) })?;
+        Ok(CudaContext { raw, primary_of: Some(self.handle) })
+    }
+
+    pub fn further_context(self) -> anyhow::Result<CudaContext> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: as for the primary context.
+        done("cuCtxCreate", unsafe { cu::cuCtxCreate_v2(&raw mut raw, 0, self.handle) })?;
+        Ok(CudaContext { raw, primary_of: None })
+    }
+}
+
+impl CudaContext {
+    /// Makes this the thread's context, and waits for its work.
+    pub fn enter(&self) -> anyhow::Result<()> {
+        // SAFETY: the context lives until `self` drops.
+        unsafe {
+            done("cuCtxSetCurrent", cu::cuCtxSetCurrent(self.raw))?;
+            done("cuCtxSynchronize", cu::cuCtxSynchronize())
+        }
+    }
+
+    /// The address of zeroed GPU memory that lasts as long as the context.
+    pub fn zeroed(&self, bytes: usize) -> anyhow::Result<u64> {
+        self.enter()?;
+        let mut address = 0;
+        // SAFETY: the context is current, and the words set are those just allocated.
+        unsafe {
+            done("cuMemAlloc", cu::cuMemAlloc_v2(&raw mut address, bytes))?;
+            done("cuMemsetD32", cu::cuMemsetD32_v2(address, 0, bytes / 4))?;
+        }
+        Ok(address)
+    }
+}
+
+impl Drop for CudaContext {
+    fn drop(&mut self) {
+        // SAFETY: gives back, once, what was retained or made. A failure shows in the figures that follow.
+        unsafe {
+            match self.primary_of {
+                Some(device) => cu::cuDevicePrimaryCtxRelease_v2(device),
+                None => cu::cuCtxDestroy_v2(self.raw),
+            };
+        }
+    }
+}
+
+fn done(call: &str, status: cu::CUresult) -> anyhow::Result<()> {
+    if status as u32 == 0 {
+        return Ok(());
+    }
+    let mut name = ptr::null();
+    // SAFETY: the symbol was checked. The driver leaves null, or the address of a static string.
+    let name = unsafe {
+        cu::cuGetErrorName(status, &raw mut name);
+        (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
+    };
+    bail!("{call} gave {}", name.unwrap_or_else(|| format!("error {}", status as u32)))
+}
+
+fn visible() -> Option<String> {
+    std::env::var_os("CUDA_VISIBLE_DEVICES").map(|value| format!("CUDA_VISIBLE_DEVICES={}", value.display()))
+}
+
+fn spell(uuid: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}

@@ -1,0 +1,123 @@
+//! Reads the figures that the probe takes differences of.
+
+use std::sync::OnceLock;
+
+use anyhow::{Context, anyhow};
+use nvml_wrapper::{Device, Nvml, enum_wrappers::device::ComputeMode, enums::device::UsedGpuMemory, error::NvmlError};
+use nvml_wrapper_sys::bindings::nvmlMemory_t;
+use serde::Serialize;
+
+use crate::{event::Holder, units::Bytes};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Gpu {
+    pub index: u32,
+    pub uuid: String,
+    pub name: String,
+    pub driver: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub total: Bytes,
+    pub used: Bytes,
+    pub free: Bytes,
+}
+
+/// One process, and its device, at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub own: Option<Bytes>,
+    pub device: Option<Bytes>,
+    pub host: Option<Bytes>,
+}
+
+pub struct Meter {
+    pub gpu: Gpu,
+    device: Device<'static>,
+}
+
+/// Every GPU that answers.
+pub fn gpus() -> anyhow::Result<Vec<Gpu>> {
+    Ok(Meter::all()?.into_iter().map(|meter| meter.gpu).collect())
+}
+
+/// Never shut down: the screen's watcher may be using the same library.
+fn nvml() -> anyhow::Result<&'static Nvml> {
+    static NVML: OnceLock<Nvml> = OnceLock::new();
+    if let Some(nvml) = NVML.get() {
+        return Ok(nvml);
+    }
+    let nvml = Nvml::init().map_err(|error| match error {
+        NvmlError::LibloadingError(_) => {
+            anyhow!("no NVIDIA driver: libnvidia-ml.so.1 is not there; `vramscope doctor` says what to do")
+        }
+        other => anyhow!("the NVIDIA driver does not answer ({other}); `vramscope doctor` says what to do"),
+    })?;
+    Ok(NVML.get_or_init(|| nvml))
+}
+
+impl Meter {
+    pub fn all() -> anyhow::Result<Vec<Self>> {
+        Ok((0..nvml()?.device_count()?).filter_map(|index| Self::open(index).ok()).collect())
+    }
+
+    pub fn open(index: u32) -> anyhow::Result<Self> {
+        let nvml = nvml()?;
+        let count = nvml.device_count().context("cannot count the GPUs")?;
+        anyhow::ensure!(index < count, "there is no GPU {index}: this machine has {count}, numbered from 0");
+        let describe = || {
+            let device = nvml.device_by_index(index)?;
+            let gpu = Gpu { index, uuid: device.uuid()?, name: device.name()?, driver: nvml.sys_driver_version()? };
+            Ok(Self { gpu, device })
+        };
+        describe().map_err(|error: NvmlError| anyhow!("cannot read GPU {index} ({error}); choose another with -o"))
+    }
+
+    pub fn memory(&self) -> Option<Memory> {
+        let (total, used, free) = if let Ok(info) = self.device.memory_info() {
+            (info.total, info.used, info.free)
+        } else {
+            // Drivers before 510 have only this form.
+            let get = self.device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
+            let mut info = nvmlMemory_t { total: 0, free: 0, used: 0 };
+            // SAFETY: the handle is live, since NVML is never shut down, and `info` is the record it fills.
+            (unsafe { get(self.device.handle(), &raw mut info) } == 0).then_some(())?;
+            (info.total, info.used, info.free)
+        };
+        (total > 0).then_some(Memory { total: Bytes(total), used: Bytes(used), free: Bytes(free) })
+    }
+
+    /// The compute processes on the device, where the driver lists them.
+    pub fn holders(&self) -> Option<Vec<Holder>> {
+        // The list can outgrow its buffer between the two calls that fetch it.
+        let listed = (0..3).find_map(|_| {
+            self.device.running_compute_processes().or_else(|_| self.device.running_compute_processes_v2()).ok()
+        })?;
+        let bytes = |used| match used {
+            UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
+            UsedGpuMemory::Unavailable => None,
+        };
+        Some(listed.into_iter().map(|it| Holder { pid: it.pid, bytes: bytes(it.used_gpu_memory) }).collect())
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.device.compute_mode().is_ok_and(|mode| mode != ComputeMode::Default)
+    }
+
+    pub fn read(&self, pid: u32) -> Reading {
+        let held =
+            |holders: Vec<Holder>| holders.iter().find(|it| it.pid == pid).map_or(Some(Bytes::ZERO), |it| it.bytes);
+        Reading { own: self.holders().and_then(held), device: self.memory().map(|it| it.used), host: resident(pid) }
+    }
+}
+
+pub fn resident(pid: u32) -> Option<Bytes> {
+    let statm = procfs::process::Process::new(pid as i32).ok()?.statm().ok()?;
+    Some(Bytes(statm.resident * procfs::page_size()))
+}
+
+/// How far a figure rose, where both ends are known.
+pub fn rise(from: Option<Bytes>, to: Option<Bytes>) -> Option<Bytes> {
+    Some(to? - from?)
+}

@@ -1,1 +1,23 @@
-//! Not built yet.
+//! Reads the machine: the driver, `/proc` and PyTorch's counters. All of it read-only, and none of it attributed.
+
+mod gpu;
+mod host;
+mod pytorch;
+mod watch;
+
+pub use self::{
+    host::cgroup::{OomCounter, oom_kills},
+    watch::{Filter, Watcher, read_once, topic},
+};
+use crate::{clock::Clock, snapshot::Origin, units::Time};
+
+/// Describes a recording that starts on this machine with `clock`.
+pub fn origin(clock: Clock, interval: Time) -> Origin {
+    Origin {
+        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        started: clock.started,
+        interval,
+        version: env!("CARGO_PKG_VERSION").into(),
+        job: None,
+    }
+}

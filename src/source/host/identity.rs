@@ -1,0 +1,180 @@
+//! Who a process is: its command, user, launcher and surroundings.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::ErrorKind,
+    sync::{LazyLock, Mutex, PoisonError},
+};
+
+use nix::unistd::{Uid, User};
+use procfs::process::{Stat, StatFlags};
+
+use super::{
+    cgroup::{Cgroup, OomCounter},
+    container, field, is_dead, kib_field, proc_text, read_text, stat,
+};
+use crate::{snapshot::Process, text::file_name, units::Bytes};
+
+const LONGEST_COMMAND: u64 = 4096;
+
+static HOST_TOTAL: LazyLock<Option<Bytes>> =
+    LazyLock::new(|| kib_field(&read_text("/proc/meminfo", 256)?, "MemTotal:"));
+
+#[derive(Clone)]
+pub struct Identity {
+    pub process: Process,
+    /// In clock ticks since boot. With the PID, it tells a process from a later one.
+    pub started: u64,
+    pub oom: Option<OomCounter>,
+    /// `CUDA_VISIBLE_DEVICES`, as it was started with.
+    pub visible_devices: Option<String>,
+    /// It asked CUDA to number devices as NVML does.
+    pub bus_order: bool,
+    /// A launcher started it, and it has no purpose without that launcher.
+    pub worker: bool,
+    /// It is a copy of its parent, with no `exec` since.
+    pub forked: bool,
+}
+
+/// The variables that a process was started with; none if we may not read them.
+pub struct Environment(pub(super) String);
+
+impl Environment {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0
+            .split('\0')
+            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+            .filter(|value| !value.is_empty())
+    }
+
+    pub fn first_of(&self, names: &[&str]) -> Option<&str> {
+        names.iter().find_map(|name| self.get(name))
+    }
+
+    fn rank(&self) -> Option<u32> {
+        let slurm = || self.get("SLURM_PROCID").filter(|_| self.get("SLURM_NTASKS").is_some_and(|tasks| tasks != "1"));
+        let launcher = self.first_of(&["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"]);
+        launcher.or_else(slurm)?.parse().ok()
+    }
+
+    /// Programs that a notebook starts inherit its name, but only the kernel stands for it.
+    fn notebook(&self, command: &str) -> Option<String> {
+        let path = self.get("JPY_SESSION_NAME").filter(|_| command.contains("kernel"))?;
+        Some(file_name(path).to_owned())
+    }
+}
+
+/// `None` if there is no such live process, or it is hidden from us.
+pub fn describe(pid: u32) -> Option<Identity> {
+    let before = stat(pid).filter(|stat| !is_dead(stat))?;
+    let status = proc_text(pid, "status")?;
+    // `/proc` also answers for the ID of a thread.
+    if field(&status, "Tgid:")?.parse() != Ok(pid) {
+        return None;
+    }
+    let uid = field(&status, "Uid:")?.parse().ok()?;
+    let command = command(pid, &before);
+    let environment = Environment(proc_text(pid, "environ").unwrap_or_default());
+    let membership = proc_text(pid, "cgroup").unwrap_or_default();
+    let cgroup = Cgroup::of(&membership);
+    let parent = Some(before.ppid as u32).filter(|&parent| parent > 0);
+    let worker = environment.get("TORCHELASTIC_RUN_ID").is_some()
+        || command.contains("--multiprocessing-fork")
+        || command.starts_with("VLLM::")
+        || before.comm == "pt_data_worker";
+    let process = Process {
+        pid,
+        parent,
+        uid: Some(uid),
+        user: user_name(uid),
+        notebook: environment.notebook(&command),
+        command,
+        container: container::name(pid, &membership, &environment),
+        slurm_job: container::slurm_job(&membership, &environment),
+        rank: environment.rank(),
+        host_limit: cgroup.as_ref().and_then(Cgroup::limit),
+        host_total: *HOST_TOTAL,
+        unreadable: is_unreadable(pid),
+        orphan: worker && parent.is_some_and(is_reaper),
+        eager_loading: environment.get("CUDA_MODULE_LOADING").is_some_and(|mode| mode.eq_ignore_ascii_case("EAGER")),
+        ..Process::default()
+    };
+    let identity = Identity {
+        process,
+        started: before.starttime,
+        oom: cgroup.as_ref().and_then(Cgroup::oom_counter),
+        visible_devices: environment.get("CUDA_VISIBLE_DEVICES").map(str::to_owned),
+        bus_order: environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID"),
+        worker,
+        forked: before.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+    };
+    // If it went while we read, the parts may be missing, or another process's.
+    stat(pid).is_some_and(|after| after.starttime == before.starttime && !is_dead(&after)).then_some(identity)
+}
+
+/// Stands for a PID that the driver lists and `describe` does not find.
+pub fn unseen(pid: u32) -> Process {
+    let zombie = stat(pid).filter(is_dead).map(|stat| format!("[{}] <defunct>", stat.comm));
+    Process { pid, command: zombie.unwrap_or_else(|| "(not visible from here)".into()), ..Process::default() }
+}
+
+/// Whether what is cheap to read still agrees with `process`.
+pub fn still_describes(process: &Process) -> bool {
+    stat(process.pid).is_some_and(|stat| {
+        process.parent.unwrap_or(0) == stat.ppid as u32
+            && process.command == command(process.pid, &stat)
+            && (!process.unreadable || is_unreadable(process.pid))
+    })
+}
+
+fn command(pid: u32, stat: &Stat) -> String {
+    let words = read_text(format!("/proc/{pid}/cmdline"), LONGEST_COMMAND).unwrap_or_default();
+    match words.trim_end_matches(['\0', ' ']) {
+        "" => format!("[{}]", stat.comm),
+        words => words.replace('\0', " "),
+    }
+}
+
+fn is_unreadable(pid: u32) -> bool {
+    File::open(format!("/proc/{pid}/mem")).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+}
+
+/// Whether this parent is only where orphans end up. In a container, process 1 may be the launcher itself.
+fn is_reaper(pid: u32) -> bool {
+    let Some(stat) = stat(pid) else { return false };
+    let inits = ["systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"];
+    inits.contains(&stat.comm.as_str()) || (pid == 1 && ["sleep", "tail", "bash", "sh"].contains(&stat.comm.as_str()))
+}
+
+/// Remembered, because the answer may come from a directory server.
+fn user_name(uid: u32) -> String {
+    static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
+    let names = || NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(name) = names().get(&uid) {
+        return name.clone();
+    }
+    let name = User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
+    names().insert(uid, name.clone());
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lone_slurm_task_is_no_rank() {
+        let rank = |text: &str| Environment(text.into()).rank();
+        assert_eq!(rank("LOCAL_RANK=1\0RANK=9\0SLURM_PROCID=0"), Some(9));
+        assert_eq!(rank("SLURM_PROCID=3\0SLURM_NTASKS=4"), Some(3));
+        assert_eq!(rank("SLURM_PROCID=0\0SLURM_NTASKS=1\0RANKING=2"), None);
+    }
+
+    #[test]
+    fn only_the_kernel_is_named_for_its_notebook() {
+        let environment = Environment("JPY_SESSION_NAME=/home/dev/tuning.ipynb".into());
+        assert_eq!(environment.notebook("python -m ipykernel_launcher -f k.json").as_deref(), Some("tuning.ipynb"));
+        assert_eq!(environment.notebook("python train.py"), None);
+    }
+}

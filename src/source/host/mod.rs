@@ -1,0 +1,55 @@
+//! What `/proc` and the cgroup files say about a process. Any of it may be forbidden, or vanish mid-read.
+
+pub mod census;
+pub mod cgroup;
+mod container;
+pub mod identity;
+pub mod mapping;
+pub mod resident;
+pub mod smaps;
+
+use std::{
+    fs::{File, OpenOptions},
+    io::Read,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use procfs::{FromRead, process::Stat};
+
+use crate::units::Bytes;
+
+/// At most `limit` bytes of a file, as text.
+fn read_text(path: impl AsRef<Path>, limit: u64) -> Option<String> {
+    let mut bytes = Vec::with_capacity(2048);
+    open_plain(path)?.take(limit).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Opens a regular file. A job chooses its own paths, and a pipe at one of them must not hold us up.
+pub fn open_plain(path: impl AsRef<Path>) -> Option<File> {
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
+fn proc_text(pid: u32, file: &str) -> Option<String> {
+    read_text(format!("/proc/{pid}/{file}"), 1 << 20)
+}
+
+/// The first word after `name` at the start of a line.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()
+}
+
+fn kib_field(text: &str, name: &str) -> Option<Bytes> {
+    Some(Bytes(field(text, name)?.parse::<u64>().ok()?.saturating_mul(1024)))
+}
+
+pub fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_read(proc_text(pid, "stat")?.as_bytes()).ok()
+}
+
+/// A zombie whose other threads still run is not dead: it still holds its memory.
+pub fn is_dead(stat: &Stat) -> bool {
+    matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
+}

@@ -1,0 +1,262 @@
+//! Sorts a process's resident pages by what is mapped. Reading `smaps` is slow, and holds the job's memory-map lock.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+};
+
+use object::{
+    Endianness, ReadCache,
+    elf::{FileHeader64, PT_LOAD},
+    read::elf::{FileHeader, ProgramHeader},
+};
+use rustc_hash::FxHashMap;
+
+use super::{
+    kib_field,
+    mapping::{Mapping, classify},
+    open_plain, proc_text,
+};
+use crate::{
+    event::{Mapped, MappingKind, Mappings},
+    units::Bytes,
+};
+
+/// The size and alignment of each heap of glibc's other arenas.
+const ARENA: u64 = 64 << 20;
+/// A path is at most 4,096 bytes, each of which may be escaped to four.
+const LONGEST_LINE: u64 = 32 << 10;
+/// Below this, a library's zeroed data is not worth checking against its file.
+const SMALL_BSS: Bytes = Bytes::mib(1);
+
+/// `None` if we may not read it, or the process went meanwhile.
+pub fn survey(pid: u32) -> Option<Mappings> {
+    let file = File::open(format!("/proc/{pid}/smaps")).ok()?;
+    let bss_size = |path: &str| bss_size(open_plain(format!("/proc/{pid}/root{path}"))?);
+    let mut mappings = read(BufReader::with_capacity(64 << 10, file), bss_size).ok()?;
+    // An exit ends the file early, with no error; `status` then has no sizes.
+    let status = proc_text(pid, "status")?;
+    kib_field(&status, "VmSize:")?;
+    mappings.high_water = kib_field(&status, "VmHWM:");
+    (!mappings.parts.is_empty()).then_some(mappings)
+}
+
+fn bss_size(file: File) -> Option<Bytes> {
+    let data = ReadCache::new(file);
+    let header = FileHeader64::<Endianness>::parse(&data).ok()?;
+    let endian = header.endian().ok()?;
+    let loaded = header.program_headers(endian, &data).ok()?.iter().filter(|part| part.p_type(endian) == PT_LOAD);
+    let size: Bytes = loaded.map(|part| Bytes(part.p_memsz(endian)) - Bytes(part.p_filesz(endian))).sum();
+    Some(Bytes(size.0.checked_next_multiple_of(procfs::page_size())?))
+}
+
+#[derive(Default)]
+struct Region {
+    mapping: Mapping,
+    resident: Bytes,
+    anonymous: Bytes,
+    /// Mapped with `MAP_NORESERVE`, as arenas are.
+    unreserved: bool,
+}
+
+impl Region {
+    fn is_private_data(&self) -> bool {
+        self.mapping.path.is_empty() && self.mapping.access == *b"rw-p"
+    }
+
+    /// An aligned stretch, filled to the next boundary either by itself or by the part not yet opened for use.
+    fn is_arena(&self, next: &Self) -> bool {
+        let (this, rest) = (&self.mapping, &next.mapping);
+        let full = this.end.is_multiple_of(ARENA) && self.unreserved;
+        let padded = rest.path.is_empty()
+            && rest.access == *b"---p"
+            && rest.start == this.end
+            && Some(rest.end) == this.end.checked_next_multiple_of(ARENA);
+        self.is_private_data() && this.start.is_multiple_of(ARENA) && (full || padded)
+    }
+
+    /// The loader puts an object's zeroed data straight after its writable part.
+    fn may_be_bss_of(&self, previous: &Self) -> bool {
+        let file = &previous.mapping;
+        self.is_private_data()
+            && file.path.starts_with('/')
+            && file.access == *b"rw-p"
+            && file.end == self.mapping.start
+    }
+}
+
+#[derive(Default)]
+struct FilePages {
+    resident: Bytes,
+    /// Written to, and so no longer the file's.
+    copied: Bytes,
+    bss: Bytes,
+    runs: bool,
+}
+
+#[derive(Default)]
+struct Tally {
+    mappings: Mappings,
+    files: FxHashMap<String, FilePages>,
+    arenas: Bytes,
+    anonymous: Bytes,
+}
+
+impl Tally {
+    fn add(&mut self, previous: &Region, region: &Region, next: &Region) {
+        let (path, bytes) = (region.mapping.path.as_str(), region.resident);
+        self.mappings.resident.total += bytes;
+        self.mappings.resident.anonymous += region.anonymous.min(bytes);
+        if path == "[heap]" || path.ends_with("malloc arena]") || region.is_arena(next) {
+            self.arenas += bytes;
+        } else if region.may_be_bss_of(previous) {
+            self.files.entry(previous.mapping.path.clone()).or_default().bss += bytes;
+        } else if path.starts_with('/') || path.starts_with("[anon_shmem:") {
+            let file = self.files.entry(path.to_owned()).or_default();
+            file.resident += bytes;
+            file.copied += region.anonymous.min(bytes);
+            file.runs |= region.mapping.access[2] == b'x';
+        } else {
+            self.anonymous += bytes;
+        }
+    }
+
+    fn finish(mut self, bss_size: impl Fn(&str) -> Option<Bytes>) -> Mappings {
+        let mut parts = BTreeMap::<_, Bytes>::new();
+        for (path, file) in self.files {
+            let (kind, name) = classify(&path, file.runs);
+            let bss = match file.bss {
+                _ if !file.runs => Bytes::ZERO,
+                // The kernel merges it with any anonymous neighbour, which may be a large tensor.
+                large if large > SMALL_BSS => large.min(bss_size(&path).unwrap_or(SMALL_BSS)),
+                small => small,
+            };
+            let copied =
+                if matches!(kind, MappingKind::Weights | MappingKind::File) { file.copied } else { Bytes::ZERO };
+            *parts.entry((kind, name)).or_default() += file.resident - copied + bss;
+            self.anonymous += file.bss - bss + copied;
+        }
+        parts.insert((MappingKind::Arena, String::new()), self.arenas);
+        parts.insert((MappingKind::Anonymous, String::new()), self.anonymous);
+        let held = parts.into_iter().filter(|(_, bytes)| *bytes > Bytes::ZERO);
+        Mappings { parts: held.map(|((kind, name), bytes)| Mapped { kind, name, bytes }).collect(), ..self.mappings }
+    }
+}
+
+fn read(mut input: impl BufRead, bss_size: impl Fn(&str) -> Option<Bytes>) -> io::Result<Mappings> {
+    let mut tally = Tally::default();
+    let [mut previous, mut current, mut next] = <[Region; 3]>::default();
+    let mut line = Vec::new();
+    while input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
+        let size = |name: &[u8]| {
+            let digits = line.strip_prefix(name)?.trim_ascii().strip_suffix(b" kB")?;
+            Some(Bytes(str::from_utf8(digits).ok()?.parse::<u64>().ok()?.saturating_mul(1024)))
+        };
+        // Fields start with a capital, and addresses never do.
+        if !line[0].is_ascii_uppercase() {
+            if let Some(mapping) = Mapping::parse(&line) {
+                tally.add(&previous, &current, &next);
+                (previous, current, next) = (current, next, Region { mapping, ..Region::default() });
+            }
+        } else if let Some(bytes) = size(b"Rss:") {
+            next.resident = bytes;
+        } else if let Some(bytes) = size(b"Pss:") {
+            *tally.mappings.pss.get_or_insert_default() += bytes;
+        } else if let Some(bytes) = size(b"Anonymous:") {
+            next.anonymous = bytes;
+        } else if let Some(flags) = line.strip_prefix(b"VmFlags:") {
+            next.unreserved = flags.split(u8::is_ascii_whitespace).any(|flag| flag == b"nr");
+        }
+        line.clear();
+    }
+    tally.add(&previous, &current, &next);
+    tally.add(&current, &next, &Region::default());
+    Ok(tally.finish(bss_size))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Addresses and sizes are in MiB.
+    fn region(span: std::ops::Range<u64>, access: &str, path: &str, resident: u64, anonymous: u64) -> String {
+        let (start, end, resident, anonymous) = (span.start << 20, span.end << 20, resident << 10, anonymous << 10);
+        format!(
+            "{start:x}-{end:x} {access} 00000000 00:00 0      {path}\n\
+             Rss:  {resident} kB\nPss:  {resident} kB\nPss_Dirty:  4 kB\nAnonymous:  {anonymous} kB\nVmFlags: rd wr\n"
+        )
+    }
+
+    fn parts(regions: &[String]) -> Vec<(MappingKind, String, u64)> {
+        let mappings = read(regions.concat().as_bytes(), |_| Some(Bytes::mib(3))).unwrap();
+        mappings.parts.into_iter().map(|part| (part.kind, part.name, part.bytes.0 >> 20)).collect()
+    }
+
+    #[test]
+    fn a_library_takes_its_zeroed_data_but_not_the_tensor_merged_with_it() {
+        let found = parts(&[
+            region(1..2, "r--p", "/my libs/libx.so (deleted)", 1, 0),
+            region(2..8, "r-xp", "/my libs/libx.so (deleted)", 5, 0),
+            region(8..9, "rw-p", "/my libs/libx.so (deleted)", 1, 1),
+            region(9..412, "rw-p", "", 403, 403),
+        ]);
+        assert_eq!(found, [(MappingKind::Library, "libx.so".into(), 10), (MappingKind::Anonymous, String::new(), 400)]);
+    }
+
+    #[test]
+    fn arenas_are_known_by_their_shape() {
+        let found = parts(&[
+            region(1..3, "rw-p", "[heap]", 2, 2),
+            region(64..74, "rw-p", "", 10, 10),
+            region(74..128, "---p", "", 0, 0),
+            region(192..256, "rw-p", "", 64, 64).replace("rd wr", "rd wr nr"),
+            region(320..384, "rw-p", "", 60, 60),
+            region(449..450, "rw-p", "", 1, 1),
+            region(450..512, "---p", "", 0, 0),
+        ]);
+        assert_eq!(found, [(MappingKind::Arena, String::new(), 76), (MappingKind::Anonymous, String::new(), 61)]);
+    }
+
+    #[test]
+    fn weights_that_were_written_to_are_no_longer_the_files() {
+        let found = parts(&[region(1..51, "rw-p", "/m/a.safetensors", 50, 20), region(51..52, "rw-p", "", 1, 1)]);
+        let weights = (MappingKind::Weights, "a.safetensors".into(), 30);
+        assert_eq!(found, [weights, (MappingKind::Anonymous, String::new(), 21)]);
+    }
+
+    #[test]
+    fn our_own_pages_are_all_placed() {
+        let mappings = survey(std::process::id()).unwrap();
+        assert_eq!(mappings.parts.iter().map(|part| part.bytes).sum::<Bytes>(), mappings.resident.total);
+        assert!(mappings.parts.iter().any(|part| part.kind == MappingKind::Library && part.name.starts_with("libc")));
+    }
+
+    fn any_line() -> impl Strategy<Value = Vec<u8>> {
+        let address = || prop_oneof![any::<u64>(), (0..8u64).prop_map(|n| n * ARENA / 2), Just(u64::MAX)];
+        let path = "(|\\[heap\\]|/a.so|/dev/zero|/m.gguf|/x/models/blobs/sha256é{20}|/\\PC{0,9})";
+        let header = (address(), address(), "(rw-p|---p|r-xp|r)", path)
+            .prop_map(|(start, end, access, path)| format!("{start:x}-{end:x} {access} 0 0:0 0 {path}\n"));
+        let size = ("(Rss|Pss|Anonymous)", prop_oneof![0..9_000u64, any::<u64>()])
+            .prop_map(|(name, size)| format!("{name}: {size} kB\n"));
+        prop_oneof![
+            3 => header.prop_map(String::into_bytes),
+            4 => size.prop_map(String::into_bytes),
+            1 => Just(b"VmFlags: nr\n".to_vec()),
+            1 => prop::collection::vec(any::<u8>(), 0..40),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_input_gives_parts_that_add_up(lines in prop::collection::vec(any_line(), 0..40)) {
+            let mappings = read(lines.concat().as_slice(), |_| None).unwrap();
+            prop_assert_eq!(mappings.parts.iter().map(|part| part.bytes).sum::<Bytes>(), mappings.resident.total);
+            prop_assert!(mappings.resident.anonymous <= mappings.resident.total);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Finds the allocator's counters by their shape, since their offsets change between releases.
+//!
+//! An exported pointer leads to an object that holds a vector of per-device allocators. Each of those starts with a
+//! lock, then arrays of `{current, peak, allocated, freed}` for all, small and large blocks.
+
+use std::{fs::File, os::unix::fs::FileExt};
+
+use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
+
+use crate::{
+    source::host::{
+        mapping::{self, Mapping},
+        open_plain,
+    },
+    text::file_name,
+    units::Bytes,
+};
+
+const SYMBOL: &[u8] = b"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+/// In 8-byte words, as all sizes here are.
+const ARRAY: usize = 12;
+const ARRAYS: usize = 8;
+const ALLOCATED_BYTES: usize = 4;
+const RESERVED_BYTES: usize = 5;
+const ACTIVE_BYTES: usize = 6;
+const INACTIVE_SPLIT_BYTES: usize = 7;
+const OBJECT_SEARCHED: usize = 8192;
+const DEVICE_SEARCHED: usize = 512;
+const MOST_DEVICES: u64 = 128;
+/// Bounds the work on an object that is not what we expect.
+const MOST_CANDIDATES: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stats {
+    pub allocated: Bytes,
+    pub reserved: Bytes,
+    pub pinned: Option<Bytes>,
+    /// It has held memory at some time.
+    pub used: bool,
+}
+
+pub enum Reading {
+    Sound(Stats),
+    Torn,
+    Gone,
+}
+
+/// The address of each CUDA ordinal's counters.
+pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
+    let mut objects = mapping::all(pid).filter(|mapping| mapping.offset == 0 && mapping.path.starts_with('/'));
+    let program = objects.next()?;
+    let library = objects.find(|mapping| file_name(&mapping.path).starts_with("libc10_cuda"))?;
+    // A C++ program that names the pointer has its own copy, and the library's stays null.
+    let allocator = [library, program]
+        .iter()
+        .find_map(|object| words(memory, symbol_address(pid, object)?, 1).pop().filter(|&pointer| pointer != 0))?;
+    let object = words(memory, allocator, OBJECT_SEARCHED);
+    let vectors = object.windows(3).filter_map(|vector| {
+        let length = vector[1].checked_sub(vector[0])?;
+        let plausible = is_pointer(vector[0]) && is_pointer(vector[1]) && vector[2] >= vector[1];
+        (plausible && (8..=8 * MOST_DEVICES).contains(&length)).then_some((vector[0], length as usize / 8))
+    });
+    vectors.take(MOST_CANDIDATES).find_map(|(start, count)| {
+        let devices = Some(words(memory, start, count)).filter(|devices| devices.iter().copied().all(is_pointer))?;
+        // A busy job may be caught mid-update, so look more than once.
+        let offset = (0..3).find_map(|_| devices.iter().find_map(|&device| offset_of_counters(memory, device)))?;
+        Some(devices.iter().map(|device| device + offset).collect())
+    })
+}
+
+pub fn read(memory: &File, address: u64) -> Reading {
+    for _ in 0..3 {
+        let words = words(memory, address, ARRAY * ARRAYS);
+        if words.len() < ARRAY * ARRAYS {
+            return Reading::Gone;
+        }
+        if let Some(stats) = stats(&words) {
+            return Reading::Sound(stats);
+        }
+    }
+    Reading::Torn
+}
+
+fn symbol_address(pid: u32, mapping: &Mapping) -> Option<u64> {
+    // The first is the very file, even if it has been replaced since, but only root may open it.
+    let file = open_plain(format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start, mapping.end))
+        .or_else(|| open_plain(format!("/proc/{pid}/root{}", mapping.path)))?;
+    let data = ReadCache::new(file);
+    let elf = object::File::parse(&data).ok()?;
+    let symbol = elf.dynamic_symbols().find(|symbol| !symbol.is_undefined() && symbol.name_bytes() == Ok(SYMBOL))?;
+    mapping.start.checked_add(symbol.address().checked_sub(elf.segments().next()?.address())?)
+}
+
+fn offset_of_counters(memory: &File, device: u64) -> Option<u64> {
+    let words = words(memory, device, DEVICE_SEARCHED);
+    let index = words.windows(ARRAY * ARRAYS).position(|words| stats(words).is_some_and(|stats| stats.used))?;
+    Some(8 * index as u64)
+}
+
+/// `None` unless the words keep the allocator's own rules.
+///
+/// `current = allocated - freed` is not among them: `reset_accumulated_memory_stats` breaks it.
+fn stats(words: &[u64]) -> Option<Stats> {
+    let array = |index: usize| &words[index * ARRAY..][..ARRAY];
+    let adds_up =
+        |index| [0, 2, 3].iter().all(|&at| array(index)[at] == array(index)[at + 4].wrapping_add(array(index)[at + 8]));
+    let current = |index| Some(array(index)[0]).filter(|&now| adds_up(index) && now <= array(index)[1]).map(Bytes);
+    let (allocated, reserved) = (current(ALLOCATED_BYTES)?, current(RESERVED_BYTES)?);
+    if !(0..ALLOCATED_BYTES).all(adds_up) || allocated > reserved || !reserved.0.is_multiple_of(512) {
+        return None;
+    }
+    let ever = |index| array(index)[1].max(array(index)[2]);
+    let pinned = current(ACTIVE_BYTES).zip(current(INACTIVE_SPLIT_BYTES));
+    let pinned = pinned.filter(|&(active, pinned)| allocated <= active && active + pinned <= reserved);
+    // Even the smallest segment is larger than this.
+    let used = ever(RESERVED_BYTES) >= 1 << 20;
+    Some(Stats { allocated, reserved, pinned: pinned.map(|(_, pinned)| pinned), used })
+}
+
+fn is_pointer(word: u64) -> bool {
+    (4096..1 << 56).contains(&word) && word.is_multiple_of(8)
+}
+
+/// As many of `count` words as are mapped.
+fn words(memory: &File, address: u64, count: usize) -> Vec<u64> {
+    let mut bytes = vec![0; count * 8];
+    let length = memory.read_at(&mut bytes, address).unwrap_or(0);
+    bytes[..length].as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect()
+}

@@ -1,0 +1,74 @@
+//! Reads the counters of PyTorch's caching allocator out of a running job, which is never stopped or written to.
+
+mod layout;
+mod ordinals;
+
+use std::{collections::BTreeMap, fs::File};
+
+use self::layout::{Reading, Stats};
+pub use self::ordinals::Placing;
+use crate::{
+    event::Counters,
+    units::{Bytes, Time},
+};
+
+/// How often to look at the devices on which the job has not allocated yet.
+const LOOK_AT_UNUSED: Time = Time::millis(250);
+/// A reading can catch an update half done. This many in a row mean that the counters are no longer there.
+const MOST_TORN: u32 = 20;
+
+/// The allocator's pools in one process.
+pub struct Pools {
+    memory: File,
+    /// By CUDA's ordinal: where its counters are, and their last values if it has been used.
+    ordinals: Vec<(u64, Option<Stats>)>,
+    unused_due: Time,
+    torn: u32,
+    /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
+    matched: (BTreeMap<usize, u32>, Vec<u32>),
+}
+
+impl Pools {
+    /// `None` if it is no PyTorch job, has allocated nothing yet, or may not be read.
+    pub fn find(pid: u32) -> Option<Self> {
+        let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
+        let ordinals = layout::find(pid, &memory)?.into_iter().map(|address| (address, None)).collect();
+        Some(Self { memory, ordinals, unused_due: Time::ZERO, torn: 0, matched: Default::default() })
+    }
+
+    /// Reads the counters again. False once they are gone, as after an `exec`.
+    pub fn refresh(&mut self, now: Time) -> bool {
+        let all = now >= self.unused_due;
+        if all {
+            self.unused_due = now + LOOK_AT_UNUSED;
+        }
+        let mut torn = false;
+        for (address, last) in self.ordinals.iter_mut().filter(|(_, last)| all || last.is_some()) {
+            match layout::read(&self.memory, *address) {
+                Reading::Sound(stats) => *last = Some(stats).filter(|stats| stats.used || last.is_some()),
+                Reading::Torn => torn = true,
+                Reading::Gone => return false,
+            }
+        }
+        self.torn = if torn { self.torn + 1 } else { 0 };
+        self.torn < MOST_TORN
+    }
+
+    /// One entry for each device that the process is on; none while it is not certain which pool is on which.
+    pub fn counters(&mut self, placing: &Placing) -> Vec<Counters> {
+        let used = self.ordinals.iter().enumerate().filter_map(|(ordinal, (_, stats))| Some((ordinal, (*stats)?)));
+        let used: BTreeMap<usize, Stats> = used.collect();
+        if !used.keys().eq(self.matched.0.keys()) || !placing.held.keys().eq(&self.matched.1) {
+            let reserved: Vec<_> = used.iter().map(|(&ordinal, stats)| (ordinal, stats.reserved)).collect();
+            let Some(devices) = placing.devices_of(&reserved, self.ordinals.len()) else { return Vec::new() };
+            self.matched = (devices, placing.held.keys().copied().collect());
+        }
+        let counters = |&device: &u32| {
+            let pool = self.matched.0.iter().find(|(_, on)| **on == device).and_then(|(ordinal, _)| used.get(ordinal));
+            let none = Stats { allocated: Bytes::ZERO, reserved: Bytes::ZERO, pinned: Some(Bytes::ZERO), used: false };
+            let Stats { allocated, reserved, pinned, .. } = pool.copied().unwrap_or(none);
+            Counters { device, allocated, reserved, pinned }
+        };
+        if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
+    }
+}

@@ -1,0 +1,134 @@
+//! Keeps each GPU behind a lock of its own, so that a call that hangs holds up only that one.
+
+use std::sync::{
+    Mutex, OnceLock,
+    atomic::{AtomicU64, Ordering},
+};
+
+use super::{
+    Watch,
+    listing::{Effort, Listing},
+    lock, topic,
+};
+use crate::{clock::Clock, source::gpu, units::Time};
+
+/// A call that has taken this long counts as hung.
+const PATIENCE: Time = Time::seconds(1);
+const RETRY_DRIVER: Time = Time::seconds(10);
+
+/// Says whether some work has been under way for too long.
+#[derive(Default)]
+pub struct Stopwatch(AtomicU64);
+
+impl Stopwatch {
+    pub fn time<T>(&self, clock: Clock, work: impl FnOnce() -> T) -> T {
+        self.0.store(clock.now().0.max(1), Ordering::Relaxed);
+        let outcome = work();
+        self.0.store(0, Ordering::Relaxed);
+        outcome
+    }
+
+    pub fn is_overdue(&self, now: Time) -> bool {
+        let began = Time(self.0.load(Ordering::Relaxed));
+        began > Time::ZERO && now > began + PATIENCE
+    }
+}
+
+/// State that is held during calls into the driver.
+#[derive(Default)]
+struct Guarded<T> {
+    state: Mutex<T>,
+    stopwatch: Stopwatch,
+}
+
+impl<T> Guarded<T> {
+    /// Does nothing if another thread is at it, unless told to `wait` and that thread is not hung.
+    fn with(&self, clock: Clock, wait: bool, work: impl FnOnce(&mut T)) {
+        let waits = wait && !self.stopwatch.is_overdue(clock.now());
+        if let Some(mut state) = if waits { Some(lock(&self.state)) } else { self.state.try_lock().ok() } {
+            self.stopwatch.time(clock, || work(&mut state));
+        }
+    }
+}
+
+pub struct Slot {
+    index: u32,
+    listing: Guarded<Listing>,
+}
+
+impl Slot {
+    pub fn read(&self, watch: &Watch, effort: Effort) {
+        self.listing.with(watch.clock, effort == Effort::Fresh, |listing| listing.read(watch, effort));
+    }
+}
+
+#[derive(Default)]
+pub struct Devices {
+    /// Those that the filter takes. Set once the driver has started.
+    slots: OnceLock<Vec<Slot>>,
+    /// When to try the driver next.
+    opening: Guarded<Time>,
+    missing: OnceLock<()>,
+}
+
+impl Devices {
+    pub fn slots(&self) -> &[Slot] {
+        self.slots.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether the driver is known not to work.
+    pub fn are_missing(&self) -> bool {
+        self.missing.get().is_some() && self.slots.get().is_none()
+    }
+
+    /// Starts the driver if that is due; it may be loaded after we were.
+    pub fn open(&self, watch: &Watch, wait: bool) -> &[Slot] {
+        if self.slots.get().is_none() {
+            self.opening.with(watch.clock, wait, |due| {
+                if self.slots.get().is_none() && watch.clock.now() >= *due {
+                    self.start_driver(watch);
+                    *due = watch.clock.now() + RETRY_DRIVER;
+                }
+            });
+        }
+        self.slots()
+    }
+
+    fn start_driver(&self, watch: &Watch) {
+        let gpus = match gpu::open() {
+            Ok(gpus) => gpus,
+            Err(why) => {
+                self.missing.get_or_init(|| ());
+                return watch.outbox.notice(topic::DRIVER, &format!("{why} Only host memory is shown."));
+            }
+        };
+        watch.outbox.notice(topic::DRIVER, "");
+        watch.roster().device_count = gpus.len();
+        if let Some(absent) = watch.filter.gpus.iter().find(|&&index| index as usize >= gpus.len()) {
+            let text = format!("There is no GPU {absent}: this machine has {}, numbered from 0.", gpus.len());
+            watch.outbox.notice(topic::FILTER, &text);
+        }
+        let slot = |gpu: gpu::Gpu| Slot {
+            index: gpu.device.index,
+            listing: Guarded { state: Mutex::new(Listing::new(gpu)), stopwatch: Stopwatch::default() },
+        };
+        self.slots.get_or_init(|| {
+            gpus.into_iter().filter(|gpu| watch.filter.takes_gpu(gpu.device.index)).map(slot).collect()
+        });
+    }
+
+    /// Says which devices' data is stale, or withdraws that.
+    pub fn report_hangs(&self, watch: &Watch) {
+        let now = watch.clock.now();
+        let hung = self.slots().iter().filter(|slot| slot.listing.stopwatch.is_overdue(now));
+        let hung: Vec<_> = hung.map(|slot| slot.index.to_string()).collect();
+        let text = if self.opening.stopwatch.is_overdue(now) {
+            "The NVIDIA driver has not answered yet, so GPU data is stale or missing.".into()
+        } else if hung.is_empty() {
+            String::new()
+        } else {
+            format!("GPU {} is not answering, so its data is stale. `dmesg` may say why.", hung.join(", "))
+        };
+        watch.outbox.notice(topic::STALE, &text);
+    }
+}

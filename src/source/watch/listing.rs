@@ -1,0 +1,211 @@
+//! Polls one GPU: the cheap figure at every tick, and its processes when that moves.
+
+use rustc_hash::FxHashMap;
+
+use super::{Watch, roster::Reason, topic};
+use crate::{
+    event::{EventKind, Holder},
+    snapshot::Device,
+    source::{
+        gpu::{Figures, Gpu},
+        host::{identity, mapping},
+    },
+    units::Time,
+};
+
+const LIST_ANYWAY: Time = Time::millis(250);
+const ASK_BUSY: Time = Time::seconds(1);
+/// How seldom a GPU with no process on it is polled.
+const POLL_IDLE: Time = Time::millis(40);
+const RETRY_FAULTY: Time = Time::seconds(1);
+/// The driver goes on listing a process for a moment after it has exited.
+const UNSEEN_AFTER: Time = Time::millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// Only what is due, or has moved.
+    Routine,
+    /// List the processes, whether or not the figure has moved.
+    Relist,
+    /// Read and send everything.
+    Fresh,
+}
+
+/// What we made of a PID, for as long as the driver lists it.
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    /// A process of ours, in the roster or about to be.
+    Local,
+    FilteredOut,
+    /// Not found here, since this time.
+    Missing(Time),
+    /// The host's PID, which here belongs to a process that uses no GPU.
+    Namesake,
+}
+
+pub struct Listing {
+    gpu: Gpu,
+    sent: Option<Device>,
+    load: Option<(Option<Figures>, Option<u8>)>,
+    /// The figure moved at the last poll. A process's own figure can lag it.
+    moved: bool,
+    poll_due: Time,
+    list_due: Time,
+    busy_due: Time,
+    verdicts: FxHashMap<u32, Verdict>,
+}
+
+impl Listing {
+    pub fn new(gpu: Gpu) -> Self {
+        let (sent, load, moved, poll_due, list_due, busy_due, verdicts) = Default::default();
+        Self { gpu, sent, load, moved, poll_due, list_due, busy_due, verdicts }
+    }
+
+    pub fn read(&mut self, watch: &Watch, effort: Effort) {
+        let (now, device) = (watch.clock.now(), self.gpu.device.index);
+        // A tick that comes a little early must not put the work off for a whole interval.
+        let soon = now + Time(watch.interval.0 / 2);
+        if effort == Effort::Routine && soon < self.poll_due {
+            return;
+        }
+        let figures = self.gpu.figures();
+        if self.sent.as_ref() != Some(&self.gpu.device) {
+            self.announce(watch, figures);
+        }
+        let mut busy = self.load.and_then(|(_, busy)| busy);
+        if soon >= self.busy_due || self.gpu.device.problem.is_some() {
+            (busy, self.busy_due) = (self.gpu.busy(), now + ASK_BUSY);
+        }
+        let before = self.load.replace((figures, busy));
+        if before != self.load || effort == Effort::Fresh {
+            let (used, reserved) = (figures.map(|all| all.used), figures.and_then(|all| all.reserved));
+            watch.outbox.send([EventKind::Load { device, used, reserved, busy }]);
+        }
+        if self.gpu.device.problem.is_some() {
+            self.poll_due = now + RETRY_FAULTY;
+            return;
+        }
+        let moved = before.map(|(figures, _)| figures) != Some(figures);
+        let thorough = effort == Effort::Fresh || soon >= self.list_due;
+        if thorough {
+            self.list_due = now + LIST_ANYWAY;
+        }
+        if std::mem::replace(&mut self.moved, moved) || moved || thorough || effort == Effort::Relist {
+            self.list(watch, thorough);
+        }
+        self.poll_due = if self.verdicts.is_empty() && !moved { now + POLL_IDLE } else { now };
+    }
+
+    fn announce(&mut self, watch: &Watch, figures: Option<Figures>) {
+        let (device, index) = (&self.gpu.device, self.gpu.device.index);
+        self.sent = Some(device.clone());
+        watch.roster().devices.insert(index, device.clone());
+        watch.outbox.send([EventKind::Device(device.clone())]);
+        let text = match &device.problem {
+            Some(problem) => format!("GPU {index} is {problem}."),
+            None if figures.is_none() => {
+                format!(
+                    "GPU {index} gives no memory total: on boards such as GB10 and Jetson it shares the host's memory."
+                )
+            }
+            None if self.gpu.is_partitioned() => {
+                format!("GPU {index} is split by MIG: its figures are sums over the instances that this user may see.")
+            }
+            None => String::new(),
+        };
+        self.notice(watch, "state", &text);
+    }
+
+    fn list(&mut self, watch: &Watch, thorough: bool) {
+        let device = self.gpu.device.index;
+        let mut began = watch.clock.now();
+        let mut listed = self.gpu.holders(thorough);
+        // A single reading has no later listing to tell a process that has just exited from one that we cannot see.
+        if watch.interval == Time::ZERO && listed.as_ref().is_ok_and(|holders| self.meet(watch, holders, began)) {
+            began = watch.clock.now();
+            listed = self.gpu.holders(thorough);
+        }
+        let mut holders = match listed {
+            Ok(holders) => holders,
+            Err(error) => {
+                let text =
+                    format!("GPU {device} does not list its processes ({error}), so their memory is missing or stale.");
+                return self.notice(watch, "figures", &text);
+            }
+        };
+        let unseen = self.meet(watch, &holders, began) && self.show_unseen(watch, began);
+        let listed = holders.len();
+        holders.retain(|holder| self.verdicts.get(&holder.pid) != Some(&Verdict::Namesake));
+        self.explain(watch, &holders, unseen || holders.len() < listed);
+        watch.roster().hold(device, began, holders, &watch.outbox);
+    }
+
+    /// Looks at each PID that is new. Says whether any is missing here.
+    fn meet(&mut self, watch: &Watch, holders: &[Holder], now: Time) -> bool {
+        let shown: Vec<bool> = {
+            let roster = watch.roster();
+            holders.iter().map(|holder| roster.entries.contains_key(&holder.pid)).collect()
+        };
+        let verdict = |(&Holder { pid, .. }, shown): (&Holder, bool)| {
+            let before = self.verdicts.get(&pid).copied();
+            let verdict = match before {
+                Some(settled @ (Verdict::FilteredOut | Verdict::Namesake)) => settled,
+                Some(known) if shown => known,
+                _ => match identity::describe(pid) {
+                    None => {
+                        before.filter(|before| matches!(before, Verdict::Missing(_))).unwrap_or(Verdict::Missing(now))
+                    }
+                    Some(_) if self.gpu.quirks.foreign_pids && !mapping::uses_a_gpu(pid) => Verdict::Namesake,
+                    Some(identity) if shown || watch.filter.takes(&identity.process) => {
+                        watch.roster().admit(identity, Reason::Chosen, &watch.outbox);
+                        Verdict::Local
+                    }
+                    Some(_) => Verdict::FilteredOut,
+                },
+            };
+            (pid, verdict)
+        };
+        self.verdicts = holders.iter().zip(shown).map(verdict).collect();
+        self.verdicts.values().any(|verdict| matches!(verdict, Verdict::Missing(_)))
+    }
+
+    /// Gives a row to each PID that has stayed missing. Says whether there is any.
+    fn show_unseen(&self, watch: &Watch, now: Time) -> bool {
+        let wait = if watch.interval == Time::ZERO { Time(1) } else { UNSEEN_AFTER };
+        let mut any = false;
+        for (&pid, verdict) in &self.verdicts {
+            if matches!(verdict, Verdict::Missing(since) if now >= *since + wait) {
+                any = true;
+                if !watch.roster().entries.contains_key(&pid) {
+                    let process = identity::unseen(pid);
+                    if watch.filter.takes(&process) {
+                        watch.roster().admit_unseen(process, &watch.outbox);
+                    }
+                }
+            }
+        }
+        any
+    }
+
+    fn explain(&self, watch: &Watch, holders: &[Holder], unseen: bool) {
+        let index = self.gpu.device.index;
+        let figures = holders.iter().any(|holder| holder.bytes.is_none()).then(|| {
+            format!(
+                "GPU {index} gives no memory figure for some processes, as under WSL, on unified-memory boards \
+                 and in containers on drivers up to 560."
+            )
+        });
+        self.notice(watch, "figures", &figures.unwrap_or_default());
+        let why = if self.gpu.quirks.foreign_pids {
+            "this driver reports the host's PIDs. Start the container with `--pid=host`, or upgrade the driver"
+        } else {
+            "they are in another container, hidden by `hidepid`, or dead with a child still alive. Try as root on the host"
+        };
+        let unseen = unseen.then(|| format!("GPU {index} is used by processes that cannot be seen from here: {why}."));
+        self.notice(watch, "unseen", &unseen.unwrap_or_default());
+    }
+
+    fn notice(&self, watch: &Watch, about: &str, text: &str) {
+        watch.outbox.notice(&format!("{}{} {about}", topic::GPU, self.gpu.device.index), text);
+    }
+}

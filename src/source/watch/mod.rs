@@ -1,0 +1,242 @@
+//! Watches the machine on threads of its own, and sends what changes.
+//!
+//! The sampler does all that each tick needs in one wake-up. The surveyor does what is slow. The watchdog does
+//! nothing that can block, and replaces a sampler that has.
+
+mod counters;
+mod devices;
+mod filter;
+mod listing;
+mod once;
+mod roster;
+mod sampler;
+mod surveyor;
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use rustc_hash::FxHashMap;
+
+use self::{
+    devices::Devices,
+    listing::Effort,
+    roster::{Reason, Roster},
+};
+pub use self::{filter::Filter, once::read_once};
+use super::host::identity;
+use crate::{
+    clock::Clock,
+    event::{Event, EventKind},
+    units::Time,
+};
+
+/// The topics of the watcher's notices.
+pub mod topic {
+    /// There is no driver, or it does not start.
+    pub const DRIVER: &str = "driver";
+    /// A call into the driver has not returned.
+    pub const STALE: &str = "stale";
+    /// The filter names a GPU that does not exist.
+    pub const FILTER: &str = "filter";
+    /// What the topics about one GPU start with.
+    pub const GPU: &str = "gpu ";
+    /// A single reading had no time to place every process's host memory.
+    pub const HURRIED: &str = "hurried";
+}
+
+/// What the threads have in common.
+struct Watch {
+    filter: Filter,
+    interval: Time,
+    clock: Clock,
+    outbox: Outbox,
+    devices: Devices,
+    /// Never held across a call that can block. Events about a process are sent under it, to keep them in order.
+    roster: Mutex<Roster>,
+    /// With no driver, show the largest processes.
+    falls_back: AtomicBool,
+}
+
+/// Stamps events and hands them on.
+struct Outbox {
+    clock: Clock,
+    send: Box<dyn Fn(Vec<Event>) + Send + Sync>,
+    notices: Mutex<FxHashMap<String, String>>,
+    closed: AtomicBool,
+}
+
+impl Outbox {
+    fn send(&self, kinds: impl IntoIterator<Item = EventKind>) {
+        let time = self.clock.now();
+        let events: Vec<_> = kinds.into_iter().map(|kind| Event { time, kind }).collect();
+        if !events.is_empty() && self.is_open() {
+            (self.send)(events);
+        }
+    }
+
+    /// Sends the notice if it is news. Empty text withdraws it.
+    fn notice(&self, topic: &str, text: &str) {
+        let mut notices = lock(&self.notices);
+        if notices.get(topic).map_or("", String::as_str) != text {
+            notices.insert(topic.into(), text.into());
+            self.send([EventKind::Notice { topic: topic.into(), text: text.into() }]);
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        !self.closed.load(Ordering::Relaxed)
+    }
+}
+
+impl Watch {
+    fn new(
+        filter: Filter,
+        interval: Time,
+        clock: Clock,
+        send: impl Fn(Vec<Event>) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let outbox = Outbox { clock, send: Box::new(send), notices: Mutex::default(), closed: false.into() };
+        let (devices, roster) = Default::default();
+        Arc::new(Self { filter, interval, clock, outbox, devices, roster, falls_back: false.into() })
+    }
+
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        lock(&self.roster)
+    }
+
+    fn show(&self, pid: u32, reason: Reason) {
+        if let Some(identity) = identity::describe(pid) {
+            self.roster().admit(identity, reason, &self.outbox);
+        }
+    }
+
+    /// Shows the processes that the filter names, whether or not they use a GPU.
+    fn show_named(&self) {
+        let named = self.filter.pids.iter().filter_map(|&pid| identity::describe(pid));
+        for identity in named.filter(|identity| self.filter.takes(&identity.process)) {
+            self.roster().admit(identity, Reason::Chosen, &self.outbox);
+        }
+    }
+
+    /// Reads every device afresh, each on a thread of its own, so that one that hangs hides no other.
+    fn read_devices(self: &Arc<Self>, errands: &Errands) {
+        let others = errands.clone();
+        errands.run(self, move |watch| {
+            for slot in 0..watch.devices.open(watch, true).len() {
+                others.run(watch, move |watch| watch.devices.slots()[slot].read(watch, Effort::Fresh));
+            }
+        });
+    }
+}
+
+/// Threads that someone waits for, but only for so long.
+#[derive(Clone)]
+struct Errands {
+    /// Nothing is sent: the last one to drop ends the wait.
+    _unfinished: mpsc::Sender<()>,
+}
+
+impl Errands {
+    /// Whether all that `start` began was done by `deadline`.
+    fn until(deadline: Instant, start: impl FnOnce(&Self)) -> bool {
+        let (unfinished, finished) = mpsc::channel();
+        start(&Self { _unfinished: unfinished });
+        finished.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+            != Err(mpsc::RecvTimeoutError::Timeout)
+    }
+
+    fn run(&self, watch: &Arc<Watch>, errand: impl FnOnce(&Arc<Watch>) + Send + 'static) {
+        let unfinished = self.clone();
+        spawn("errand", watch, move |watch| {
+            errand(watch);
+            drop(unfinished);
+        });
+    }
+}
+
+/// Sends events until it is dropped. None of its calls waits for the driver past a limit.
+pub struct Watcher {
+    watch: Arc<Watch>,
+    surveyor: Option<Thread>,
+}
+
+impl Watcher {
+    /// `send` is called from several threads, and must neither block nor call the watcher.
+    pub fn start(
+        filter: Filter,
+        interval: Time,
+        clock: Clock,
+        send: impl Fn(Vec<Event>) + Send + Sync + 'static,
+    ) -> Self {
+        let watch = Watch::new(filter, interval, clock, send);
+        spawn("watchdog", &watch, sampler::supervise);
+        let surveyor = spawn("surveyor", &watch, |watch| surveyor::run(watch));
+        Self { watch, surveyor }
+    }
+
+    /// Where there is no driver, shows the processes with the most host memory instead.
+    pub fn fall_back_to_largest(&self) {
+        self.watch.falls_back.store(true, Ordering::Relaxed);
+    }
+
+    /// Watches this process too, whatever the filter.
+    pub fn include(&self, pid: u32) {
+        self.watch.show(pid, Reason::Chosen);
+    }
+
+    /// Watches a traced process, whatever the filter. If it is new or has changed, its `Process` event has been sent
+    /// by the time this returns. The caller reports its exit, and then calls `forget`.
+    pub fn follow(&self, pid: u32) {
+        self.watch.show(pid, Reason::Followed);
+    }
+
+    pub fn forget(&self, pid: u32) {
+        self.watch.roster().forget(pid);
+    }
+
+    /// Sends fresh figures for every device, and for the host memory of `pids`. Returns then, or at the limit.
+    pub fn read_now(&self, pids: &[u32], limit: Duration) {
+        Errands::until(Instant::now() + limit, |errands| {
+            self.watch.read_devices(errands);
+            surveyor::survey_all(&self.watch, pids, errands);
+        });
+    }
+
+    /// Reads the process's mappings again as soon as the budget for that allows.
+    pub fn survey_soon(&self, pid: u32) {
+        if let Some(entry) = self.watch.roster().entries.get_mut(&pid) {
+            entry.survey.asked = true;
+        }
+        self.surveyor.iter().for_each(Thread::unpark);
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // The threads are not joined: one may be stuck in the driver.
+        self.watch.outbox.closed.store(true, Ordering::Relaxed);
+    }
+}
+
+fn spawn(name: &str, watch: &Arc<Watch>, work: impl FnOnce(&Arc<Watch>) + Send + 'static) -> Option<Thread> {
+    let theirs = Arc::clone(watch);
+    let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&theirs));
+    let tell = |error: &_| {
+        watch.outbox.notice(
+            "threads",
+            &format!("Readings are missing: no thread could be started ({error}). Check `ulimit -u`."),
+        );
+    };
+    spawned.inspect_err(tell).ok().map(|handle| handle.thread().clone())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,210 @@
+//! The processes that are shown, and what was last sent about each.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::{Outbox, counters::Peek, surveyor::Survey};
+use crate::{
+    event::{EventKind, Holder, Resident},
+    snapshot::{Device, Exit, Process},
+    source::{
+        OomCounter,
+        host::{self, identity::Identity, resident::Statm},
+    },
+    units::{Bytes, Time},
+};
+
+/// Leaves most of the usual 1,024 descriptors for other uses.
+const MOST_KEPT_OPEN: usize = 192;
+/// With more processes than this, each is read less often, and a tick costs no more.
+const READS_A_TICK: u64 = 16;
+/// How seldom a process is read that is shown only for its parent's sake, or for its size.
+const POLL_BYSTANDERS: Time = Time::millis(100);
+
+/// Why a process is shown. A later one outranks an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    Largest,
+    Child,
+    /// It uses a GPU, or was asked for.
+    Chosen,
+    /// It is traced, and its exit is the caller's to report.
+    Followed,
+}
+
+pub struct Entry {
+    /// As last sent.
+    pub process: Process,
+    /// `None` for a PID that the driver lists and we cannot see.
+    pub identity: Option<Identity>,
+    pub reason: Reason,
+    /// By device.
+    pub held: BTreeMap<u32, Option<Bytes>>,
+    pub resident: Option<Resident>,
+    pub survey: Survey,
+    pub peek: Peek,
+    /// When its description was last checked, and how many times.
+    pub checked: (Time, u32),
+    /// From before its last check, so that a kill counted just before that check is still news at its exit.
+    pub oom: Option<OomCounter>,
+    statm: Option<Statm>,
+    read_due: Time,
+}
+
+impl Entry {
+    fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
+        let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
+        let (held, resident, survey, peek, statm, read_due) = Default::default();
+        Self { process, identity, reason, held, resident, survey, peek, checked: (now, 0), oom, statm, read_due }
+    }
+
+    pub fn started(&self) -> Option<u64> {
+        self.identity.as_ref().map(|identity| identity.started)
+    }
+
+    fn describe(&mut self, mut process: Process, outbox: &Outbox) {
+        process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
+        process.unreadable &= self.reason != Reason::Followed;
+        if process != self.process {
+            self.process = process;
+            outbox.send([EventKind::Process(Box::new(self.process.clone()))]);
+        }
+    }
+
+    /// Adds an event if the resident set has changed. False if the process is gone.
+    pub fn read_resident(&mut self, events: &mut Vec<EventKind>) -> bool {
+        let (pid, Some(started)) = (self.process.pid, self.started()) else { return true };
+        let is_alive = || host::stat(pid).is_some_and(|stat| stat.starttime == started && !host::is_dead(&stat));
+        let resident = match &self.statm {
+            Some(statm) => statm.read(),
+            None => Statm::open(pid).and_then(|statm| statm.read()).filter(|_| is_alive()),
+        };
+        let Some(resident) = resident else { return is_alive() };
+        if self.resident.replace(resident) != Some(resident) {
+            events.push(EventKind::Resident { pid, resident });
+        }
+        true
+    }
+}
+
+#[derive(Default)]
+pub struct Roster {
+    pub entries: BTreeMap<u32, Entry>,
+    /// The devices that are watched, and how many the machine has.
+    pub devices: BTreeMap<u32, Device>,
+    pub device_count: usize,
+    /// The PIDs in each device's last listing, with their figures.
+    listed: BTreeMap<u32, FxHashMap<u32, Option<Bytes>>>,
+    /// Processes whose exit the caller has reported, by start time. One may linger while the driver cleans up.
+    forgotten: FxHashMap<u32, u64>,
+}
+
+impl Roster {
+    /// Shows a process, or brings its description up to date.
+    pub fn admit(&mut self, mut identity: Identity, reason: Reason, outbox: &Outbox) {
+        let pid = identity.process.pid;
+        if reason != Reason::Followed && self.forgotten.get(&pid) == Some(&identity.started) {
+            return;
+        }
+        match self.entries.get_mut(&pid) {
+            Some(entry) if entry.started() == Some(identity.started) => {
+                let adopted = entry.process.parent != identity.process.parent;
+                // A daemon's first parent leaves at once; a forked worker's had stayed.
+                let was_worker = identity.worker || (identity.forked && entry.checked.1 > 1);
+                identity.process.orphan |= entry.process.orphan || (adopted && was_worker);
+                entry.survey.asked |= entry.process.command != identity.process.command;
+                entry.reason = entry.reason.max(reason);
+                entry.describe(identity.process.clone(), outbox);
+                entry.identity = Some(identity);
+                return;
+            }
+            Some(entry) if entry.reason == Reason::Followed && reason != Reason::Followed => return,
+            Some(_) => self.exit(pid, outbox),
+            None => {}
+        }
+        let mut entry = Entry::new(Process::default(), Some(identity.clone()), reason, outbox.clock.now());
+        entry.describe(identity.process, outbox);
+        entry.statm = (self.entries.len() < MOST_KEPT_OPEN).then(|| Statm::open(pid)).flatten();
+        let mut events = Vec::new();
+        entry.read_resident(&mut events);
+        outbox.send(events);
+        self.entries.insert(pid, entry);
+    }
+
+    pub fn admit_unseen(&mut self, process: Process, outbox: &Outbox) {
+        self.entries.entry(process.pid).or_insert_with(|| {
+            outbox.send([EventKind::Process(Box::new(process.clone()))]);
+            Entry::new(process, None, Reason::Chosen, outbox.clock.now())
+        });
+    }
+
+    /// Takes in a device's listing, and sends it.
+    pub fn hold(&mut self, device: u32, began: Time, holders: Vec<Holder>, outbox: &Outbox) {
+        let listed: FxHashMap<_, _> = holders.iter().map(|holder| (holder.pid, holder.bytes)).collect();
+        let before = self.listed.remove(&device).unwrap_or_default();
+        let mut gone = Vec::new();
+        for pid in listed.keys().chain(before.keys().filter(|pid| !listed.contains_key(pid))) {
+            let Some(entry) = self.entries.get_mut(pid) else { continue };
+            let now = listed.get(pid).copied();
+            let was = match now {
+                Some(bytes) => entry.held.insert(device, bytes),
+                None => entry.held.remove(&device),
+            };
+            if (was == Some(None)) != (now == Some(None)) {
+                entry.describe(entry.process.clone(), outbox);
+            }
+            if entry.identity.is_none() && entry.held.is_empty() {
+                gone.push(*pid);
+            }
+        }
+        self.listed.insert(device, listed);
+        outbox.send([EventKind::Holders { device, began, holders }]);
+        gone.into_iter().for_each(|pid| self.exit(pid, outbox));
+    }
+
+    /// Reads the resident sets that are due, and notices exits. Returns the PIDs whose counters are due too.
+    pub fn poll(&mut self, now: Time, interval: Time, outbox: &Outbox) -> Vec<u32> {
+        let every = |count: usize| Time(interval.0.saturating_mul((count as u64).div_ceil(READS_A_TICK)));
+        let chosen = self.entries.values().filter(|entry| entry.reason >= Reason::Chosen).count();
+        let (often, seldom) = (every(chosen), every(self.entries.len()).max(POLL_BYSTANDERS));
+        let soon = now + Time(interval.0 / 2);
+        let (mut events, mut gone, mut pools) = (Vec::new(), Vec::new(), Vec::new());
+        for (&pid, entry) in self.entries.iter_mut().filter(|(_, entry)| soon >= entry.read_due) {
+            entry.read_due = now + if entry.reason >= Reason::Chosen { often } else { seldom };
+            if !entry.read_resident(&mut events) && entry.reason != Reason::Followed {
+                gone.push(pid);
+            } else if entry.peek.is_found() {
+                pools.push(pid);
+            }
+        }
+        outbox.send(events);
+        gone.into_iter().for_each(|pid| self.exit(pid, outbox));
+        pools
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        if self.forgotten.len() >= 1024 {
+            self.forgotten.retain(|&pid, started| host::stat(pid).is_some_and(|stat| stat.starttime == *started));
+        }
+        self.forgotten.extend(self.entries.remove(&pid).and_then(|entry| Some((pid, entry.started()?))));
+    }
+
+    fn exit(&mut self, pid: u32, outbox: &Outbox) {
+        let Some(entry) = self.entries.remove(&pid) else { return };
+        // Until it is reaped, its status can show that it was not killed.
+        let zombie = || host::stat(pid).filter(|stat| Some(stat.starttime) == entry.started());
+        let spared = || {
+            !entry.process.unreadable
+                && zombie().and_then(|stat| stat.exit_code).is_some_and(|code| code != libc::SIGKILL)
+        };
+        let kill = entry.oom.as_ref().filter(|oom| oom.rose() && !spared());
+        if let Some(kill) = kill {
+            for other in self.entries.values_mut() {
+                let next = other.identity.as_mut().and_then(|identity| identity.oom.as_mut());
+                other.oom.iter_mut().chain(next).for_each(|oom| oom.discount(kill));
+            }
+        }
+        outbox.send([EventKind::Exit { pid, exit: Exit { status: None, oom_killed: kill.is_some() } }]);
+    }
+}

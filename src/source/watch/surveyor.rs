@@ -1,0 +1,221 @@
+//! The slow work, kept off the tick and within a budget: mappings, descriptions, children and the search for counters.
+
+use std::{
+    sync::{Arc, Mutex, atomic::Ordering},
+    thread,
+};
+
+use super::{
+    Errands, Watch, counters, lock,
+    roster::{Entry, Reason},
+};
+use crate::{
+    event::{EventKind, Resident},
+    source::{
+        OomCounter,
+        host::{
+            census::{self, Census},
+            identity, smaps,
+        },
+    },
+    units::{Bytes, Time},
+};
+
+const ROUND: Time = Time::millis(250);
+/// Rounds are short at first, so that the first picture is complete.
+const FIRST_ROUNDS: (Time, Time) = (Time::millis(25), Time::millis(400));
+const COUNT_CHILDREN: Time = Time::seconds(1);
+const RANK_BY_SIZE: Time = Time::seconds(5);
+const CHECK_DESCRIPTION: Time = Time::seconds(2);
+/// Every so many checks, all of the description is read again: a limit can change with nothing else.
+const CHECKS_A_FULL_ONE: u32 = 15;
+const LARGEST_SHOWN: usize = 12;
+/// No process has its mappings read for more than one part in this many of the time.
+const SHARE_OF_A_PROCESS: u64 = 100;
+/// The same for all processes together, over the long run.
+const SHARE_OF_ALL: u64 = 400;
+/// How much of that share may be saved up, for the changes at a job's start.
+const MOST_SAVED: Time = Time::millis(300);
+/// The most time a round gives to processes never yet surveyed.
+const FIRST_SURVEYS: Time = Time::millis(50);
+const SURVEY_THREADS: usize = 8;
+
+/// When a process's mappings were last read.
+#[derive(Default)]
+pub struct Survey {
+    pub asked: bool,
+    /// The time, what it cost, and the resident set then.
+    last: Option<(Time, Time, Resident)>,
+}
+
+impl Survey {
+    /// How far the resident set has moved from the last survey, if another is wanted and allowed.
+    fn urgency(&self, resident: Resident, now: Time) -> Option<Bytes> {
+        let (time, cost, then) = self.last?;
+        let moved = |a: Bytes, b: Bytes| Bytes(a.0.abs_diff(b.0));
+        let mapped = moved(resident.total - resident.anonymous, then.total - then.anonymous);
+        let heap = moved(resident.anonymous, then.anonymous);
+        // A change of heap is placed fairly well without a survey; a change of what is mapped is not.
+        let large = self.asked || mapped >= Bytes::mib(4) || heap >= Bytes(then.total.0 / 10).max(Bytes::mib(4));
+        let pause = match () {
+            () if large => Time(cost.0 * SHARE_OF_A_PROCESS),
+            () if mapped + heap >= Bytes::mib(1) => Time(cost.0 * SHARE_OF_A_PROCESS * 10).max(Time::seconds(2)),
+            // Its share of common pages changes when others come and go.
+            () => Time(cost.0 * SHARE_OF_A_PROCESS * 50).max(Time::seconds(30)),
+        };
+        (now >= time + pause).then_some(if self.asked { Bytes(u64::MAX) } else { mapped + heap })
+    }
+}
+
+pub fn run(watch: &Watch) {
+    let began = watch.clock.now();
+    let mut census = Census::default();
+    let (mut count_due, mut rank_due) = (began + FIRST_ROUNDS.1, Time::ZERO);
+    // The time by which the surveys made so far will have been paid for.
+    let mut paid_by = Time::ZERO;
+    watch.show_named();
+    while watch.outbox.is_open() {
+        let now = watch.clock.now();
+        let is_early = now < began + FIRST_ROUNDS.1;
+        if now >= rank_due && show_largest(watch) {
+            rank_due = now + RANK_BY_SIZE;
+        }
+        if now >= count_due && watch.roster().entries.values().any(|entry| entry.reason > Reason::Largest) {
+            census.update();
+            show_children(watch, &census);
+            count_due = now + COUNT_CHILDREN.max(watch.interval);
+        }
+        check_descriptions(watch, now);
+        let to_search = counters::to_search(&watch.roster(), now);
+        to_search.into_iter().for_each(|pid| counters::search(watch, pid));
+        survey_newcomers(watch);
+        while paid_by <= now + Time(MOST_SAVED.0 * SHARE_OF_ALL)
+            && let Some(pid) = most_urgent(watch, now)
+        {
+            paid_by = paid_by.max(now) + Time(survey(watch, pid).0 * SHARE_OF_ALL);
+        }
+        thread::park_timeout(if is_early { FIRST_ROUNDS.0 } else { ROUND }.into());
+    }
+}
+
+fn survey_newcomers(watch: &Watch) {
+    let is_new = |entry: &&Entry| entry.survey.last.is_none() && entry.resident.is_some();
+    let mut new: Vec<_> =
+        watch.roster().entries.values().filter(is_new).map(|entry| (entry.reason, entry.process.pid)).collect();
+    new.sort_unstable();
+    let mut spent = Time::ZERO;
+    while spent < FIRST_SURVEYS
+        && let Some((_, pid)) = new.pop()
+    {
+        spent += survey(watch, pid);
+    }
+}
+
+fn most_urgent(watch: &Watch, now: Time) -> Option<u32> {
+    let urgency = |entry: &Entry| Some((entry.survey.urgency(entry.resident?, now)?, entry.process.pid));
+    watch.roster().entries.values().filter_map(urgency).max().map(|(_, pid)| pid)
+}
+
+/// Sends the process's mappings and then its resident set. Returns the time that it took.
+fn survey(watch: &Watch, pid: u32) -> Time {
+    let Some(started) = watch.roster().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
+    let began = watch.clock.now();
+    let mappings = smaps::survey(pid);
+    let now = watch.clock.now();
+    let cost = (now - began).max(Time(1));
+    if let Some(entry) = watch.roster().entries.get_mut(&pid).filter(|entry| entry.started() == Some(started)) {
+        let mut events =
+            Vec::from_iter(mappings.map(|mappings| EventKind::Mappings { pid, mappings: Box::new(mappings) }));
+        let before = entry.resident.take();
+        if entry.read_resident(&mut events) {
+            watch.outbox.send(events);
+        }
+        entry.resident = entry.resident.or(before);
+        entry.survey = Survey { asked: false, last: Some((now, cost, entry.resident.unwrap_or_default())) };
+    }
+    cost
+}
+
+/// Surveys `pids` now, whatever the budget.
+pub fn survey_all(watch: &Arc<Watch>, pids: &[u32], errands: &Errands) {
+    share_out(watch, pids, errands, |watch, pid| {
+        survey(watch, pid);
+    });
+}
+
+/// Does `work` for each of `pids`, in order, on a few threads.
+pub fn share_out(watch: &Arc<Watch>, pids: &[u32], errands: &Errands, work: fn(&Watch, u32)) {
+    let waiting = Arc::new(Mutex::new(pids.iter().copied().rev().collect::<Vec<_>>()));
+    for _ in 0..pids.len().min(SURVEY_THREADS) {
+        let waiting = Arc::clone(&waiting);
+        errands.run(watch, move |watch| {
+            let next = || lock(&waiting).pop().filter(|_| watch.outbox.is_open());
+            std::iter::from_fn(next).for_each(|pid| work(watch, pid));
+        });
+    }
+}
+
+pub fn show_children(watch: &Watch, census: &Census) {
+    let is_root = |entry: &&Entry| entry.reason > Reason::Largest && entry.identity.is_some();
+    let roots: Vec<_> = watch.roster().entries.values().filter(is_root).map(|entry| entry.process.pid).collect();
+    for (pid, parent) in census.descendants(&roots) {
+        // The census may remember an earlier process of the same PID.
+        if let Some(identity) = identity::describe(pid).filter(|identity| identity.process.parent == Some(parent)) {
+            watch.roster().admit(identity, Reason::Child, &watch.outbox);
+        }
+    }
+}
+
+/// Says whether it had cause to.
+pub fn show_largest(watch: &Watch) -> bool {
+    let wanted =
+        watch.devices.are_missing() && watch.falls_back.load(Ordering::Relaxed) && watch.filter.pids.is_empty();
+    if wanted {
+        let others =
+            census::by_size().into_iter().filter(|&pid| pid != std::process::id()).filter_map(identity::describe);
+        for identity in others.filter(|identity| watch.filter.takes(&identity.process)).take(LARGEST_SHOWN) {
+            watch.roster().admit(identity, Reason::Largest, &watch.outbox);
+        }
+    }
+    wanted
+}
+
+/// Notices an `exec`, a new title, a lost parent, or newly granted rights.
+fn check_descriptions(watch: &Watch, now: Time) {
+    let mut due = Vec::new();
+    for entry in watch.roster().entries.values_mut().filter(|entry| now >= entry.checked.0 + CHECK_DESCRIPTION) {
+        entry.checked = (now, entry.checked.1 + 1);
+        let Some(identity) = &mut entry.identity else { continue };
+        let renewed = identity.oom.as_ref().map(OomCounter::renewed);
+        entry.oom = std::mem::replace(&mut identity.oom, renewed);
+        due.push((identity.process.clone(), identity.started, entry.checked.1.is_multiple_of(CHECKS_A_FULL_ONE)));
+    }
+    for (process, started, in_full) in due {
+        if (in_full || !identity::still_describes(&process))
+            && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
+        {
+            let mut roster = watch.roster();
+            if let Some(reason) = roster.entries.get(&process.pid).map(|entry| entry.reason) {
+                roster.admit(identity, reason, &watch.outbox);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn surveys_take_at_most_a_hundredth_of_the_time_and_far_less_of_a_steady_job() {
+        let resident = |total, anonymous| Resident { total: Bytes::mib(total), anonymous: Bytes::mib(anonymous) };
+        let wait = |asked, now: Resident| {
+            let survey = Survey { asked, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
+            (0..).find(|&second| survey.urgency(now, Time::seconds(second)).is_some()).unwrap()
+        };
+        assert_eq!(wait(true, resident(9000, 8000)), 20);
+        assert_eq!(wait(false, resident(9500, 8000)), 20);
+        assert_eq!(wait(false, resident(9100, 8100)), 200);
+        assert_eq!(wait(false, resident(9000, 8000)), 1000);
+    }
+}

@@ -1,8 +1,56 @@
-use std::process::ExitCode;
+//! `vramscope diff`: what changed between two recordings or marks.
+
+use std::{
+    ffi::{OsStr, OsString},
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Context;
+
+use super::report::{last_run, load};
+use crate::report::{
+    diff::{Diff, Side},
+    json_text,
+};
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "NAME is a mark, `peak` or `end`. With no F, as in `:NAME`, it is taken from the last run.")]
+pub struct Args {
+    /// Before: a recording F, or a moment in one, F:NAME
+    #[arg(value_name = "A")]
+    before: OsString,
+    /// After, in the same form
+    #[arg(value_name = "B")]
+    after: OsString,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let [(first_path, first_moment), (second_path, second_moment)] = [split(&args.before)?, split(&args.after)?];
+    let first = load(&first_path)?;
+    let second = (second_path != first_path).then(|| load(&second_path)).transpose()?;
+    let names = [&args.before, &args.after].map(|name| name.to_string_lossy());
+    let side = |name, history, moment: Option<String>| {
+        Side::new(name, history, moment.as_deref()).with_context(|| format!("cannot compare {name}"))
+    };
+    let before = side(&names[0], &first, first_moment)?;
+    let diff = Diff([before, side(&names[1], second.as_ref().unwrap_or(&first), second_moment)?]);
+    write!(io::stdout(), "{}", if args.json { json_text(&diff.json()) } else { diff.text() })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Both a file's name and a mark's may hold colons, so the file is the longest start that exists.
+fn split(argument: &OsStr) -> anyhow::Result<(PathBuf, Option<String>)> {
+    let bytes = argument.as_bytes();
+    let file = |end: usize| Path::new(OsStr::from_bytes(&bytes[..end]));
+    let colons = || memchr::memchr_iter(b':', bytes);
+    let found = colons().chain([bytes.len()]).rfind(|&end| file(end).exists());
+    let end = found.or_else(|| colons().next()).unwrap_or(bytes.len());
+    let moment = bytes.get(end + 1..).map(|name| String::from_utf8_lossy(name).into_owned());
+    Ok((if end == 0 { last_run()? } else { file(end).into() }, moment))
 }

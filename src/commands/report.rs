@@ -1,8 +1,150 @@
-use std::process::ExitCode;
+//! `vramscope report`: explains a recording or a TensorRT log.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, ErrorKind, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, bail, ensure};
+
+use super::probe::explain_log;
+use crate::{
+    history::History,
+    recording::{self, runs},
+    report::{self, Budget, Listed, Verdict},
+    tensorrt,
+    text::printable,
+};
+
+/// Enough to tell a recording by.
+const FIRST_BYTES: u64 = 16;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A recording or a TensorRT log; `-` is standard input [default: the last run]
+    file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write one self-contained web page; `-` is standard output
+    #[arg(long, value_name = "OUT", conflicts_with = "json")]
+    html: Option<PathBuf>,
+    /// Replace OUT if it exists
+    #[arg(long, requires = "html")]
+    force: bool,
+    /// Explain these processes in depth, and not the largest
+    #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',', conflicts_with = "json")]
+    pids: Vec<u32>,
+    /// List your recorded runs, the newest last
+    #[arg(long, conflicts_with_all = ["file", "html", "pids", "contexts"])]
+    list: bool,
+    /// For a TensorRT log: how many execution contexts each engine will have [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    contexts: Option<u32>,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if args.list {
+        return list(args.json).map(|()| ExitCode::SUCCESS);
+    }
+    let path = args.file.clone().map_or_else(last_run, Ok)?;
+    let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
+    let text = match read(&path).with_context(|| format!("cannot read {name}"))? {
+        Input::Recording(history) => explain_recording(args, &history)?,
+        Input::Log(log) => {
+            ensure!(
+                args.html.is_none() && args.pids.is_empty(),
+                "{name} is a TensorRT log; --html and -p need a recording"
+            );
+            explain_log(&log, args.contexts.unwrap_or(1), args.json)?
+        }
+    };
+    match &args.html {
+        Some(out) if out != Path::new("-") => {
+            save(out, &text, args.force).with_context(|| format!("cannot write {}", out.display()))?;
+        }
+        _ => writeln!(io::stdout(), "{}", text.trim_end())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn load(path: &Path) -> anyhow::Result<History> {
+    let mut history = History::default();
+    recording::read(path, |snapshot| history.apply(snapshot))?;
+    Ok(history)
+}
+
+pub fn check_budget(budget: &Budget, recording: &Path) -> anyhow::Result<Verdict> {
+    budget.check(|each| recording::read_in_full(recording, each))
+}
+
+pub fn last_run() -> anyhow::Result<PathBuf> {
+    runs::list().pop().context("no run has been recorded yet; trace a job with `vramscope run -- CMD`, or name a file")
+}
+
+enum Input {
+    Recording(Box<History>),
+    Log(tensorrt::Log),
+}
+
+fn read(path: &Path) -> anyhow::Result<Input> {
+    let (mut file, mut first) = (recording::open(path)?, Vec::new());
+    Read::by_ref(&mut file).take(FIRST_BYTES).read_to_end(&mut first)?;
+    ensure!(!first.is_empty(), "it is empty, and so neither a recording nor a TensorRT log");
+    let whole = first.chain(file);
+    if recording::is_recording(&first) {
+        let mut history = Box::<History>::default();
+        recording::read_from(whole, |snapshot| history.apply(snapshot))?;
+        return Ok(Input::Recording(history));
+    }
+    tensorrt::read(whole)?
+        .map(Input::Log)
+        .context("it is neither a recording nor a TensorRT log; `vramscope run` and `vramscope record` make recordings")
+}
+
+fn explain_recording(args: &Args, history: &History) -> anyhow::Result<String> {
+    ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is a recording; leave it out");
+    if let Some(pid) = args.pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
+        bail!("the recording has no PID {pid}; the report without -p lists its processes");
+    }
+    Ok(if args.json {
+        report::json_text(&report::json(history, &history.scene_last_held()))
+    } else if args.html.is_some() {
+        report::html(history, &args.pids)
+    } else {
+        report::text(history, &args.pids)
+    })
+}
+
+/// Private, as the recording is: the page shows the same command lines.
+fn save(path: &Path, page: &str, force: bool) -> anyhow::Result<()> {
+    let is_device = fs::metadata(path).is_ok_and(|it| !it.is_file());
+    let mut options = OpenOptions::new();
+    match options.write(true).create(true).truncate(true).create_new(!force && !is_device).mode(0o600).open(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("it exists; choose another name, or pass --force to replace it")
+        }
+        file => Ok(file?.write_all(page.as_bytes())?),
+    }
+}
+
+fn list(json: bool) -> anyhow::Result<()> {
+    let (mut out, mut listed) = (io::stdout().lock(), Vec::new());
+    for path in runs::list() {
+        match load(&path) {
+            Ok(history) => listed.push(Listed::of(path.clone(), &history, recording::is_live(&path))),
+            Err(error) => writeln!(io::stderr(), "vramscope: {}", printable(&format!("{error:#}")))?,
+        }
+    }
+    if json {
+        write!(out, "{}", report::json_text(&listed.iter().map(Listed::json).collect::<Vec<_>>()))?;
+    } else if listed.is_empty() {
+        writeln!(out, "No run has been recorded yet. `vramscope run -- CMD` records one.")?;
+    } else {
+        listed.iter().try_for_each(|run| write!(out, "{}", run.text()))?;
+    }
+    Ok(())
 }

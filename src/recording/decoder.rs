@@ -161,9 +161,9 @@ impl Seen {
         match &snapshot {
             Snapshot::Start(_) => self.started = true,
             Snapshot::End(_) => self.ended = true,
-            Snapshot::Process(id, _) => drop(self.alive.insert(*id)),
+            Snapshot::Process(id, _) => _ = self.alive.insert(*id),
             Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
-                drop(self.alive.remove(id))
+                self.alive.remove(id);
             }
             _ => {}
         }

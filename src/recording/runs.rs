@@ -59,7 +59,8 @@ fn recordings(wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
     found
 }
 
-fn home() -> PathBuf {
+/// Where runs go, unless `private_dir` has to fall back.
+pub fn home() -> PathBuf {
     let named = |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let state = named("XDG_STATE_HOME").or_else(|| Some(named("HOME")?.join(".local/state")));
     state.map_or_else(|| env::temp_dir().join(folder::fallback_name()), |state| state.join("vramscope"))

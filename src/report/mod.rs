@@ -1,3 +1,28 @@
-//! Explains a history.
+//! Explains a history: as text, JSON, a web page or metrics. Nothing here depends on the machine that reads it.
 
+mod budget;
 pub mod change;
+mod chart;
+pub mod diff;
+mod html;
+mod json;
+mod layout;
+mod metrics;
+mod once;
+mod subject;
+mod summary;
+mod tables;
+mod tally;
+mod text;
+mod trouble;
+mod words;
+
+pub use self::{
+    budget::{Budget, Verdict},
+    html::html,
+    json::{json, json_text},
+    metrics::metrics,
+    once::once_text,
+    summary::{Listed, summary},
+    text::text,
+};

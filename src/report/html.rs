@@ -1,0 +1,3 @@
+pub fn html(_: &crate::history::History, _: &[u32]) -> String {
+    String::new()
+}

@@ -1,0 +1,266 @@
+//! The JSON of `--once` and `report`. Scripts rely on it: a key may be added, but never renamed or removed.
+
+use std::fmt::Write;
+
+use serde::{Serialize, Serializer};
+
+use super::{
+    subject::{self, Subject},
+    words::utc,
+};
+use crate::{
+    bands::{Band, BandSet, Bands},
+    findings::Finding,
+    history::{DeviceHistory, History, Refusal, Scene},
+    snapshot::{Line, Memory, Owner, Place, Sample},
+    text::printable,
+    units::{Bytes, Time},
+};
+
+pub const SCHEMA: u32 = 1;
+
+/// An object with its keys in the order written. Values are made as they are serialised, so a long list is never whole.
+macro_rules! object {
+    ($($key:ident: $value:expr),* $(,)?) => {{
+        #[allow(non_camel_case_types)]
+        mod shape {
+            #[derive(serde::Serialize)]
+            pub struct Object<$($key),*> { $(pub $key: $key),* }
+        }
+        shape::Object { $($key: $value),* }
+    }};
+}
+pub(super) use object;
+
+/// A list that is computed while it is written.
+struct Lazy<F>(F);
+
+impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Lazy<F> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0())
+    }
+}
+
+/// Indented, with a last newline, and with no character that could act on a terminal or end a `<script>`.
+pub fn json_text(value: &impl Serialize) -> String {
+    let raw = serde_json::to_string_pretty(value).unwrap_or_default();
+    let acts = |c: char| c == '<' || (c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\'));
+    let mut text = String::with_capacity(raw.len() + 1);
+    for c in raw.chars().chain(['\n']) {
+        if acts(c) {
+            let _ = write!(text, "\\u{:04x}", u32::from(c));
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
+
+/// `scene` gives the top-level `processes`.
+pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
+    let origin = &history.origin;
+    let processes = move |subjects: Vec<Subject<'a>>, scene: &Scene| {
+        subjects.iter().map(|subject| process(subject, &subject.findings(history, scene))).collect::<Vec<_>>()
+    };
+    object! {
+        schema: SCHEMA,
+        host: &origin.host,
+        started: utc(origin.started, "%Y-%m-%dT%H:%M:%SZ"),
+        duration: history.now.as_seconds(),
+        complete: history.ended,
+        job: origin.job.as_ref().map(|job| object! { pid: job.pid, command: &job.command }),
+        devices: history.devices.values().map(device).collect::<Vec<_>>(),
+        processes: processes(subject::everyone(history, scene), scene),
+        marks: Lazy(move || history.marks.iter().map(move |mark| object! {
+            name: &mark.name,
+            time: mark.time.as_seconds(),
+            processes: processes(subject::subjects(history, &mark.scene, mark.time), &mark.scene),
+        })),
+        failures: Lazy(move || history.failures.iter().map(move |refusal| failure(history, refusal))),
+        events: Lazy(move || history.labels.iter().map(move |label| object! {
+            time: label.time.as_seconds(),
+            pid: history.processes.get(&label.series.process).map(|past| past.process.pid),
+            memory: memory_name(label.series.memory),
+            device: device_of(label.series.memory),
+            text: &label.text,
+        })),
+        notices: history.notices.values().collect::<Vec<_>>(),
+    }
+}
+
+fn device(DeviceHistory { device, load, used }: &DeviceHistory) -> impl Serialize {
+    object! {
+        index: device.index,
+        uuid: &device.uuid,
+        name: &device.name,
+        driver: &device.driver,
+        total: device.total,
+        reserved: load.reserved,
+        used: load.used,
+        unlisted: load.unlisted,
+        peak_used: used.span(Time::ZERO, Time::MAX).map(|span| span.high.bands.total()),
+        busy: load.busy,
+        problem: &device.problem,
+    }
+}
+
+fn process<'a>(subject: &Subject<'a>, findings: &[Finding]) -> impl Serialize + use<'a> {
+    let process = subject.process;
+    let gpus = subject.gpus().map(|(device, _)| device).chain(subject.unmeasured());
+    let exit = subject.past.exit.filter(|&(time, _)| time <= subject.at);
+    object! {
+        pid: process.pid,
+        parent: process.parent,
+        user: &process.user,
+        command: &process.command,
+        notebook: &process.notebook,
+        container: &process.container,
+        slurm_job: &process.slurm_job,
+        rank: process.rank,
+        traced: process.traced,
+        exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
+        gpu: gpus.map(|device| usage(subject, Memory::Gpu(device))).collect::<Vec<_>>(),
+        host: usage(subject, Memory::Host),
+        host_limit: process.host_limit,
+        findings: findings.iter().map(finding).collect::<Vec<_>>(),
+    }
+}
+
+/// Where there is no figure, the keys are all there and the figures null.
+fn usage(subject: &Subject, memory: Memory) -> impl Serialize + use<> {
+    let usage = subject.usages.get(&memory);
+    let detail = usage.map(|usage| &*usage.detail);
+    let at_peak = subject.peak_detail(memory);
+    let made_of = object! {
+        owners: at_peak.map(|detail| owners(&detail.owners)),
+        lines: at_peak.map(|detail| lines(&detail.lines)),
+    };
+    object! {
+        device: device_of(memory),
+        total: detail.map(|detail| detail.sample.bands.total()),
+        bands: detail.map(|detail| bands(detail.sample.bands)),
+        estimated: estimated(detail.map(|detail| detail.sample.estimated).unwrap_or_default()),
+        owners: owners(detail.map_or(&[], |detail| &detail.owners)),
+        lines: lines(detail.map_or(&[], |detail| &detail.lines)),
+        peak: usage.map(|usage| Joined(peak(usage.peak), made_of)),
+        peak_since_mark: usage.map(|usage| peak(usage.peak_since_mark)),
+        peak_in_use: usage.map(|usage| usage.peak_in_use),
+        pss: detail.and_then(|detail| detail.pss),
+        high_water: detail.and_then(|detail| detail.high_water),
+    }
+}
+
+/// The keys of two objects in one.
+pub struct Joined<A, B>(pub A, pub B);
+
+impl<A: Serialize, B: Serialize> Serialize for Joined<A, B> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Flat<A, B> {
+            #[serde(flatten)]
+            first: A,
+            #[serde(flatten)]
+            second: B,
+        }
+        Flat { first: &self.0, second: &self.1 }.serialize(serializer)
+    }
+}
+
+fn peak(sample: Sample) -> impl Serialize {
+    object! {
+        total: sample.bands.total(),
+        time: sample.time.as_seconds(),
+        bands: bands(sample.bands),
+        estimated: estimated(sample.estimated),
+    }
+}
+
+pub fn by_band<T: Serialize>(values: [T; 6]) -> impl Serialize {
+    let [context, libraries, model, workspace, cached, unattributed] = values;
+    object! {
+        context: context,
+        libraries: libraries,
+        model: model,
+        workspace: workspace,
+        cached: cached,
+        unattributed: unattributed,
+    }
+}
+
+fn bands(bands: Bands) -> impl Serialize {
+    by_band(Band::ALL.map(|band| bands.get(band)))
+}
+
+pub fn estimated(set: BandSet) -> Vec<Band> {
+    set.iter().collect()
+}
+
+fn owners(owners: &[Owner]) -> Vec<impl Serialize + use<>> {
+    owners.iter().map(|owner| object! { band: owner.band, name: owner.name.clone(), bytes: owner.bytes }).collect()
+}
+
+fn lines(lines: &[Line]) -> Vec<impl Serialize + use<>> {
+    let held = |at: &Place, bytes: Bytes| Joined(place(at), object! { bytes: bytes });
+    let line = |line: &Line| {
+        let blocks = line.blocks.iter().map(|block| {
+            object! { bytes: block.bytes, born: block.born.as_seconds(), owner: block.owner.clone() }
+        });
+        let inner = line.inner.iter().map(|(at, bytes)| held(at, *bytes));
+        Joined(
+            held(&line.place, line.bytes),
+            object! { inner: inner.collect::<Vec<_>>(), blocks: blocks.collect::<Vec<_>>() },
+        )
+    };
+    lines.iter().map(line).collect()
+}
+
+pub fn place(place: &Place) -> impl Serialize + use<> {
+    object! { file: place.file.clone(), line: place.line, function: place.function.clone() }
+}
+
+fn finding(finding: &Finding) -> impl Serialize + use<> {
+    object! {
+        kind: finding.kind.name(),
+        level: finding.level.name(),
+        memory: memory_name(finding.memory),
+        device: device_of(finding.memory),
+        bytes: finding.bytes,
+        text: finding.text.clone(),
+        remedy: finding.remedy.clone(),
+    }
+}
+
+fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + 'a {
+    let Refusal { time, process, failure, scene, load, retried } = refusal;
+    let holder = |subject: Subject<'a>| {
+        let sample = subject.usages.get(&failure.memory)?.detail.sample;
+        Some(object! {
+            pid: subject.process.pid,
+            command: &subject.process.command,
+            total: sample.bands.total(),
+            bands: bands(sample.bands),
+            estimated: estimated(sample.estimated),
+        })
+    };
+    object! {
+        time: time.as_seconds(),
+        pid: history.processes.get(process).map(|past| past.process.pid),
+        memory: memory_name(failure.memory),
+        device: device_of(failure.memory),
+        asked: failure.asked,
+        by: &failure.by,
+        place: failure.place.as_ref().map(place),
+        retried: retried.map(Time::as_seconds),
+        used: load.and_then(|load| load.used),
+        unlisted: load.and_then(|load| load.unlisted),
+        holders: subject::subjects(history, scene, *time).into_iter().filter_map(holder).collect::<Vec<_>>(),
+    }
+}
+
+pub fn memory_name(memory: Memory) -> &'static str {
+    if memory == Memory::Host { "host" } else { "gpu" }
+}
+
+pub fn device_of(memory: Memory) -> Option<u32> {
+    if let Memory::Gpu(device) = memory { Some(device) } else { None }
+}

@@ -1,0 +1,95 @@
+//! One reading, as text.
+
+use super::{
+    layout::{Page, Table},
+    subject::{Subject, by_importance},
+    text::{write_finding, write_notices},
+    words::{self, make_up, or_absent},
+};
+use crate::{
+    bands::Band,
+    history::{History, Usage},
+    snapshot::Memory,
+    units::Bytes,
+};
+
+pub fn once_text(history: &History) -> String {
+    let mut page = Page::default();
+    let driver = history.devices.values().map(|known| &known.device.driver).find(|driver| !driver.is_empty());
+    let driver = driver.map(|driver| format!(", driver {driver}")).unwrap_or_default();
+    page.line(&format!("vramscope on {}{driver}", history.origin.host));
+    devices(&mut page, history);
+
+    let scene = history.scene_now();
+    let everyone = by_importance(history, &scene);
+    page.gap();
+    page.table(0, &processes(&everyone));
+    if everyone.is_empty() {
+        page.line("No process to show.");
+    }
+    for subject in everyone.iter().filter(|subject| !subject.usages.is_empty()) {
+        page.gap();
+        page.line(&words::who(subject.process));
+        for (&memory, usage) in &subject.usages {
+            page.hanging(
+                2,
+                4,
+                &format!("{} {}: {}", words::memory(memory), total(usage), make_up(&usage.detail.sample)),
+            );
+        }
+        for finding in subject.findings(history, &scene) {
+            write_finding(&mut page, &finding);
+        }
+    }
+    let mostly_unplaced =
+        |(_, usage): (u32, &Usage)| usage.detail.sample.bands.get(Band::Unattributed).0 > total(usage).0 / 4;
+    if let Some(subject) = everyone.iter().find(|subject| subject.gpus().any(mostly_unplaced)) {
+        let rights = if subject.process.unreadable { "`sudo vramscope` reads PyTorch's counters; " } else { "" };
+        page.gap();
+        page.paragraph(0, &format!(
+            "To place unattributed bytes: `vramscope probe` measures a context; {rights}`vramscope run -- CMD` measures every band."
+        ));
+    }
+    write_notices(&mut page, history);
+    page.finish()
+}
+
+fn total(usage: &Usage) -> Bytes {
+    usage.detail.sample.bands.total()
+}
+
+fn devices(page: &mut Page, history: &History) {
+    let mut table = Table::new(&["GPU", "<name", "used", "total", "reserved", "unlisted", "busy"]);
+    for known in history.devices.values() {
+        let (device, load) = (&known.device, known.load);
+        let sizes = [load.used, device.total, load.reserved, load.unlisted].map(or_absent);
+        let busy = load.busy.map_or_else(|| or_absent(None), |busy| format!("{busy}%"));
+        table.add([device.index.to_string(), device.name.clone()].into_iter().chain(sizes).chain([busy]));
+    }
+    page.gap();
+    page.table(0, &table);
+    for device in history.devices.values().map(|known| &known.device) {
+        if let Some(problem) = &device.problem {
+            page.hanging(0, 2, &format!("GPU {}: {problem}", device.index));
+        }
+    }
+}
+
+fn processes(everyone: &[Subject]) -> Table {
+    let mut table = Table::new(&["PID", "<user", "GPU", "GPU memory", "host", "<command"]);
+    for subject in everyone {
+        let process = subject.process;
+        let devices = subject.gpus().map(|(device, _)| device).chain(subject.unmeasured());
+        let held = |device: u32| or_absent(subject.usages.get(&Memory::Gpu(device)).map(total));
+        let mut gpus: Vec<_> = devices.map(|device| [device.to_string(), held(device)]).collect();
+        if gpus.is_empty() {
+            gpus.push(["-".into(), "-".into()]);
+        }
+        let container = process.container.as_ref().map(|name| format!("[{name}] ")).unwrap_or_default();
+        for gpu in gpus {
+            let rest = [or_absent(subject.host().map(total)), format!("{container}{}", process.title())];
+            table.add([process.pid.to_string(), process.user.clone()].into_iter().chain(gpu).chain(rest));
+        }
+    }
+    table
+}

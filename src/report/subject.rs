@@ -1,0 +1,144 @@
+//! The processes of a scene, each with its figures, as every kind of report needs them.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+
+use crate::{
+    bands::Band,
+    findings::{self, Finding},
+    history::{History, ProcessHistory, Scene, Usage},
+    snapshot::{Detail, Memory, Owner, Process, ProcessId, Sample, Series},
+    units::{Bytes, Time},
+};
+
+const DEEPEST_TREE: usize = 64;
+
+pub struct Subject<'a> {
+    pub id: ProcessId,
+    pub past: &'a ProcessHistory,
+    pub process: &'a Process,
+    /// GPUs in order, then the host.
+    pub usages: BTreeMap<Memory, Usage>,
+    /// The moment asked for, or its exit if that came first.
+    pub at: Time,
+}
+
+/// The processes of `scene`, which is the moment `at`, in the order that they appeared.
+pub fn subjects<'a>(history: &'a History, scene: &Scene, at: Time) -> Vec<Subject<'a>> {
+    let mut found: Vec<Subject> = Vec::new();
+    for (series, usage) in scene {
+        let Some(past) = history.processes.get(&series.process) else { continue };
+        if found.last().is_none_or(|last| last.id != series.process) {
+            found.push(Subject::new(series.process, past, at));
+        }
+        if let Some(subject) = found.last_mut() {
+            subject.usages.insert(series.memory, usage_in(history, *series, usage, subject.at));
+        }
+    }
+    found
+}
+
+/// As `subjects` at the latest time, with the live processes that have no figure at all.
+pub fn everyone<'a>(history: &'a History, scene: &Scene) -> Vec<Subject<'a>> {
+    let mut found = subjects(history, scene, history.now);
+    let blank = history.processes.iter().filter(|(_, past)| {
+        past.tracks.is_empty() && (past.exit.is_none() || !past.process.unmeasured.is_empty() || past.process.traced)
+    });
+    found.extend(blank.map(|(&id, past)| Subject::new(id, past, history.now)));
+    found.sort_by_key(|subject| subject.id);
+    found
+}
+
+/// Everyone as last seen with their memory held: the job first, then the largest.
+pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<Subject<'a>> {
+    let mut found = everyone(history, scene);
+    found.sort_by_cached_key(|subject| {
+        let host = subject.host().map(|usage| usage.peak.bands.total());
+        Reverse((in_job(history, subject.process), subject.gpu_peak(), host))
+    });
+    found
+}
+
+/// Those to explain in depth: the ones named; or else any that ran out of memory, then the largest on a GPU.
+pub fn in_depth<'a>(history: &History, ranked: &'a [Subject<'a>], pids: &[u32], most: usize) -> Vec<&'a Subject<'a>> {
+    if !pids.is_empty() {
+        return ranked.iter().filter(|subject| pids.contains(&subject.process.pid)).collect();
+    }
+    let failed = |subject: &Subject| {
+        subject.past.exit.is_some_and(|(_, exit)| exit.oom_killed)
+            || history.failures.iter().any(|refusal| refusal.process == subject.id && refusal.retried.is_none())
+    };
+    let ours = |subject: &Subject| history.origin.job.is_none() || in_job(history, subject.process);
+    let measured = ranked.iter().filter(|subject| !subject.usages.is_empty()).enumerate();
+    let worth = measured.filter(|(rank, it)| *rank == 0 || failed(it) || (it.gpu_peak() > Bytes::ZERO && ours(it)));
+    let mut chosen: Vec<_> = worth.map(|(_, subject)| subject).collect();
+    chosen.sort_by_cached_key(|subject| !failed(subject));
+    chosen.truncate(most);
+    chosen
+}
+
+/// A series can have samples and no detail yet, as in a recording that was cut short. That is no reason to show 0.
+fn usage_in(history: &History, series: Series, usage: &Usage, at: Time) -> Usage {
+    let sample = || history.track(series)?.timeline.at(at);
+    match (*usage.detail == Detail::default()).then(sample).flatten() {
+        Some(sample) => Usage { detail: Arc::new(bare_detail(sample)), ..usage.clone() },
+        None => usage.clone(),
+    }
+}
+
+pub fn bare_detail(sample: Sample) -> Detail {
+    let held = Band::ALL.into_iter().filter(|&band| band != Band::Unattributed && sample.bands.get(band) > Bytes::ZERO);
+    let owners = held.map(|band| Owner { band, name: "not itemised".into(), bytes: sample.bands.get(band) });
+    Detail { sample, owners: owners.collect(), ..Detail::default() }
+}
+
+/// Whether a run started it. A static program cannot be traced, and is the job's all the same.
+pub fn in_job(history: &History, process: &Process) -> bool {
+    let Some(job) = &history.origin.job else { return false };
+    let parent = |child: &&Process| {
+        history.processes.values().map(|past| &past.process).find(|other| Some(other.pid) == child.parent)
+    };
+    std::iter::successors(Some(process), parent).take(DEEPEST_TREE).any(|member| member.traced || member.pid == job.pid)
+}
+
+impl<'a> Subject<'a> {
+    fn new(id: ProcessId, past: &'a ProcessHistory, at: Time) -> Self {
+        let at = past.exit.map_or(at, |(exited, _)| at.min(exited));
+        Self { id, past, process: &past.process, usages: BTreeMap::new(), at }
+    }
+
+    pub fn series(&self, memory: Memory) -> Series {
+        Series { process: self.id, memory }
+    }
+
+    pub fn host(&self) -> Option<&Usage> {
+        self.usages.get(&Memory::Host)
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = (u32, &Usage)> {
+        self.usages.iter().filter_map(|(memory, usage)| match memory {
+            Memory::Gpu(device) => Some((*device, usage)),
+            Memory::Host => None,
+        })
+    }
+
+    /// Devices that list it and give no figure.
+    pub fn unmeasured(&self) -> impl Iterator<Item = u32> {
+        self.process.unmeasured.iter().copied().filter(|&device| !self.usages.contains_key(&Memory::Gpu(device)))
+    }
+
+    /// For ranking only: the peaks need not be from one moment.
+    pub fn gpu_peak(&self) -> Bytes {
+        self.gpus().map(|(_, usage)| usage.peak.bands.total()).sum()
+    }
+
+    /// What the peak of this memory was made of, if that was kept.
+    pub fn peak_detail(&self, memory: Memory) -> Option<&Detail> {
+        let usage = self.usages.get(&memory)?;
+        let kept = self.past.tracks.get(&memory).and_then(|track| track.peak_detail.as_deref());
+        kept.into_iter().chain([&*usage.detail]).find(|detail| detail.sample.bands == usage.peak.bands)
+    }
+
+    pub fn findings(&self, history: &History, scene: &Scene) -> Vec<Finding> {
+        findings::of(history, scene, self.id, self.at)
+    }
+}

@@ -1,0 +1,129 @@
+//! A run in a few lines: after it ends, and in the list of runs.
+
+use std::path::PathBuf;
+
+use super::{
+    layout::{Page, shorten},
+    subject::{by_importance, in_depth, in_job},
+    tables,
+    text::{alarms, write_finding, write_notices, write_trouble},
+    trouble::troubles,
+    words::{self, count, make_up, or_absent},
+};
+use crate::{
+    findings::Level,
+    history::History,
+    snapshot::Memory,
+    text::printable,
+    units::{Bytes, Time},
+};
+
+const MOST_LISTED: usize = 8;
+const MOST_NOTES: usize = 3;
+
+/// Leads with the first failure.
+pub fn summary(history: &History) -> String {
+    let mut page = Page::default();
+    let troubles = troubles(history);
+    if let Some((first, rest)) = troubles.split_first() {
+        write_trouble(&mut page, first);
+        if !rest.is_empty() {
+            page.line(&format!("{} followed.", count(rest.len(), "more failure", "more failures")));
+        }
+        page.gap();
+    }
+    let (time, ending) = words::job_exit(history)
+        .map_or_else(|| (history.now, "was still running".into()), |(time, exit)| (time, words::ending(exit)));
+    page.hanging(0, 2, &format!("vramscope: {} {ending} after {time}", shorten(&words::title(history), 120)));
+
+    let scene = history.scene_last_held();
+    let mut job = by_importance(history, &scene);
+    job.retain(|subject| history.origin.job.is_none() || in_job(history, subject.process));
+    let main = in_depth(history, &job, &[], 1).pop();
+    let on_gpus = job.iter().take_while(|subject| subject.gpu_peak() > Bytes::ZERO).count();
+    if on_gpus > 1 {
+        page.table(2, &tables::processes(&job[..on_gpus.min(MOST_LISTED)]));
+        if on_gpus > MOST_LISTED {
+            page.line(&format!("  ({} more)", on_gpus - MOST_LISTED));
+        }
+    }
+    if let Some(sum) = tables::tree_sum(history, &job) {
+        page.paragraph(2, &sum);
+    }
+    if let Some(subject) = main {
+        if job.len() > 1 {
+            page.line(&words::who(subject.process));
+        }
+        for (&memory, usage) in &subject.usages {
+            page.hanging(2, 4, &tables::headline(subject, memory, usage));
+            page.hanging(4, 6, &format!("At the peak: {}", make_up(&usage.peak)));
+            if let Some(sentence) = tables::high_water(usage) {
+                page.paragraph(4, &sentence);
+            }
+        }
+        let findings = subject.findings(history, &scene);
+        let shown = findings.iter().filter(|finding| finding.level == Level::Alarm).count() + MOST_NOTES;
+        for finding in findings.iter().take(shown) {
+            write_finding(&mut page, finding);
+        }
+        if findings.len() > shown {
+            let more = count(findings.len() - shown, "smaller finding", "smaller findings");
+            page.line(&format!("  `vramscope report` has {more}."));
+        }
+    }
+    alarms(&mut page, history, &scene, job.iter().filter(|other| main.is_none_or(|main| main.id != other.id)));
+    write_notices(&mut page, history);
+    page.finish()
+}
+
+/// One of the user's runs. It keeps little, so that a folder of long runs can be listed.
+pub struct Listed {
+    path: PathBuf,
+    command: String,
+    started: Time,
+    length: Time,
+    gpu_peak: Option<Bytes>,
+    outcome: String,
+}
+
+impl Listed {
+    pub fn of(path: PathBuf, history: &History, is_live: bool) -> Self {
+        let job = history.processes.values().filter(|past| in_job(history, &past.process));
+        let gpus = job.flat_map(|past| &past.tracks).filter(|(memory, _)| **memory != Memory::Host);
+        let outcome = match words::job_exit(history).and_then(|(_, exit)| exit.status) {
+            _ if is_live => "running".into(),
+            _ if !troubles(history).is_empty() => "out of memory".into(),
+            Some(status) => format!("status {status}"),
+            None if history.ended => "ended".into(),
+            None => "cut short".into(),
+        };
+        let gpu_peak = gpus.map(|(_, track)| track.now().peak.bands.total()).max();
+        Self {
+            path,
+            command: words::title(history),
+            started: history.origin.started,
+            length: history.now,
+            gpu_peak,
+            outcome,
+        }
+    }
+
+    /// The path is never shortened, so that it can be copied.
+    pub fn text(&self) -> String {
+        let Self { length, outcome, .. } = self;
+        let (started, command) = (words::utc(self.started, "%Y-%m-%d %H:%M UTC"), shorten(&self.command, 76));
+        let (gpu, path) = (or_absent(self.gpu_peak), self.path.to_string_lossy());
+        format!("{started}, {length}, {outcome}, GPU peak {gpu}\n  {command}\n  {}\n", printable(&path))
+    }
+
+    pub fn json(&self) -> impl serde::Serialize {
+        super::json::object! {
+            path: self.path.to_string_lossy(),
+            command: &self.command,
+            started: words::utc(self.started, "%Y-%m-%dT%H:%M:%SZ"),
+            duration: self.length.as_seconds(),
+            outcome: &self.outcome,
+            gpu_peak: self.gpu_peak,
+        }
+    }
+}

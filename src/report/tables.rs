@@ -1,0 +1,185 @@
+//! The tables of a report, for text and for the web page alike.
+
+use std::cmp::Reverse;
+
+use super::{
+    change::{Shift, side_by_side},
+    layout::Table,
+    subject::{Subject, in_job, subjects},
+    words::{self, band_figure, figure, or_absent},
+};
+use crate::{
+    bands::Band,
+    history::{History, Mark, Usage},
+    snapshot::{Detail, Memory},
+    units::{Bytes, Time},
+};
+
+/// How many rows a list may have.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub owners: usize,
+    pub lines: usize,
+    pub marks: usize,
+}
+
+pub fn devices(history: &History) -> Vec<String> {
+    let sentences = history.devices.values().map(|known| {
+        let device = &known.device;
+        let peak = known.used.span(Time::ZERO, Time::MAX).map(|span| span.high.bands.total());
+        let state = device.problem.clone().unwrap_or_else(|| match (peak, device.total) {
+            (Some(peak), Some(total)) => format!("at most {peak} of {total} used"),
+            (Some(peak), None) => format!("at most {peak} used"),
+            (None, _) => "the driver gives no figure for its use".into(),
+        });
+        format!("GPU {}: {}, driver {}; {state}", device.index, device.name, device.driver)
+    });
+    sentences.collect()
+}
+
+/// A row for each process on each GPU.
+pub fn processes(subjects: &[Subject]) -> Table {
+    let mut table = Table::new(&["PID", "GPU", "peak", "at end", "host peak", "at end", "<command"]);
+    let figures = |usage: Option<&Usage>| {
+        [usage.map(|usage| usage.peak.bands.total()), usage.map(|usage| usage.detail.sample.bands.total())]
+            .map(or_absent)
+    };
+    for subject in subjects {
+        let mut gpus: Vec<_> =
+            subject.gpus().map(|(device, usage)| (device.to_string(), figures(Some(usage)))).collect();
+        gpus.extend(subject.unmeasured().map(|device| (device.to_string(), figures(None))));
+        if gpus.is_empty() {
+            gpus.push(("-".into(), ["-".into(), "-".into()]));
+        }
+        for (index, (device, gpu)) in gpus.into_iter().enumerate() {
+            let rank = subject.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
+            let rest = figures(subject.host()).into_iter().chain([format!("{rank}{}", subject.process.title())]);
+            table.add(
+                [subject.process.pid.to_string(), device].into_iter().chain(gpu).chain(rest.filter(|_| index == 0)),
+            );
+        }
+    }
+    table
+}
+
+/// The job's processes on the host, at the last moment that the most of them were alive.
+pub fn tree_sum(history: &History, everyone: &[Subject]) -> Option<String> {
+    let job: Vec<_> = everyone.iter().filter(|subject| in_job(history, subject.process)).collect();
+    let sum_at = |time: Time| {
+        let alive = job.iter().filter(|subject| subject.at >= time);
+        let shares = alive.filter_map(|subject| subject.past.tracks.get(&Memory::Host)?.at(time)?.detail.pss);
+        let (count, sum) = shares.fold((0, Bytes::ZERO), |(count, sum), pss| (count + 1, sum + pss));
+        (count, time, sum)
+    };
+    let (count, time, sum) = job.iter().map(|subject| sum_at(subject.at)).max().filter(|&(count, ..)| count > 1)?;
+    Some(format!(
+        "At {time}, {count} of the job's processes held ~{sum} of host memory together (PSS: shared pages count once)."
+    ))
+}
+
+/// `GPU 0: peak 4.0 GiB at 12.3 s; 730 MiB held at the end`
+pub fn headline(subject: &Subject, memory: Memory, usage: &Usage) -> String {
+    let (peak, held) = (usage.peak.bands.total(), usage.detail.sample.bands.total());
+    let last = subject.past.tracks.get(&memory).and_then(|track| track.timeline.last());
+    let released = last.filter(|last| last.bands.total() == Bytes::ZERO && last.time + Time::seconds(1) < subject.at);
+    let end = match released {
+        Some(last) => format!("the last {held} was released at {}", last.time),
+        None => format!("{held} held at the end"),
+    };
+    format!("{}: peak {peak} at {}; {end}", words::memory(memory), usage.peak.time)
+}
+
+/// The kernel can have seen a spike that fell between two samples.
+pub fn high_water(usage: &Usage) -> Option<String> {
+    let peak = usage.peak.bands.total();
+    let mark = usage.detail.high_water.filter(|&mark| mark > peak + Bytes(peak.0 / 50).max(Bytes::mib(4)))?;
+    Some(format!("The kernel's high-water mark is {mark}: RSS was that high at a moment that was not sampled."))
+}
+
+/// Bands with their owners, and lines, each at the peak and at the end.
+pub fn make_up(subject: &Subject, memory: Memory, usage: &Usage, room: Room) -> [Table; 2] {
+    let (kept, end) = (subject.peak_detail(memory), &*usage.detail);
+    let mut both = side_by_side(kept.unwrap_or(&Detail::default()), end);
+    let larger = |shift: &Shift| Reverse(shift.before.max(shift.after));
+    both.owners.sort_by_key(|(band, _, shift)| (*band, larger(shift)));
+    both.lines.sort_by_key(|(_, shift)| larger(shift));
+    let row = |name: String, shift: Shift, estimated: [bool; 2]| {
+        let at_peak = if kept.is_some() { figure(shift.before, estimated[0]) } else { or_absent(None) };
+        [name, at_peak, figure(shift.after, estimated[1])]
+    };
+
+    let mut bands = Table::new(&["<band", "at peak", "at end"]);
+    let samples = [&usage.peak, &end.sample];
+    for band in Band::ALL {
+        bands.add([band.name().into()].into_iter().chain(samples.map(|it| band_figure(it, band)))).band = Some(band);
+        let estimated = samples.map(|sample| sample.estimated.contains(band));
+        let owners: Vec<_> = both.owners.iter().filter(|owner| owner.0 == band).collect();
+        let (named, rest) = owners.split_at(if owners.len() > room.owners { room.owners - 1 } else { owners.len() });
+        for (_, name, shift) in named {
+            bands.add(row(name.clone(), *shift, estimated)).minor = true;
+        }
+        if !rest.is_empty() {
+            let (before, after) = (rest.iter().map(|it| it.2.before).sum(), rest.iter().map(|it| it.2.after).sum());
+            bands.add(row(format!("{} others", rest.len()), Shift { before, after }, estimated)).minor = true;
+        }
+    }
+
+    let on_host = memory == Memory::Host;
+    let mut lines = Table::new(&[if on_host { "<growth by line" } else { "<line" }, "at peak", "at end"]);
+    for (place, shift) in both.lines.iter().take(room.lines) {
+        let named = place.line > 0 && !place.function.is_empty();
+        let name = if named { format!("{place} in {}", place.function) } else { place.to_string() };
+        lines.add(row(name, *shift, [on_host; 2]));
+    }
+    [bands, lines]
+}
+
+/// The character that stands for a mark on a chart's axis.
+pub fn mark_flag(history: &History, index: usize) -> char {
+    char::from_digit(index as u32 + 1, 36).filter(|_| history.marks.len() < 36).unwrap_or('|')
+}
+
+/// What a process held at each mark, and the peak of the stretch that the mark ends. GPU figures are of `gpu`.
+pub fn marks(history: &History, subject: &Subject, gpu: Option<Memory>, room: Room) -> Table {
+    let headings: &[_] = match gpu {
+        Some(_) => &["", "<mark", "time", "GPU held", "peak before", "host held", "peak before"],
+        None => &["", "<mark", "time", "host held", "peak before"],
+    };
+    let memories = || gpu.into_iter().chain([Memory::Host]);
+    let is_in = |mark: &Mark| memories().any(|memory| mark.scene.contains_key(&subject.series(memory)));
+    let marks: Vec<_> = history.marks.iter().enumerate().filter(|(_, mark)| is_in(mark)).collect();
+    let left_out = if marks.len() > room.marks { room.marks / 2..marks.len() - room.marks / 2 } else { 0..0 };
+    let mut table = Table::new(headings);
+    for (position, (index, mark)) in marks.into_iter().enumerate() {
+        if left_out.contains(&position) {
+            if position == left_out.start {
+                table.add([String::new(), format!("({} more)", left_out.len())]);
+            }
+            continue;
+        }
+        let then = subjects(history, &mark.scene, mark.time).into_iter().find(|then| then.id == subject.id);
+        let figures = memories().flat_map(|memory| match then.as_ref().and_then(|then| then.usages.get(&memory)) {
+            Some(usage) => [usage.detail.sample, usage.peak_since_mark].map(|sample| sample.bands.total().to_string()),
+            None => ["-".into(), "-".into()],
+        });
+        table.add(
+            [mark_flag(history, index).into(), mark.name.clone(), mark.time.to_string()].into_iter().chain(figures),
+        );
+    }
+    table
+}
+
+/// The GPU that a process used most.
+pub fn main_gpu(subject: &Subject) -> Option<Memory> {
+    subject.gpus().min_by_key(|(_, usage)| Reverse(usage.peak.bands.total())).map(|(device, _)| Memory::Gpu(device))
+}
+
+/// Two tables as one, so that their columns line up.
+pub fn stacked([mut upper, lower]: [Table; 2]) -> Table {
+    if !lower.rows.is_empty() {
+        upper.add([]);
+        upper.add(lower.columns().map(|(heading, _)| heading.to_owned()));
+        upper.rows.extend(lower.rows);
+    }
+    upper
+}

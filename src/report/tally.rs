@@ -1,0 +1,163 @@
+//! The peak of a job's processes together. Their own peaks do not add up to it, for they come at different moments.
+
+use std::collections::BTreeMap;
+
+use super::subject::in_job;
+use crate::{
+    history::History,
+    snapshot::{Detail, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+    units::{Bytes, Time},
+};
+
+/// Each series is written in order of time, but one may lag behind another by this much.
+const LAG: Time = Time::seconds(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measure {
+    Gpu,
+    GpuInUse,
+    Host,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Together {
+    pub sum: Bytes,
+    pub time: Time,
+    pub parts: Vec<Sample>,
+    /// It is one process's high-water mark, which no sample reached.
+    pub between_samples: bool,
+}
+
+enum Step {
+    Sample(Sample),
+    Share { sample: Sample, pss: Bytes },
+    HighWater(Sample, Bytes),
+    Exit(ProcessId),
+}
+
+/// What a process has in common with others on the host.
+#[derive(Clone, Copy)]
+struct Share {
+    /// RSS less PSS.
+    of_others: Bytes,
+    /// After a fork, the parent's last PSS still covers the child's pages. This is the child's part of those.
+    counted_twice: Bytes,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// Each member's parent, if that is one too.
+    members: BTreeMap<ProcessId, Option<ProcessId>>,
+    waiting: BTreeMap<(Time, u64), Step>,
+    arrivals: u64,
+    held: BTreeMap<Series, Sample>,
+    shares: BTreeMap<ProcessId, Share>,
+    peaks: BTreeMap<(Measure, Memory), Together>,
+}
+
+impl Tally {
+    /// `history` has every snapshot before this one.
+    pub fn apply(&mut self, history: &History, snapshot: &Snapshot) {
+        let is_member = |id: &ProcessId| self.members.contains_key(id);
+        match snapshot {
+            Snapshot::Process(id, process) if history.origin.job.is_none() || in_job(history, process) => {
+                let parent = history.processes.iter().rfind(|(_, past)| Some(past.process.pid) == process.parent);
+                self.members.insert(*id, parent.map(|(id, _)| *id));
+            }
+            Snapshot::Sample(sample) if is_member(&sample.series.process) => {
+                self.wait(sample.time, Step::Sample(*sample))
+            }
+            Snapshot::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
+            Snapshot::Moment(Moment { time, process: Some(id), kind: MomentKind::Exit(_) }) => {
+                self.members.remove(id);
+                self.wait(*time, Step::Exit(*id));
+            }
+            _ => {}
+        }
+        self.run_until(history.now - LAG);
+    }
+
+    pub fn finish(mut self) -> BTreeMap<(Measure, Memory), Together> {
+        self.run_until(Time::MAX);
+        self.peaks
+    }
+
+    fn add_detail(&mut self, detail: &Detail) {
+        let sample = detail.sample;
+        if let Some(pss) = detail.pss {
+            self.wait(sample.time, Step::Share { sample, pss });
+        }
+        self.wait(sample.time, Step::Sample(sample));
+        if let Some(mark) = detail.high_water {
+            self.wait(sample.time, Step::HighWater(sample, mark));
+        }
+    }
+
+    fn wait(&mut self, time: Time, step: Step) {
+        self.arrivals += 1;
+        self.waiting.insert((time, self.arrivals), step);
+    }
+
+    fn run_until(&mut self, time: Time) {
+        while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < time || time == Time::MAX) {
+            match first.remove() {
+                Step::Sample(sample) => self.add_sample(sample),
+                Step::Share { sample, pss } => self.add_share(sample, pss),
+                Step::HighWater(sample, mark) => {
+                    let alone = Together { sum: mark, time: sample.time, parts: vec![sample], between_samples: true };
+                    self.offer(Measure::Host, Memory::Host, alone);
+                }
+                Step::Exit(id) => {
+                    self.held.retain(|series, _| series.process != id);
+                    self.shares.remove(&id);
+                }
+            }
+        }
+    }
+
+    fn add_share(&mut self, sample: Sample, pss: Bytes) {
+        let id = sample.series.process;
+        let of_others = sample.bands.total() - pss;
+        let has_parent = self.members.get(&id).copied().flatten().is_some_and(|it| self.shares.contains_key(&it));
+        let at_first = if has_parent { pss.min(of_others) } else { Bytes::ZERO };
+        let counted_twice = self.shares.get(&id).map_or(at_first, |share| share.counted_twice.min(at_first));
+        self.shares.insert(id, Share { of_others, counted_twice });
+        for (_, share) in self.shares.iter_mut().filter(|(child, _)| self.members.get(child) == Some(&Some(id))) {
+            share.counted_twice = Bytes::ZERO;
+        }
+    }
+
+    fn add_sample(&mut self, sample: Sample) {
+        self.held.insert(sample.series, sample);
+        let memory = sample.series.memory;
+        let holders = self.held.values().filter(|it| it.series.memory == memory && it.bands.total() > Bytes::ZERO);
+        let mut parts: Vec<_> = holders.copied().collect();
+        let together = |sum, parts| Together { sum, time: sample.time, parts, between_samples: false };
+        if memory == Memory::Host {
+            // Until its PSS is read, a forked worker's RSS may be all its parent's.
+            parts.retain(|part| self.shares.contains_key(&part.series.process));
+            let own = |part: &Sample| {
+                let share = self.shares[&part.series.process];
+                part.bands.total() - share.of_others - share.counted_twice
+            };
+            let sum = parts.iter().map(own).sum();
+            self.offer(Measure::Host, memory, together(sample.bands.total(), vec![sample]));
+            self.offer(Measure::Host, memory, together(sum, parts));
+        } else {
+            let (total, in_use) =
+                (parts.iter().map(|it| it.bands.total()).sum(), parts.iter().map(|it| it.bands.in_use()).sum());
+            self.offer(Measure::Gpu, memory, together(total, parts.clone()));
+            self.offer(Measure::GpuInUse, memory, together(in_use, parts));
+        }
+    }
+
+    fn offer(&mut self, measure: Measure, memory: Memory, candidate: Together) {
+        let rank = |it: &Together| {
+            (it.sum, !it.between_samples, it.parts.iter().map(|part| part.bands.in_use()).sum::<Bytes>())
+        };
+        if self.peaks.get(&(measure, memory)).map_or(candidate.sum > Bytes::ZERO, |peak| rank(&candidate) > rank(peak))
+        {
+            self.peaks.insert((measure, memory), candidate);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The report that one pastes into a bug report.
+
+use super::{
+    chart::{self, Life},
+    layout::{Page, shorten},
+    subject::{Subject, by_importance, in_depth},
+    tables::{self, Room},
+    trouble::{Trouble, retries, troubles},
+    words::{self, count},
+};
+use crate::{
+    findings::{Finding, Level},
+    history::{History, Scene},
+    snapshot::Memory,
+};
+
+const MOST_LISTED: usize = 20;
+const MOST_IN_DEPTH: usize = 2;
+const MOST_TROUBLES: usize = 3;
+const LONGEST_COMMAND: usize = 400;
+const ROOM: Room = Room { owners: 4, lines: 6, marks: 36 };
+
+/// Explains the processes with these PIDs in depth; with none given, the largest.
+pub fn text(history: &History, pids: &[u32]) -> String {
+    let mut page = Page::default();
+    page.hanging(0, 2, &format!("vramscope report: {}", shorten(&words::title(history), LONGEST_COMMAND)));
+    for sentence in words::circumstances(history).iter().chain(&tables::devices(history)) {
+        page.hanging(0, 2, sentence);
+    }
+    write_troubles(&mut page, history);
+
+    let scene = history.scene_last_held();
+    let everyone = by_importance(history, &scene);
+    let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
+    if everyone.is_empty() {
+        page.gap();
+        page.line("No process was recorded.");
+    } else if everyone.len() > 1 || deep.is_empty() {
+        overview(&mut page, history, &everyone);
+    }
+    for subject in &deep {
+        process(&mut page, history, &scene, subject);
+    }
+    let others = everyone.iter().filter(|other| deep.iter().all(|subject| subject.id != other.id));
+    alarms(&mut page, history, &scene, others);
+    write_notices(&mut page, history);
+    page.gap();
+    page.line("On the charts: ^ peak, ! failed allocation; other signs are marks. ~ estimated.");
+    page.finish()
+}
+
+fn write_troubles(page: &mut Page, history: &History) {
+    let (all, retries) = (troubles(history), retries(history));
+    if !all.is_empty() {
+        page.heading("What went wrong");
+    }
+    // The first is often the cause, and the last the end.
+    let left_out = if all.len() > MOST_TROUBLES { MOST_TROUBLES - 1..all.len() - 1 } else { 0..0 };
+    for (index, trouble) in all.iter().enumerate() {
+        if !left_out.contains(&index) {
+            write_trouble(page, trouble);
+        } else if index == left_out.start {
+            page.line(&format!("({} more; --json has them all)", left_out.len()));
+        }
+    }
+    if let Some(retries) = retries {
+        page.paragraph(0, &retries);
+    }
+}
+
+pub fn write_trouble(page: &mut Page, trouble: &Trouble) {
+    page.paragraph(0, &trouble.headline);
+    for sentence in &trouble.evidence {
+        page.hanging(2, 4, sentence);
+    }
+}
+
+fn overview(page: &mut Page, history: &History, everyone: &[Subject]) {
+    page.heading("Processes");
+    let (listed, rest) = everyone.split_at(everyone.len().min(MOST_LISTED));
+    page.table(0, &tables::processes(listed));
+    if !rest.is_empty() {
+        page.line(&format!("({}; --json has them all)", count(rest.len(), "smaller one", "smaller ones")));
+    }
+    if let Some(sum) = tables::tree_sum(history, everyone) {
+        page.paragraph(0, &sum);
+    }
+    page.line("`vramscope report -p PID` explains any one of them.");
+}
+
+fn process(page: &mut Page, history: &History, scene: &Scene, subject: &Subject) {
+    let how = if subject.process.traced { "traced" } else { "watched" };
+    page.heading(&format!("{}, {how}", words::who(subject.process)));
+    let marks = history.marks.iter().enumerate().map(|(index, mark)| (mark.time, tables::mark_flag(history, index)));
+    for device in subject.unmeasured() {
+        page.line(&format!("GPU {device}: the driver gives no figure for this process"));
+    }
+    for (&memory, usage) in &subject.usages {
+        page.gap();
+        page.hanging(0, 2, &tables::headline(subject, memory, usage));
+        if let Some(sentence) = tables::high_water(usage) {
+            page.paragraph(0, &sentence);
+        }
+        let failures = history.failures.iter().filter(|it| it.process == subject.id && it.failure.memory == memory);
+        let failures = failures.map(|refusal| (refusal.time, '!'));
+        let flags: Vec<_> = marks.clone().chain([(usage.peak.time, '^')]).chain(failures).collect();
+        if let Some(track) = subject.past.tracks.get(&memory) {
+            let rows = if memory == Memory::Host { 5 } else { 8 };
+            chart::draw(page, &track.timeline, Life::of(history, subject.past), rows, &flags);
+        }
+        page.table(2, &tables::stacked(tables::make_up(subject, memory, usage, ROOM)));
+    }
+    page.gap();
+    page.table(0, &tables::marks(history, subject, tables::main_gpu(subject), ROOM));
+    let findings = subject.findings(history, scene);
+    if !findings.is_empty() {
+        page.gap();
+        page.line("Why is it still here?");
+    }
+    for finding in &findings {
+        write_finding(page, finding);
+    }
+}
+
+/// An alarm must not go unseen because its process is small.
+pub fn alarms<'a>(page: &mut Page, history: &History, scene: &Scene, others: impl Iterator<Item = &'a Subject<'a>>) {
+    for subject in others {
+        let mut alarms = subject.findings(history, scene);
+        alarms.retain(|finding| finding.level == Level::Alarm);
+        if !alarms.is_empty() {
+            page.gap();
+            page.line(&words::who(subject.process));
+        }
+        for alarm in &alarms {
+            write_finding(page, alarm);
+        }
+    }
+}
+
+pub fn write_finding(page: &mut Page, finding: &Finding) {
+    let level = if finding.level == Level::Alarm { "ALARM " } else { "" };
+    let (kind, memory) = (finding.kind.name(), words::memory(finding.memory));
+    page.hanging(2, 4, &format!("* {level}{kind} ({memory}): {}", finding.text));
+    page.hanging(4, 7, &format!("-> {}", finding.remedy));
+}
+
+pub fn write_notices(page: &mut Page, history: &History) {
+    if !history.notices.is_empty() {
+        page.gap();
+    }
+    for notice in history.notices.values() {
+        page.hanging(0, 2, &format!("Notice: {notice}"));
+    }
+}

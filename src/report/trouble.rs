@@ -1,0 +1,105 @@
+//! What went wrong: allocations that were refused, and processes that the kernel killed.
+
+use std::cmp::Reverse;
+
+use super::{
+    subject::{Subject, subjects},
+    words::{self, count, largest_parts, make_up, who},
+};
+use crate::{
+    history::{History, ProcessHistory, Refusal},
+    snapshot::Memory,
+    units::{Bytes, Time},
+};
+
+const MOST_HOLDERS: usize = 8;
+
+pub struct Trouble {
+    pub time: Time,
+    pub headline: String,
+    /// Who held what.
+    pub evidence: Vec<String>,
+}
+
+/// In order of time. A request that was granted when made again is no trouble.
+pub fn troubles(history: &History) -> Vec<Trouble> {
+    let refusals = history.failures.iter().filter(|refusal| refusal.retried.is_none());
+    let mut all: Vec<_> = refusals.map(|refusal| refused(history, refusal)).collect();
+    all.extend(history.processes.values().filter_map(|past| killed(history, past)));
+    all.sort_by_key(|trouble| trouble.time);
+    all
+}
+
+pub fn retries(history: &History) -> Option<String> {
+    let retried = history.failures.iter().filter(|refusal| refusal.retried.is_some()).count();
+    let requests = count(retried, "allocation was", "allocations were");
+    (retried > 0).then(|| format!("{requests} refused at first, and granted when asked for again."))
+}
+
+fn refused(history: &History, refusal: &Refusal) -> Trouble {
+    let Refusal { time, process, failure, scene, load, .. } = refusal;
+    let asker = history.processes.get(process).map_or_else(|| "a process".into(), |past| who(&past.process));
+    let place = failure.place.as_ref().map(|place| format!(" at {place}")).unwrap_or_default();
+    let memory = if failure.memory == Memory::Host { "the host".into() } else { words::memory(failure.memory) };
+    let headline = format!(
+        "Out of memory at {time}: {asker} asked for {} on {memory}{place}, and {} refused.",
+        failure.asked, failure.by
+    );
+    let mut evidence = Vec::new();
+    if let Some((load, used)) = load.and_then(|load| Some((load, load.used?))) {
+        let total = history.devices.get(&load.device).and_then(|known| known.device.total);
+        let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
+        let unlisted = load.unlisted.filter(|&bytes| bytes >= Bytes::mib(1));
+        let unlisted = unlisted.map(|bytes| format!(", {bytes} of it by no visible process")).unwrap_or_default();
+        evidence.push(format!("{memory} had {used}{of} in use{unlisted}."));
+    }
+    let everyone = subjects(history, scene, *time);
+    evidence.extend(holders(&everyone, failure.memory, |subject| subject.id == *process));
+    Trouble { time: *time, headline, evidence }
+}
+
+fn killed(history: &History, past: &ProcessHistory) -> Option<Trouble> {
+    let (time, _) = past.exit.filter(|(_, exit)| exit.oom_killed)?;
+    let headline = format!(
+        "Out of memory at {time}: {} was killed by the kernel's out-of-memory killer. The host's RAM ran out, not the GPU's.",
+        who(&past.process)
+    );
+    let limit = past.process.host_limit.map(|limit| format!("Its cgroup allows {limit}."));
+    let mut evidence: Vec<_> =
+        limit.or(past.process.host_total.map(|ram| format!("The machine has {ram}."))).into_iter().collect();
+    let host = past.tracks.get(&Memory::Host).map(|track| track.last_held());
+    evidence.extend(host.map(|usage| {
+        let peak = usage.peak.bands.total().max(usage.detail.high_water.unwrap_or_default());
+        format!("Its RSS was last seen to peak at {peak}.")
+    }));
+    let before = time - Time(1);
+    let mut scene = history.scene_at(before);
+    let is_victim = |subject: &Subject| std::ptr::eq(subject.past, past);
+    let last_held = history.scene_last_held().into_iter();
+    scene.extend(
+        last_held.filter(|(series, _)| history.processes.get(&series.process).is_some_and(|it| std::ptr::eq(it, past))),
+    );
+    evidence.extend(holders(&subjects(history, &scene, before), Memory::Host, is_victim));
+    Some(Trouble { time, headline, evidence })
+}
+
+/// The one in trouble first, with its owners and lines; then the largest.
+fn holders(everyone: &[Subject], memory: Memory, is_troubled: impl Fn(&Subject) -> bool) -> Vec<String> {
+    let mut held: Vec<_> = everyone.iter().filter_map(|it| Some((it, &*it.usages.get(&memory)?.detail))).collect();
+    held.retain(|(_, detail)| detail.sample.bands.total() > Bytes::ZERO);
+    held.sort_by_key(|(subject, detail)| Reverse((is_troubled(subject), detail.sample.bands.total())));
+    let (named, rest) = held.split_at(held.len().min(MOST_HOLDERS));
+    let mut sentences = Vec::new();
+    for (subject, detail) in named {
+        let sample = &detail.sample;
+        sentences.push(format!("{} held {}: {}.", who(subject.process), sample.bands.total(), make_up(sample)));
+        if is_troubled(subject) {
+            sentences.extend(largest_parts(detail, 3));
+        }
+    }
+    if !rest.is_empty() {
+        let sum: Bytes = rest.iter().map(|(_, detail)| detail.pss.unwrap_or(detail.sample.bands.total())).sum();
+        sentences.push(format!("{} held {sum}.", count(rest.len(), "more process", "more processes")));
+    }
+    sentences
+}

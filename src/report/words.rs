@@ -1,0 +1,109 @@
+//! Figures as the phrases that the reports share.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+
+use super::layout::shorten;
+use crate::{
+    bands::Band,
+    history::History,
+    snapshot::{Detail, Exit, Memory, Process, Sample},
+    units::{Bytes, Time},
+};
+
+const LONGEST_TITLE: usize = 48;
+
+pub fn utc(since_epoch: Time, format: &str) -> String {
+    let moment = i64::try_from(since_epoch.0).ok().and_then(|micros| Timestamp::from_microsecond(micros).ok());
+    moment.unwrap_or(Timestamp::UNIX_EPOCH).strftime(format).to_string()
+}
+
+pub fn or_absent(bytes: Option<Bytes>) -> String {
+    bytes.map_or_else(|| "n/a".into(), |bytes| bytes.to_string())
+}
+
+pub fn memory(memory: Memory) -> String {
+    match memory {
+        Memory::Gpu(device) => format!("GPU {device}"),
+        Memory::Host => "Host".into(),
+    }
+}
+
+/// `PID 4121 (python train.py)`
+pub fn who(process: &Process) -> String {
+    let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    format!("PID {} ({rank}{})", process.pid, shorten(process.title(), LONGEST_TITLE))
+}
+
+pub fn count(count: usize, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+/// A size, with `~` if it is an estimate.
+pub fn figure(bytes: Bytes, estimated: bool) -> String {
+    format!("{}{bytes}", if estimated && bytes > Bytes::ZERO { "~" } else { "" })
+}
+
+pub fn band_figure(sample: &Sample, band: Band) -> String {
+    figure(sample.bands.get(band), sample.estimated.contains(band))
+}
+
+/// `context 610 MiB, model ~2.0 GiB`
+pub fn make_up(sample: &Sample) -> String {
+    let held = Band::ALL.into_iter().filter(|&band| sample.bands.get(band) > Bytes::ZERO);
+    let parts: Vec<_> = held.map(|band| format!("{} {}", band.name(), band_figure(sample, band))).collect();
+    if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+}
+
+/// A sentence each on the largest owners and lines.
+pub fn largest_parts(detail: &Detail, most: usize) -> Vec<String> {
+    let mut owners: Vec<_> = detail.owners.iter().collect();
+    owners.sort_by_key(|owner| Reverse(owner.bytes));
+    let estimated = detail.sample.estimated;
+    let owners = owners.iter().map(|it| format!("{} {}", it.name, figure(it.bytes, estimated.contains(it.band))));
+    let on_host = detail.sample.series.memory == Memory::Host;
+    let lines = detail.lines.iter().map(|line| format!("{} {}", line.place, figure(line.bytes, on_host)));
+    let lists: [(_, Vec<_>); 2] = [("owners", owners.take(most).collect()), ("lines", lines.take(most).collect())];
+    let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
+    lists.map(|(name, list)| format!("Largest {name}: {}.", list.join(", "))).collect()
+}
+
+/// Follows a subject: "it exited with status 1".
+pub fn ending(exit: Exit) -> String {
+    let signal = |status: i32| nix::sys::signal::Signal::try_from(status.checked_sub(128)?).ok();
+    match exit.status {
+        _ if exit.oom_killed => "was killed by the kernel's out-of-memory killer".into(),
+        Some(status) => match signal(status) {
+            Some(signal) => format!("ended with status {status} ({signal})"),
+            None => format!("exited with status {status}"),
+        },
+        None => "exited".into(),
+    }
+}
+
+/// How the first process of a run ended, if it has.
+pub fn job_exit(history: &History) -> Option<(Time, Exit)> {
+    let job = history.origin.job.as_ref()?;
+    let exits = history.processes.values().filter(|past| past.process.pid == job.pid).filter_map(|past| past.exit);
+    exits.max_by_key(|(_, exit)| exit.status.is_some())
+}
+
+pub fn title(history: &History) -> String {
+    history.origin.job.as_ref().map_or_else(|| format!("watching {}", history.origin.host), |job| job.command.clone())
+}
+
+/// Where and when a recording was made, and how it ended.
+pub fn circumstances(history: &History) -> Vec<String> {
+    let origin = &history.origin;
+    let mut sentences = Vec::new();
+    if origin.started > Time::ZERO {
+        let started = utc(origin.started, "%Y-%m-%d %H:%M:%S UTC");
+        sentences.push(format!("{}, {started}, {} long, vramscope {}", origin.host, history.now, origin.version));
+    }
+    sentences.extend(job_exit(history).map(|(time, exit)| format!("The job {} at {time}.", ending(exit))));
+    if !history.ended {
+        sentences.push(format!("The recording stops at {}: it was cut short, or is still being written.", history.now));
+    }
+    sentences
+}

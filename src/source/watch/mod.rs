@@ -49,6 +49,11 @@ pub mod topic {
     pub const GPU: &str = "gpu ";
     /// A single reading had no time to place every process's host memory.
     pub const HURRIED: &str = "hurried";
+
+    /// Whether it is about the machine, so that every watcher there says the same.
+    pub fn is_about_the_machine(topic: &str) -> bool {
+        [DRIVER, STALE].contains(&topic) || topic.starts_with(GPU)
+    }
 }
 
 /// What the threads have in common.
@@ -111,10 +116,8 @@ impl Watch {
         lock(&self.roster)
     }
 
-    fn show(&self, pid: u32, reason: Reason) {
-        if let Some(identity) = identity::describe(pid) {
-            self.roster().admit(identity, reason, &self.outbox);
-        }
+    fn show(&self, pid: u32, reason: Reason) -> bool {
+        identity::describe(pid).map(|identity| self.roster().admit(identity, reason, &self.outbox)).is_some()
     }
 
     /// Shows the processes that the filter names, whether or not they use a GPU.
@@ -186,9 +189,9 @@ impl Watcher {
         self.watch.falls_back.store(true, Ordering::Relaxed);
     }
 
-    /// Watches this process too, whatever the filter.
-    pub fn include(&self, pid: u32) {
-        self.watch.show(pid, Reason::Chosen);
+    /// Watches this process too, whatever the filter. False if there is none.
+    pub fn include(&self, pid: u32) -> bool {
+        self.watch.show(pid, Reason::Chosen)
     }
 
     /// Watches a traced process, whatever the filter. If it is new or has changed, its `Process` event has been sent

@@ -1,8 +1,50 @@
-use std::process::ExitCode;
+//! `vramscope replay`: the screen over a recording, finished or still coming.
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use super::screen::{self, Looks};
+use crate::{history::History, recording, report, snapshot::Snapshot, tui::Source};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A recording; - is standard input. That of a run still going returns to its screen
+    #[arg(value_name = "FILE")]
+    recording: PathBuf,
+    #[command(flatten)]
+    looks: Looks,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let path = &args.recording;
+    let still_coming = || path == Path::new("-") || !path.is_file() || recording::is_live(path);
+    if screen::usable() && still_coming() {
+        screen::follow_recording(path, &args.looks)?;
+    } else {
+        show(Source::Replay, &args.looks, |each| recording::read(path, each))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Shows what `read` gives: on the screen, or as the text report where there is no terminal.
+pub fn show(
+    source: Source,
+    looks: &Looks,
+    read: impl FnOnce(&mut dyn FnMut(Snapshot)) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    if !screen::usable() {
+        let mut history = History::default();
+        read(&mut |snapshot| history.apply(snapshot))?;
+        let label = if source == Source::Demo { "Demo: a recording of a real job.\n" } else { "" };
+        return Ok(write!(io::stdout(), "{label}{}", report::text(&history, &[]))?);
+    }
+    let screen = looks.screen();
+    let feed = screen.feed();
+    read(&mut |snapshot| feed.push([snapshot]))?;
+    feed.close();
+    screen::pass_on_signal(screen.run(source, drop)?);
+    Ok(())
 }

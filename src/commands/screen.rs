@@ -1,1 +1,110 @@
-//! Not built yet.
+//! Puts the screen on a source: this machine, a run, or a recording.
+
+mod job;
+
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    sync::{Arc, Mutex, PoisonError, mpsc},
+    thread,
+};
+
+use anyhow::Context;
+use signal_hook::low_level::emulate_default_handler;
+
+use crate::{
+    recording::{self, Writer},
+    tui::{Ending, Feed, Request, Screen, Source, Theme},
+};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Looks {
+    /// Draw with ASCII characters only
+    #[arg(long)]
+    pub ascii: bool,
+}
+
+impl Looks {
+    pub fn screen(&self) -> Screen {
+        Screen::new(Theme::detect(self.ascii, |name| std::env::var(name).ok()))
+    }
+}
+
+/// Why the screen of a run closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Left {
+    Detached,
+    JobEnded,
+    TerminalGone,
+}
+
+/// Whether standard output is a terminal that can be drawn on.
+pub fn usable() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+pub fn watch<F>(_filters: &F, _record: Option<Writer>, _looks: &Looks) -> anyhow::Result<()> {
+    anyhow::bail!("the live view is not built yet")
+}
+
+/// The screen of `vramscope run`. It stays after the job has ended, until the user leaves.
+pub fn follow_run(recording: &Path, looks: &Looks) -> anyhow::Result<Left> {
+    let screen = looks.screen();
+    let feed = screen.feed();
+    follow(recording, &feed)?;
+    Ok(match show_run(screen)? {
+        Ending::TerminalGone => Left::TerminalGone,
+        Ending::Quit if !feed.is_live() => Left::JobEnded,
+        Ending::Quit | Ending::Signal(_) => Left::Detached,
+    })
+}
+
+/// Shows a recording that is still being written. That of a run on this machine gets the run's own screen.
+pub fn follow_recording(path: &Path, looks: &Looks) -> anyhow::Result<()> {
+    let screen = looks.screen();
+    follow(path, &screen.feed())?;
+    let own_run = path.is_file() && job::is_ours(path, &screen.feed());
+    pass_on_signal(if own_run { show_run(screen)? } else { screen.run(Source::Replay, drop)? });
+    Ok(())
+}
+
+/// Ends as a program that the signal killed, now that the terminal is restored, so that a shell sees why.
+pub fn pass_on_signal(ending: Ending) {
+    if let Ending::Signal(signal) = ending {
+        let _ = emulate_default_handler(signal);
+    }
+}
+
+fn show_run(screen: Screen) -> anyhow::Result<Ending> {
+    let feed = screen.feed();
+    job::tail_output(&feed)?;
+    screen.run(Source::Run, |request| {
+        if request == Request::InterruptJob {
+            job::interrupt(&feed);
+        }
+    })
+}
+
+/// Feeds a recording in from a thread, and returns once it has begun. Until then the terminal is left alone:
+/// an error is best printed plainly, and an `ssh` at the other end of a pipe may be asking for a password.
+fn follow(path: &Path, feed: &Feed) -> anyhow::Result<()> {
+    let (path, feed, (begun, beginning)) = (path.to_owned(), feed.clone(), mpsc::channel());
+    let work = move || {
+        let mut begun = Some(begun);
+        let outcome = recording::follow(&path, |snapshots| {
+            if !snapshots.is_empty() {
+                feed.push(snapshots);
+                begun.take().map(|begun| begun.send(Ok(())));
+            }
+            true
+        });
+        feed.close();
+        match (begun, outcome) {
+            (Some(begun), outcome) => drop(begun.send(outcome)),
+            (None, Err(error)) => feed.notice("follow", format!("{error:#}")),
+            (None, Ok(())) => {}
+        }
+    };
+    thread::Builder::new().name("follow".into()).spawn(work).context("cannot start a thread; check `ulimit -u`")?;
+    beginning.recv()?
+}

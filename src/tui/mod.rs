@@ -1,1 +1,20 @@
-//! Not built yet.
+//! The screen. `state` is what the user chose, `panels` draw it, and `screen` runs both on a terminal.
+
+mod draw;
+mod feed;
+mod input;
+mod keys;
+mod output;
+mod panels;
+mod screen;
+mod state;
+mod terminal;
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    draw::Theme,
+    feed::Feed,
+    screen::{Ending, Screen},
+    state::{ProbeNews, Request, Source},
+};

@@ -1,0 +1,78 @@
+//! The job behind a run's screen: its output, and the one signal that the user may send it.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::Path,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Context;
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::{Pid, gethostname, getuid},
+};
+
+use crate::{snapshot::Job, tui::Feed};
+
+/// Of a job that prints faster than this in one round, only the end is read.
+const MOST_A_ROUND: u64 = 256 << 10;
+const ROUND: Duration = Duration::from_millis(250);
+
+/// Only a job whose output is logged has no terminal of its own, and leads a process group.
+fn logged(feed: &Feed) -> Option<Job> {
+    feed.with_history(|history| history.origin.job.clone()).filter(|job| job.log.is_some())
+}
+
+/// Whether a recording's PID and log are of this machine and this user. Its folder may be shared by many.
+pub fn is_ours(recording: &Path, feed: &Feed) -> bool {
+    let host = feed.with_history(|history| history.origin.host.clone());
+    logged(feed).is_some()
+        && gethostname().is_ok_and(|name| name == *host)
+        && fs::metadata(recording).is_ok_and(|file| file.uid() == getuid().as_raw())
+}
+
+pub fn interrupt(feed: &Feed) {
+    let group = logged(feed).and_then(|job| i32::try_from(job.pid).ok()).filter(|&pid| pid > 1 && feed.is_live());
+    if let Some(Err(error)) = group.map(|group| killpg(Pid::from_raw(group), Signal::SIGINT)) {
+        feed.notice("interrupt", format!("The job could not be interrupted: {}.", error.desc()));
+    }
+}
+
+pub fn tail_output(feed: &Feed) -> anyhow::Result<()> {
+    let Some(log) = logged(feed).and_then(|job| job.log) else { return Ok(()) };
+    let feed = feed.clone();
+    let work = move || {
+        if let Err(error) = tail(Path::new(&log), &feed) {
+            feed.notice("output", format!("The job's output cannot be read from {log}: {error}."));
+        }
+    };
+    thread::Builder::new()
+        .name("output".into())
+        .spawn(work)
+        .map(drop)
+        .context("cannot start a thread; check `ulimit -u`")
+}
+
+fn tail(log: &Path, feed: &Feed) -> io::Result<()> {
+    let mut file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(log)?;
+    let (mut position, mut bytes) = (0, Vec::new());
+    loop {
+        let last_round = !feed.is_live();
+        let length = file.metadata()?.len();
+        if length != position {
+            // A file that has shrunk was emptied, and starts again.
+            let start = if length < position { 0 } else { position };
+            position = file.seek(SeekFrom::Start(start.max(length.saturating_sub(MOST_A_ROUND))))?;
+            bytes.clear();
+            position += (&mut file).take(MOST_A_ROUND).read_to_end(&mut bytes)? as u64;
+            feed.output(&bytes);
+        }
+        if last_round {
+            return Ok(());
+        }
+        thread::sleep(ROUND);
+    }
+}

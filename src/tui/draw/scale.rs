@@ -1,0 +1,90 @@
+//! Round numbers for axes, and the short forms of figures.
+
+use crate::units::{Bytes, Time};
+
+/// A vertical axis whose round values fall on the top edges of rows.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    pub full: Bytes,
+    tick: Bytes,
+    rows_per_tick: i32,
+}
+
+impl Scale {
+    pub fn new(highest: Bytes, rows: i32) -> Self {
+        let rows_per_tick = match rows {
+            ..4 => rows.max(1),
+            4..12 => 2,
+            _ => 3,
+        };
+        let ticks = f64::from(rows.max(1)) / f64::from(rows_per_tick);
+        let least = highest.as_mib() / ticks;
+        let unit = if least > 800.0 { 1024.0 } else { 1.0 };
+        let power = 10f64.powf((least / unit).max(1.0).log10().floor());
+        let round = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0].map(|digit| digit * power * unit);
+        let tick = round.into_iter().find(|&tick| tick >= least).unwrap_or(10.0 * power * unit) * f64::from(1 << 20);
+        Self { full: Bytes((tick * ticks) as u64), tick: Bytes(tick as u64), rows_per_tick }
+    }
+
+    /// The label of a row, counted from 1 at the bottom.
+    pub fn label(self, row: i32) -> Option<String> {
+        let mib = self.tick.as_mib() * f64::from(row / self.rows_per_tick);
+        let (value, unit) = if self.tick >= Bytes::gib(1) || mib >= 1e4 { (mib / 1024.0, 'G') } else { (mib, 'M') };
+        let decimals = usize::from(value < 100.0 && (value - value.round()).abs() > 0.04);
+        (row % self.rows_per_tick == 0).then(|| format!("{value:.decimals$}{unit}"))
+    }
+}
+
+/// A figure for a column headed "MiB". Only nothing at all reads as 0.
+pub fn mib(bytes: Bytes, estimated: bool) -> String {
+    let tilde = if estimated { "~" } else { "" };
+    match bytes.as_mib() {
+        _ if bytes == Bytes::ZERO => "0".into(),
+        ..0.05 => format!("{tilde}<0.1"),
+        mib @ ..0.95 => format!("{tilde}{mib:.1}"),
+        mib => format!("{tilde}{mib:.0}"),
+    }
+}
+
+/// The smallest round length of time that is at least `least`.
+pub fn time_step(least: Time) -> Time {
+    let millis = [1, 2, 5, 10, 20, 50, 100, 200, 500].map(Time::millis);
+    let seconds = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1_800].map(Time::seconds);
+    let hours = [1, 2, 3, 6, 12, 24].map(|hours| Time::seconds(hours * 3_600));
+    let day = hours[5].0;
+    let days = Time(least.0.div_ceil(day).saturating_mul(day));
+    millis.into_iter().chain(seconds).chain(hours).find(|&step| step >= least).unwrap_or(days)
+}
+
+/// `0.25s`, `40s`, `1m30s`, `2h`: with no part that is zero.
+pub fn short_time(time: Time) -> String {
+    let (minutes, millis) = (time.0 / 60_000_000, time.0 / 1_000 % 60_000);
+    let parts = [(minutes / 1_440, 'd'), (minutes / 60 % 24, 'h'), (minutes % 60, 'm')];
+    let mut parts: Vec<_> =
+        parts.iter().filter(|(count, _)| *count > 0).map(|(n, unit)| format!("{n}{unit}")).collect();
+    if millis > 0 || parts.is_empty() {
+        parts.push(format!("{}s", millis as f64 / 1e3));
+    }
+    parts.concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scale_holds_its_peak_and_wastes_at_most_a_third() {
+        for rows in 1..60 {
+            for highest in (100..200_000).step_by(997).map(Bytes::mib) {
+                let full = Scale::new(highest, rows).full;
+                assert!(full + Bytes(1) >= highest && full.0 < highest.0 / 2 * 3, "{highest} in {rows} rows: {full}");
+            }
+        }
+    }
+
+    #[test]
+    fn short_forms_drop_only_what_is_zero() {
+        assert_eq!([0, 250, 90_000, 7_200_000].map(|n| short_time(Time::millis(n))), ["0s", "0.25s", "1m30s", "2h"]);
+        assert_eq!([0, 512, 1 << 19, 5 << 20].map(|n| mib(Bytes(n), true)), ["0", "~<0.1", "~0.5", "~5"]);
+    }
+}

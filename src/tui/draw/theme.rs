@@ -1,0 +1,210 @@
+//! Colours and glyphs, for what the terminal can show.
+
+use ratatui::{
+    buffer::Buffer,
+    style::{Color, Modifier, Style},
+};
+
+use crate::bands::Band;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Theme {
+    colours: Colours,
+    glyphs: Glyphs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Colours {
+    True,
+    Indexed,
+    Sixteen,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Glyphs {
+    Unicode,
+    /// The Linux console's font: code page 437.
+    Console,
+    Ascii,
+}
+
+/// How one layer of a stack is filled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ink {
+    pub colour: Color,
+    pub texture: char,
+}
+
+/// A colour in full, among 256 and among 16.
+type Shade = (u32, u8, Color);
+
+const BANDS: [Shade; 6] = [
+    (0x7f_7f9f, 103, Color::Green),
+    (0xcc_79a7, 175, Color::Magenta),
+    (0x00_72b2, 25, Color::Blue),
+    (0xe6_9f00, 214, Color::Yellow),
+    (0x56_b4e9, 74, Color::Cyan),
+    (0x55_5555, 240, Color::Reset),
+];
+/// Unlike the bands' colours, so that a stack of processes is not taken for one of bands.
+const PROCESSES: [Shade; 6] = [
+    (0x00_9e73, 36, Color::Green),
+    (0xd5_5e00, 166, Color::Red),
+    (0x88_66cc, 98, Color::Magenta),
+    (0xbb_bb33, 142, Color::Yellow),
+    (0x22_6677, 23, Color::Blue),
+    (0x55_5555, 240, Color::Reset),
+];
+const TEXTURES: [char; 6] = ['▓', '╬', '█', '▒', '░', '·'];
+const ASCII_TEXTURES: [char; 6] = ['=', '%', '#', '+', ':', '.'];
+
+impl Theme {
+    pub const PLAIN: Style = Style::new();
+    pub const STRONG: Style = Style::new().add_modifier(Modifier::BOLD);
+    /// No fixed grey reads well on both dark and light backgrounds.
+    pub const FAINT: Style = Style::new().add_modifier(Modifier::DIM);
+
+    /// Chooses from the environment, which `variable` reads.
+    pub fn detect(ascii: bool, variable: impl Fn(&str) -> Option<String>) -> Self {
+        let set = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let term = set("TERM").unwrap_or_default();
+        let basic = ["linux", "screen", "ansi", "cons25", "rxvt"].contains(&term.as_str())
+            || ["-color", "-16color"].iter().any(|end| term.ends_with(end));
+        let colours = if set("NO_COLOR").is_some() || term.starts_with("vt1") || term.starts_with("vt2") {
+            Colours::None
+        } else if basic {
+            Colours::Sixteen
+        } else if set("COLORTERM").is_some_and(|value| value == "truecolor" || value == "24bit") {
+            Colours::True
+        } else {
+            Colours::Indexed
+        };
+        // Containers set no locale at all, and are looked at from terminals that speak UTF-8.
+        let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(set);
+        let utf8 = locale.is_none_or(|locale| locale.to_ascii_lowercase().replace('-', "").contains("utf8"));
+        let glyphs = match term.as_str() {
+            _ if ascii || !utf8 => Glyphs::Ascii,
+            "linux" => Glyphs::Console,
+            _ => Glyphs::Unicode,
+        };
+        Self { colours, glyphs }
+    }
+
+    /// Layers are solid colour, cut to an eighth of a cell. Otherwise they differ by texture, a cell at a time.
+    pub fn is_smooth(self) -> bool {
+        matches!(self.colours, Colours::True | Colours::Indexed) && self.glyphs == Glyphs::Unicode
+    }
+
+    pub fn band(self, band: Band) -> Ink {
+        self.ink(&BANDS, band as usize)
+    }
+
+    pub fn bands(self) -> [Ink; 6] {
+        Band::ALL.map(|band| self.band(band))
+    }
+
+    /// For five processes, and then for all the rest.
+    pub fn processes(self) -> [Ink; 6] {
+        std::array::from_fn(|layer| self.ink(&PROCESSES, layer))
+    }
+
+    pub fn alarm(self) -> Style {
+        Self::STRONG.fg(self.colour((0xe5_484d, 196, Color::Red)))
+    }
+
+    pub fn warning(self) -> Style {
+        Style::new().fg(self.colour((0xc9_7a00, 172, Color::Yellow)))
+    }
+
+    pub fn accent(self) -> Style {
+        Style::new().fg(self.colour((0x10_a37f, 36, Color::Green)))
+    }
+
+    pub fn selected(self) -> Style {
+        match self.colours {
+            Colours::True | Colours::Indexed => Style::new()
+                .fg(self.colour((0xff_ffff, 231, Color::White)))
+                .bg(self.colour((0x33_415c, 238, Color::Blue))),
+            Colours::Sixteen | Colours::None => Style::new().add_modifier(Modifier::REVERSED),
+        }
+    }
+
+    /// Replaces what the terminal cannot show, so that panels need only one way to draw.
+    pub fn restrict(self, buffer: &mut Buffer) {
+        if self.glyphs == Glyphs::Unicode {
+            return;
+        }
+        for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {
+            let glyph = cell.symbol().chars().next().unwrap_or(' ');
+            match (self.glyphs, ascii_for(glyph)) {
+                (Glyphs::Ascii, plain) => drop(cell.set_char(plain.unwrap_or('?'))),
+                (_, Some(plain)) if "┊╌…●×≥".contains(glyph) => drop(cell.set_char(plain)),
+                _ => {}
+            }
+        }
+    }
+
+    fn ink(self, shades: &[Shade; 6], layer: usize) -> Ink {
+        let textures = if self.glyphs == Glyphs::Ascii { ASCII_TEXTURES } else { TEXTURES };
+        Ink { colour: self.colour(shades[layer]), texture: if self.is_smooth() { '█' } else { textures[layer] } }
+    }
+
+    fn colour(self, (full, indexed, basic): Shade) -> Color {
+        match self.colours {
+            Colours::True => Color::from_u32(full),
+            Colours::Indexed => Color::Indexed(indexed),
+            Colours::Sixteen => basic,
+            Colours::None => Color::Reset,
+        }
+    }
+}
+
+fn ascii_for(glyph: char) -> Option<char> {
+    Some(match glyph {
+        '─' | '╌' => '-',
+        '│' | '┤' | '├' | '┊' => '|',
+        '└' | '┴' | '┬' | '┐' | '┌' => '+',
+        '►' | '→' | '≥' => '>',
+        '←' => '<',
+        '▼' | '↓' => 'v',
+        '▲' | '↑' => '^',
+        '●' | '•' => '*',
+        '×' => 'x',
+        '…' | '·' => '.',
+        '▀'..='▓' => '#',
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn theme(ascii: bool, environment: &str) -> Theme {
+        let value = |name: &str| environment.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Theme::detect(ascii, |name| value(name).map(String::from))
+    }
+
+    #[test]
+    fn the_environment_chooses_colours_and_glyphs() {
+        for (environment, colours, glyphs) in [
+            ("TERM=xterm-256color COLORTERM=truecolor LANG=en_US.UTF-8", Colours::True, Glyphs::Unicode),
+            ("TERM=xterm", Colours::Indexed, Glyphs::Unicode),
+            ("TERM=screen COLORTERM=truecolor LANG=C.utf8", Colours::Sixteen, Glyphs::Unicode),
+            ("TERM=linux", Colours::Sixteen, Glyphs::Console),
+            ("TERM=xterm NO_COLOR=1 LANG=en_US.UTF-8 LC_ALL=C", Colours::None, Glyphs::Ascii),
+            ("TERM=xterm NO_COLOR= LC_ALL= LANG=de_DE.ISO-8859-1", Colours::Indexed, Glyphs::Ascii),
+        ] {
+            assert_eq!(theme(false, environment), Theme { colours, glyphs }, "{environment}");
+        }
+    }
+
+    #[test]
+    fn bands_differ_by_texture_wherever_colour_is_poor() {
+        for theme in [theme(true, "TERM=xterm"), theme(false, "NO_COLOR=1"), theme(false, "TERM=screen")] {
+            let textures: std::collections::BTreeSet<_> = theme.bands().map(|ink| ink.texture).into();
+            assert_eq!(textures.len(), 6, "{theme:?}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What the screen shows, and the handle through which other threads add to it.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc::Sender},
+    time::{Duration, Instant},
+};
+
+use super::{input::Input, output::Output, state::ProbeNews};
+use crate::{history::History, snapshot::Snapshot};
+
+/// Every source ticks once a second, so this much silence means that it is stuck.
+const STALE_AFTER: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Data {
+    pub history: History,
+    pub output: Output,
+    /// Nothing more will come.
+    pub closed: bool,
+    heard: Option<Instant>,
+    news: News,
+}
+
+/// What has come since the last frame.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum News {
+    #[default]
+    Nothing,
+    TimePassed,
+    Change,
+}
+
+impl Data {
+    pub fn is_live(&self) -> bool {
+        !self.closed && !self.history.ended
+    }
+
+    /// For how long a live source has been silent, once that is too long.
+    pub fn silence(&self) -> Option<Duration> {
+        self.heard.map(|heard| heard.elapsed()).filter(|&silence| self.is_live() && silence > STALE_AFTER)
+    }
+
+    pub(super) fn take_news(&mut self) -> News {
+        std::mem::take(&mut self.news)
+    }
+}
+
+/// Snapshots are applied on the sender's thread, so the screen's own thread wakes once a frame, not once a sample.
+#[derive(Clone)]
+pub struct Feed {
+    data: Arc<Mutex<Data>>,
+    inputs: Sender<Input>,
+}
+
+impl Feed {
+    pub(super) fn new(inputs: Sender<Input>) -> Self {
+        Self { data: Arc::default(), inputs }
+    }
+
+    pub fn push(&self, snapshots: impl IntoIterator<Item = Snapshot>) {
+        let mut data = self.lock();
+        let mut news = News::Nothing;
+        for snapshot in snapshots {
+            news = news.max(if matches!(snapshot, Snapshot::Tick(_)) { News::TimePassed } else { News::Change });
+            data.history.apply(snapshot);
+        }
+        if news != News::Nothing {
+            data.heard = Some(Instant::now());
+            self.announce(&mut data, news);
+        }
+    }
+
+    pub fn notice(&self, topic: &str, text: String) {
+        self.push([Snapshot::Notice { topic: topic.into(), text }]);
+    }
+
+    /// Adds what the job printed.
+    pub fn output(&self, bytes: &[u8]) {
+        let mut data = self.lock();
+        data.output.add(bytes);
+        self.announce(&mut data, News::Change);
+    }
+
+    pub fn probe(&self, news: ProbeNews) {
+        self.send(Input::Probe(news));
+    }
+
+    /// Says that the source has no more to give.
+    pub fn close(&self) {
+        let mut data = self.lock();
+        data.closed = true;
+        self.announce(&mut data, News::Change);
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.lock().is_live()
+    }
+
+    pub fn with_history<T>(&self, look: impl FnOnce(&History) -> T) -> T {
+        look(&self.lock().history)
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Data> {
+        self.data.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// False once the screen has closed.
+    pub(super) fn send(&self, input: Input) -> bool {
+        self.inputs.send(input).is_ok()
+    }
+
+    fn announce(&self, data: &mut Data, news: News) {
+        if data.news == News::Nothing {
+            self.send(Input::News);
+        }
+        data.news = data.news.max(news);
+    }
+}

@@ -1,0 +1,215 @@
+//! A stacked timeline: its title, scale, columns and time axis, and what is marked on them.
+
+use ratatui::style::{Color, Modifier, Style};
+
+use crate::{
+    tui::{
+        draw::{Canvas, Ink, Lane, Scale, Theme, short_time, time_step, width_of},
+        state::{View, Window},
+    },
+    units::{Bytes, Time},
+};
+
+/// The columns left of the plot, for the scale.
+pub const GUTTER: i32 = 7;
+
+pub struct Chart<'a> {
+    pub title: String,
+    /// Said on the title row, where there is room.
+    pub remark: String,
+    pub window: Window,
+    pub columns: Vec<Option<[Bytes; 6]>>,
+    pub inks: [Ink; 6],
+    pub peak: Option<Peak>,
+    pub limit: Option<Bytes>,
+    /// Refused allocations, the most important first: when, the caption, and whether a retry made up for it.
+    pub failures: Vec<(Time, String, bool)>,
+    pub labels: Vec<(Time, &'a str)>,
+    pub has_axis: bool,
+}
+
+pub struct Peak {
+    pub time: Time,
+    pub total: Bytes,
+    /// It is the highest of all time, not only of the window.
+    pub overall: bool,
+}
+
+fn total(column: Option<[Bytes; 6]>) -> Bytes {
+    column.into_iter().flatten().sum()
+}
+
+impl Chart<'_> {
+    /// The canvas is `GUTTER` wider than the window.
+    pub fn draw(&self, canvas: &mut Canvas, view: &View) {
+        let rows = canvas.height() - 1 - i32::from(self.has_axis);
+        let highest = self.columns.iter().copied().map(total).max().unwrap_or_default();
+        // A far limit would flatten the chart, so then it is only named.
+        let limit = self.limit.filter(|limit| limit.0 / 2 <= highest.0);
+        let scale = Scale::new(highest.max(limit.unwrap_or_default()), rows);
+        for y in 1..=rows {
+            let label = scale.label(rows + 1 - y);
+            canvas.put(GUTTER - 1, y, if label.is_some() { '┤' } else { '│' }, Theme::FAINT);
+            canvas.right(GUTTER - 1, y, &label.unwrap_or_default(), Theme::FAINT);
+        }
+        canvas.fit(1, 0, GUTTER - 1, &self.title, Theme::STRONG);
+        self.draw_title_row(&mut canvas.part(GUTTER, 0, self.window.columns, 1));
+
+        let plot = &mut canvas.part(GUTTER, 1, self.window.columns, rows);
+        for (x, sizes) in (0..).zip(&self.columns) {
+            plot.column(x, sizes.unwrap_or_default(), &self.inks, scale.full);
+        }
+        self.draw_labels(plot);
+        if let Some(limit) = limit {
+            let y = rows - (limit.0 as f64 / scale.full.0.max(1) as f64 * f64::from(rows)).ceil() as i32;
+            (0..plot.width()).for_each(|x| in_the_sky(plot, x, y.max(0), '╌', plot.theme.warning()));
+        }
+        self.draw_verticals(plot, view);
+        if self.has_axis {
+            draw_axis(&mut canvas.rows(rows + 1, 1), view, self.window);
+        }
+    }
+
+    fn draw_title_row(&self, row: &mut Canvas) {
+        row.repeat(1, 0, row.width() - 1, '─', Theme::FAINT);
+        let mut lane = Lane::new(row.width());
+        let mut flags = Vec::new();
+        for (time, caption, retried) in &self.failures {
+            let style = if *retried { row.theme.warning() } else { row.theme.alarm() };
+            flags.extend(self.window.column_of(*time).map(|x| (x, '×', caption.clone(), style)));
+        }
+        if let Some(peak) = &self.peak {
+            let caption = format!("peak {}{}", if peak.overall { "" } else { "in view " }, peak.total);
+            let x = self.window.column_of(peak.time.max(self.window.from));
+            // Only the foremost failure's caption goes before the peak's.
+            let after_first = flags.len().min(1);
+            flags.splice(after_first..after_first, x.map(|x| (x, '▼', caption, Theme::STRONG)));
+        }
+        for (x, glyph, _, style) in &flags {
+            if lane.take(*x, 1) {
+                row.put(*x, 0, *glyph, *style);
+            }
+        }
+        for (x, _, caption, style) in &flags {
+            lane.caption(row, *x, caption, *style);
+        }
+        let (remark, width) = (format!(" {} ", self.remark), width_of(&self.remark) + 2);
+        if let Some(x) = (0..row.width()).find(|&x| !self.remark.is_empty() && lane.take(x, width)) {
+            row.text(x, 0, &remark, if self.limit.is_some() { row.theme.warning() } else { Theme::FAINT });
+        }
+    }
+
+    /// Writes each label in the empty space beside its step, the largest steps first.
+    fn draw_labels(&self, plot: &mut Canvas) {
+        let height = |x: i32| total(self.columns.get(x as usize).copied().flatten()).0;
+        let labels = self.labels.iter().filter_map(|&(time, text)| Some((self.window.column_of(time)?, text)));
+        let mut labels: Vec<_> = labels.collect();
+        labels.sort_by_key(|&(x, _)| std::cmp::Reverse(height(x - 1).abs_diff(height(x + 1).max(height(x)))));
+        for (x, text) in labels.into_iter().take(24) {
+            let width = width_of(text) + 1;
+            let ground = (0..plot.height()).find(|&y| !plot.is_blank(x, y)).unwrap_or(plot.height());
+            // Over the step's own column, or else against its wall.
+            let over = (0..ground).rev().take(4).flat_map(|y| [(x - width + 1, y, "", "┐"), (x, y, "┌", "")]);
+            let beside = (ground..plot.height()).take(2).flat_map(|y| [(x - width, y, "", "→"), (x + 1, y, "←", "")]);
+            let mut places = over.chain(beside);
+            let free = |plot: &mut Canvas, start: i32, y| (start..start + width).all(|x| plot.is_blank(x, y));
+            if let Some((start, y, before, after)) = places.find(|&(start, y, ..)| free(plot, start, y)) {
+                plot.text(start, y, &format!("{before}{text}{after}").replace(' ', "\u{a0}"), Theme::FAINT);
+                (y + 1..ground).for_each(|y| plot.put(x, y, '│', Theme::FAINT));
+            }
+        }
+        // The no-break spaces only kept later labels and lines out of these.
+        for (x, y) in (0..plot.height()).flat_map(|y| (0..self.window.columns).map(move |x| (x, y))) {
+            plot.cell(x, y).filter(|cell| cell.symbol() == "\u{a0}").map(|cell| cell.set_char(' '));
+        }
+    }
+
+    fn draw_verticals(&self, plot: &mut Canvas, view: &View) {
+        let (window, theme) = (self.window, plot.theme);
+        let marks: Vec<_> = view.marks().filter_map(|(time, _)| window.column_of(time)).collect();
+        // A mark at every step would hatch the whole chart.
+        let marks = marks.iter().filter(|_| marks.len() as i32 <= window.columns / 4).map(|&x| (x, theme.accent()));
+        let failures = self.failures.iter().filter(|(.., retried)| !retried);
+        let failures = failures.filter_map(|(time, ..)| window.column_of(*time)).map(|x| (x, theme.alarm()));
+        for (x, style) in failures.chain(marks) {
+            (0..plot.height()).for_each(|y| in_the_sky(plot, x, y, '┊', style));
+        }
+        let pin = view.state.pin.as_ref().map(|pin| (pin.time, '┊'));
+        for (time, glyph) in pin.into_iter().chain(view.state.playhead.cursor.map(|time| (time, '│'))) {
+            draw_cursor(plot, window.column_of(time).unwrap_or(-1), glyph);
+        }
+    }
+}
+
+fn in_the_sky(plot: &mut Canvas, x: i32, y: i32, glyph: char, style: Style) {
+    if plot.is_blank(x, y) {
+        plot.put(x, y, glyph, style);
+    }
+}
+
+/// A line through a column that leaves its bands readable.
+pub fn draw_cursor(plot: &mut Canvas, x: i32, glyph: char) {
+    let smooth = plot.theme.is_smooth();
+    for y in 0..plot.height() {
+        in_the_sky(plot, x, y, glyph, Theme::STRONG);
+        match plot.cell(x, y) {
+            Some(cell) if smooth && cell.symbol() == "█" => drop(cell.set_char(glyph).set_fg(Color::Indexed(231))),
+            Some(cell) if !smooth && !cell.symbol().starts_with(glyph) => cell.modifier = Modifier::REVERSED,
+            _ => {}
+        }
+    }
+}
+
+/// The cursor's time, then marks, then round times in the room that is left.
+pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
+    row.right(GUTTER, 0, "0└", Theme::FAINT);
+    let row = &mut row.part(GUTTER, 0, window.columns, 1);
+    row.repeat(0, 0, window.columns, '─', Theme::FAINT);
+    let mut lane = Lane::new(window.columns);
+    let rolling = view.is_following() && view.data.is_live() && window.end() > view.history.now;
+
+    if let Some(x) = view.state.playhead.cursor.and_then(|time| window.column_of(time)) {
+        lane.take(x, 1);
+        row.put(x, 0, '▲', Theme::STRONG);
+    }
+    let mut marks: Vec<_> = view.marks().filter_map(|(time, name)| Some((window.column_of(time)?, name))).collect();
+    for &(x, _) in &marks {
+        if lane.take(x, 1) {
+            row.put(x, 0, '┴', row.theme.accent());
+        }
+    }
+    marks.sort_by_key(|&(x, _)| x);
+    for &(x, name) in marks.iter().rev() {
+        let (width, room) = (width_of(name).min(24), lane.room(x + 1));
+        let place = match room {
+            _ if room >= width => Some((x + 1, width)),
+            _ if lane.room(x - width - 1) > width => Some((x - width, width)),
+            4.. => Some((x + 1, room)),
+            _ => None,
+        };
+        if let Some((start, width)) = place.filter(|&(start, width)| lane.take(start, width)) {
+            row.fit(start, 0, width, name, row.theme.accent());
+        }
+    }
+
+    if rolling && lane.take(window.columns - 4, 4) {
+        row.right(window.columns, 0, "now", Theme::FAINT);
+    }
+    let step = time_step(Time(window.step.0.saturating_mul(12))).0;
+    let ticks = (0..=window.columns as u64 / 12 + 1).map(|count| {
+        if rolling {
+            let ago = Time(step.saturating_mul(count + 1));
+            (window.end().0.checked_sub(ago.0).map(Time), format!("-{}", short_time(ago)))
+        } else {
+            let time = Time((window.from.0.div_ceil(step).saturating_add(count)).saturating_mul(step));
+            (Some(time), short_time(time))
+        }
+    });
+    for (time, text) in ticks {
+        let Some(x) = time.and_then(|time| window.column_of(time)) else { continue };
+        let start = (x - width_of(&text) / 2).max(1);
+        if lane.take(start - 1, width_of(&text) + 2) {
+            row.text(start, 0, &text, Theme::FAINT);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The figures beside a chart: each layer at this moment and at the peak.
+
+use super::WIDE;
+use crate::{
+    tui::draw::{Canvas, Ink, Theme, mib},
+    units::Bytes,
+};
+
+const FIGURE: i32 = 7;
+
+/// A size, and whether it is an estimate.
+pub type Figure = Option<(Bytes, bool)>;
+
+pub struct Layer {
+    pub ink: Ink,
+    pub name: String,
+    pub figures: [Figure; 2],
+    /// What it is made of, largest first. Shown in the rows that are spare.
+    pub parts: Vec<(String, [Figure; 2])>,
+}
+
+fn largest(figures: [Figure; 2]) -> Bytes {
+    figures.into_iter().flatten().map(|(size, _)| size).max().unwrap_or_default()
+}
+
+/// How much of a screen of this width the legend takes.
+pub fn width(screen: i32) -> i32 {
+    match screen {
+        ..56 => 0,
+        56..100 => 30,
+        100..WIDE => 36,
+        _ => 44,
+    }
+}
+
+/// `layers` are in the order that they stack, top first.
+pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: Vec<Layer>) {
+    canvas.text(1, 0, "MiB", Theme::FAINT);
+    write(canvas, 0, [moment, "peak"].map(String::from), Theme::FAINT);
+    let mut rows = canvas.height() - 1;
+    // When rows are short: empty layers go, then the total, and last the smallest layers.
+    while layers.len() as i32 >= rows {
+        let Some((index, smallest)) = layers.iter().enumerate().min_by_key(|(_, layer)| largest(layer.figures)) else {
+            break;
+        };
+        if largest(smallest.figures) > Bytes::ZERO && layers.len() as i32 == rows {
+            break;
+        }
+        layers.remove(index);
+    }
+    let mut y = 1;
+    if rows > layers.len() as i32 {
+        canvas.text(1, y, "total", Theme::STRONG);
+        write(canvas, y, total.map(text), Theme::STRONG);
+        (y, rows) = (y + 1, rows - 1);
+    }
+    let mut sizes: Vec<_> =
+        layers.iter().flat_map(|layer| &layer.parts).map(|(_, figures)| largest(*figures)).collect();
+    sizes.sort_unstable_by(|a, b| b.cmp(a));
+    let mut spare = if canvas.width() > width(80) { (rows - layers.len() as i32).max(0) as usize } else { 0 };
+    let least = sizes.get(spare.saturating_sub(1)).copied().unwrap_or_default().max(Bytes::mib(1));
+    let names_end = canvas.width() - 1 - 2 * FIGURE;
+    for layer in layers {
+        let style = if largest(layer.figures) > Bytes::ZERO { Theme::PLAIN } else { Theme::FAINT };
+        canvas.swatch(1, y, layer.ink);
+        canvas.fit(4, y, names_end - 3, &layer.name, style);
+        write(canvas, y, layer.figures.map(text), style);
+        y += 1;
+        for (name, figures) in layer.parts.iter().filter(|(_, figures)| largest(*figures) >= least).take(spare) {
+            canvas.fit(6, y, names_end - 5, name, Theme::FAINT);
+            write(canvas, y, figures.map(text), Theme::FAINT);
+            (y, spare) = (y + 1, spare - 1);
+        }
+    }
+}
+
+pub fn text(figure: Figure) -> String {
+    figure.map_or("-".into(), |(size, estimated)| mib(size, estimated))
+}
+
+pub fn write(canvas: &mut Canvas, y: i32, [first, second]: [String; 2], style: ratatui::style::Style) {
+    canvas.right(canvas.width() - 1 - FIGURE, y, &first, style);
+    canvas.right(canvas.width() - 1, y, &second, style);
+}

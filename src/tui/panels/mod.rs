@@ -1,0 +1,129 @@
+//! One file for each panel. This one shares the rows of the screen out among them.
+
+mod advice;
+mod chart;
+mod device_chart;
+mod devices;
+mod footer;
+mod header;
+mod help;
+mod legend;
+mod lines;
+mod notices;
+mod output;
+mod probe;
+mod prose;
+mod ranks;
+mod sheet;
+mod table;
+mod timelines;
+
+use ratatui::buffer::Buffer;
+
+use super::{
+    draw::{Canvas, Theme},
+    feed::Data,
+    state::{self, Drawn, Page, Source, State, Target, View},
+};
+
+/// From this width on, panels stand side by side.
+const WIDE: i32 = 130;
+
+pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
+    state.settle(data);
+    let (view, mut drawn) = (View::new(state, data), Drawn::default());
+    let mut screen = Canvas::new(buffer, theme);
+    let height = screen.height();
+    header::draw(&mut screen.rows(0, 1), &view);
+    let body = &mut screen.rows(1, height - 2);
+    match (view.state.page, &view.state.probe) {
+        (Page::Help, _) => help::draw(body, &view, &mut drawn),
+        (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
+        (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
+        (Page::Details | Page::Compare | Page::Why, _) => close_up(body, &view, &mut drawn),
+        _ => overview(body, &view, &mut drawn),
+    }
+    footer::draw(&mut screen.rows((height - 1).max(1), 1), &view, &drawn);
+    theme.restrict(buffer);
+    state.drawn = drawn;
+}
+
+/// Devices, notices and processes, and under them the selection.
+fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let height = canvas.height();
+    let mut y = devices::draw(&mut canvas.rows(0, (height / 5).max(1)), view, drawn);
+    y += notices::draw(&mut canvas.rows(y, (height / 6).max(1)), view);
+    let rows = view.rows();
+    // The charts and findings come first, but three processes always show.
+    let listed = (height - y - 21).clamp(3, (height / 4).max(3)).min(rows.len().max(1) as i32);
+    table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
+    y += 1 + listed;
+
+    let rest = &mut canvas.rows(y, height - y);
+    let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {
+        Page::Ranks => view.tree().ranks(id),
+        _ if view.device().is_none() => view.tree().launched(id),
+        _ => Vec::new(),
+    });
+    let of_process = view.process().is_some() && ranks.is_empty();
+    let (above, has_output) = (rest.height(), view.state.source == Source::Run);
+    let beneath = match (above, has_output && rest.width() < WIDE) {
+        _ if !of_process && !has_output => 0,
+        (..9, _) => 0,
+        (_, true) if of_process => (above / 3).clamp(4, 12),
+        _ => (above / 5 + 1).clamp(3, 10),
+    };
+    let charts = &mut rest.rows(0, above - beneath);
+    match view.state.selection.target {
+        Some(Target::Device(index)) => device_chart::draw(charts, view, index, drawn),
+        Some(Target::Process(_)) if of_process => timelines::draw(charts, view, drawn),
+        Some(Target::Process(_)) => ranks::draw(charts, view, &ranks, drawn),
+        None => {}
+    }
+    under_charts(&mut rest.rows(above - beneath, beneath), view, of_process);
+}
+
+/// Findings, with the job's output or else the largest lines beside them.
+fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
+    let (width, height, has_output) = (canvas.width(), canvas.height(), view.state.source == Source::Run);
+    if !of_process {
+        output::draw(canvas, view, 0);
+        return;
+    }
+    let side = match (width >= WIDE, has_output) {
+        (true, true) => width * 2 / 5,
+        (true, false) if lines::are_known(view) => legend::width(width) + 1,
+        _ => 0,
+    };
+    let below = if has_output && side == 0 { height / 2 } else { 0 };
+    advice::draw_brief(&mut canvas.part(0, 0, width - side, height - below), &state::advice::of(view));
+    match (has_output, side) {
+        (true, 0) => drop(output::draw(&mut canvas.rows(height - below, below), view, 0)),
+        (true, _) => drop(output::draw(&mut canvas.part(width - side, 0, side, height), view, 0)),
+        (false, 0) => {}
+        (false, _) => lines::draw(&mut canvas.part(width - side, 0, side, height), view),
+    }
+}
+
+/// One process: its row, its first chart if there is room, and a page about it.
+fn close_up(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let mut rows = view.rows();
+    rows.retain(|row| Some(row.id) == view.state.selection.process());
+    let mut y = 2 * rows.len() as i32;
+    table::draw(&mut canvas.rows(0, y), view, &rows, drawn);
+    if canvas.height() >= 36 && !rows.is_empty() {
+        timelines::draw_first(&mut canvas.rows(y, 9), view, drawn);
+        y += 9;
+    }
+    let page = &mut canvas.rows(y, canvas.height() - y);
+    if view.state.page == Page::Why {
+        advice::draw_in_full(page, view, drawn);
+    } else {
+        sheet::draw(page, view, drawn);
+    }
+}
+
+/// The first of `shown` rows out of `count`, such that row `wanted` is among them and near the middle.
+fn first_shown(wanted: i32, count: i32, shown: i32) -> i32 {
+    (wanted - shown / 2).min(count - shown).max(0)
+}

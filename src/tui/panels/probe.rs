@@ -1,0 +1,103 @@
+//! The probe: our own process's rise and fall, and a waterfall of what each step cost.
+
+use super::{prose::Prose, timelines};
+use crate::{
+    bands::Band,
+    probe::{Concerns, Step},
+    snapshot::{Memory, Series},
+    tui::{
+        draw::{Canvas, Theme},
+        state::{Drawn, Probe, Stage, View, Window},
+    },
+    units::{Bytes, Time},
+};
+
+pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) {
+    let name = view.history.devices.get(&probe.device).map_or("", |listed| &listed.device.name);
+    let x = canvas.heading(&format!("Probe of GPU {} {name}", probe.device));
+    if let Some(pid) = probe.mapped_by {
+        canvas.text(x, 0, &format!("with the libraries of PID {pid} "), Theme::FAINT);
+    }
+    let (mut prose, theme) = (Prose::new(canvas), canvas.theme);
+    match &probe.stage {
+        Stage::Checking => prose.add(1, "Checking that no job would be disturbed…", Theme::FAINT),
+        Stage::Asking(concerns) => ask(&mut prose, concerns, probe.device, theme),
+        Stage::Running if probe.steps.is_empty() => prose.add(1, "Making and destroying contexts…", theme.accent()),
+        Stage::Running => prose.add(1, "Measuring libraries…", theme.accent()),
+        Stage::Cancelling => prose.add(1, "Cancelling, and giving the memory back…", theme.warning()),
+        Stage::Over(Ok(conclusion)) => prose.add(1, &conclusion.join(" "), Theme::PLAIN),
+        Stage::Over(Err(error)) => prose.item(1, '!', &format!("The probe stopped: {error}"), theme.alarm()),
+    }
+    let (height, steps) = (canvas.height(), probe.steps.len() as i32);
+    let table = if steps > 0 { steps + 1 } else { 0 };
+    let mut y = 1;
+    if !matches!(probe.stage, Stage::Checking | Stage::Asking(_)) {
+        let spare = height - y - table - prose.height();
+        let rows = if spare >= 4 { spare.min(height / 2) } else { 0 };
+        y += draw_own(&mut canvas.rows(y, rows), view, probe);
+    }
+    let table = table.min(height - y - 1);
+    draw_waterfall(&mut canvas.rows(y, table), &probe.steps);
+    drawn.last_scroll = prose.draw(&mut canvas.rows(y + table, height - y - table), view.state.scroll);
+}
+
+fn ask(prose: &mut Prose, concerns: &Concerns, device: u32, theme: Theme) {
+    prose.gap();
+    prose.add(1, "The probe takes GPU memory for some seconds, and that could disturb a job:", Theme::PLAIN);
+    concerns.reasons.iter().for_each(|reason| prose.item(1, '!', reason, theme.warning()));
+    prose.gap();
+    if let Some(twin) = concerns.idle_twin {
+        prose.item(1, 'i', &format!(" probe GPU {twin}, which is idle and of the same model"), Theme::STRONG);
+    }
+    prose.item(1, 'y', &format!(" probe GPU {device} anyway"), Theme::STRONG);
+    prose.item(1, 'n', " do not probe", Theme::STRONG);
+}
+
+/// Gives the number of rows that it took.
+fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
+    let own = view.history.processes.iter().rfind(|(_, listed)| listed.process.pid == view.state.pid);
+    let series = own.map(|(&process, _)| Series { process, memory: Memory::Gpu(probe.device) });
+    let Some((series, last)) = series.and_then(|series| Some((series, view.history.track(series)?.timeline.last()?)))
+    else {
+        return 0;
+    };
+    // Libraries are measured in children, so the chart stops soon after our own last context.
+    let end = probe.ended.unwrap_or(view.history.now).min(last.time + Time::millis(500)).max(probe.began);
+    let window = Window::covering(&(probe.began..end + Time(1)), timelines::columns(canvas));
+    timelines::draw_series(canvas, view, series, window, true);
+    canvas.height()
+}
+
+fn draw_waterfall(canvas: &mut Canvas, steps: &[Step]) {
+    const ENDS: [i32; 3] = [25, 35, 45];
+    let bar = ((canvas.width() - ENDS[2]) * 2 / 5).max(0);
+    for (end, head) in ENDS.into_iter().zip(["GPU", "HOST", "RETURNED"]) {
+        canvas.right(end, 0, head, Theme::FAINT);
+    }
+    canvas.text(1, 0, "STEP", Theme::FAINT);
+    let stacked: Bytes = steps.iter().filter(|step| step.stacks).filter_map(|step| step.gpu).sum();
+    let full = steps.iter().filter_map(|step| step.gpu).fold(stacked, Bytes::max);
+    let mut sum = Bytes::ZERO;
+    for (y, step) in (1..).zip(steps) {
+        let measured = step.gpu.or(step.host).is_some();
+        canvas.fit(1, y, 15, &step.name, if measured { Theme::PLAIN } else { Theme::FAINT });
+        if !measured {
+            canvas.text(17, y, &step.note, Theme::FAINT);
+            continue;
+        }
+        let host = step.host.map_or("n/a".into(), |host| host.to_string());
+        for (end, figure) in ENDS.into_iter().zip([step.figure(step.gpu), host, step.figure(step.returned)]) {
+            canvas.right(end, y, &figure, Theme::PLAIN);
+        }
+        let (before, size) = (if step.stacks { sum } else { Bytes::ZERO }, step.gpu.unwrap_or_default());
+        let band = match (step.stacks, y) {
+            (true, 1) => Band::Context,
+            (true, _) => Band::Libraries,
+            (false, _) => Band::Unattributed,
+        };
+        let (ink, offset) = (canvas.theme.band(band), (before.0 as f64 / full.0.max(1) as f64 * f64::from(bar)) as i32);
+        canvas.part(ENDS[2] + 2 + offset, y, bar, 1).plain_bar(size, ink, full);
+        canvas.text(ENDS[2] + 3 + bar, y, &step.note, Theme::FAINT);
+        sum += if step.stacks { size } else { Bytes::ZERO };
+    }
+}

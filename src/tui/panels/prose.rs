@@ -1,0 +1,54 @@
+//! Wrapped text that scrolls.
+
+use ratatui::style::Style;
+
+use crate::tui::draw::{Canvas, Theme, wrap};
+
+pub struct Prose {
+    width: i32,
+    /// Each with its indent.
+    lines: Vec<(i32, String, Style)>,
+}
+
+impl Prose {
+    pub fn new(canvas: &Canvas) -> Self {
+        Self { width: canvas.width().min(120), lines: Vec::new() }
+    }
+
+    pub fn add(&mut self, indent: i32, text: &str, style: Style) {
+        self.lines.extend(wrap(text, self.width - indent - 1).into_iter().map(|line| (indent, line, style)));
+    }
+
+    /// A paragraph that hangs from a sign.
+    pub fn item(&mut self, indent: i32, sign: char, text: &str, style: Style) {
+        let first = self.lines.len();
+        self.add(indent + 2, text, style);
+        if let Some((at, line, _)) = self.lines.get_mut(first) {
+            (*at, *line) = (indent, format!("{sign} {line}"));
+        }
+    }
+
+    pub fn gap(&mut self) {
+        self.add(0, "", Theme::PLAIN);
+    }
+
+    pub fn height(&self) -> i32 {
+        self.lines.len() as i32
+    }
+
+    /// Gives how far it can scroll.
+    pub fn draw(&self, canvas: &mut Canvas, scroll: i32) -> i32 {
+        let last = (self.height() - canvas.height()).max(0);
+        for (y, (indent, line, style)) in (0..canvas.height()).zip(&self.lines[scroll.clamp(0, last) as usize..]) {
+            canvas.text(*indent, y, line, *style);
+        }
+        more_below(canvas, scroll < last);
+        last
+    }
+}
+
+pub fn more_below(canvas: &mut Canvas, more: bool) {
+    if more {
+        canvas.put(canvas.width() - 1, canvas.height() - 1, '↓', Theme::STRONG);
+    }
+}

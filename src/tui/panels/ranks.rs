@@ -1,0 +1,141 @@
+//! A job's GPU processes side by side: their bands in a table, and their timelines on one scale.
+
+use super::{
+    chart::{self, GUTTER},
+    first_shown, table, timelines,
+};
+use crate::{
+    bands::Band,
+    history::{ProcessHistory, Track},
+    snapshot::{Memory, ProcessId, Sample, Series},
+    tui::{
+        draw::{Canvas, Theme, mib},
+        state::{Drawn, View, main_gpu},
+    },
+    units::Bytes,
+};
+
+/// Headings, and the widths that they need: the six bands, the total and the peak.
+const HEADS: [(&str, i32); 8] = [
+    ("context", 9),
+    ("libraries", 11),
+    ("model", 7),
+    ("workspace", 11),
+    ("cached", 8),
+    ("unattr.", 9),
+    ("total", 7),
+    ("peak", 7),
+];
+const NAME: i32 = 10;
+
+struct Rank<'a> {
+    id: ProcessId,
+    listed: &'a ProcessHistory,
+    track: &'a Track,
+    device: u32,
+    sample: Sample,
+}
+
+impl Rank<'_> {
+    fn name(&self) -> String {
+        self.listed.process.rank.map_or_else(|| self.listed.process.pid.to_string(), |rank| format!("rank {rank}"))
+    }
+
+    fn figure(&self, column: usize) -> (Bytes, bool) {
+        match (Band::ALL.get(column), column) {
+            (Some(&band), _) => (self.sample.bands.get(band), self.sample.estimated.contains(band)),
+            (None, 6) => (self.sample.bands.total(), false),
+            (None, _) => (self.track.now().peak.bands.total(), false),
+        }
+    }
+}
+
+pub fn draw(canvas: &mut Canvas, view: &View, ids: &[ProcessId], drawn: &mut Drawn) {
+    let rank = |&id: &ProcessId| {
+        let listed = view.history.processes.get(&id)?;
+        let device = main_gpu(listed)?;
+        let series = Series { process: id, memory: Memory::Gpu(device) };
+        Some(Rank {
+            id,
+            listed,
+            device,
+            track: view.history.track(series)?,
+            sample: view.sample(series).unwrap_or_default(),
+        })
+    };
+    let ranks: Vec<_> = ids.iter().filter_map(rank).collect();
+    let mut family: Vec<_> = ids.iter().flat_map(|&id| view.tree().family(id)).collect();
+    family.sort_unstable();
+    family.dedup();
+    family.retain(|id| view.history.processes[id].alive_at(view.at));
+    let host = table::proportional(view, &family).filter(|_| !family.is_empty());
+    let host = host.map(|sum| format!("; {sum} of host memory (PSS)")).unwrap_or_default();
+    let x = canvas.heading(&format!("{} ranks", ids.len()));
+    canvas.text(x, 0, &format!("in MiB, * far from the median{host} "), Theme::FAINT);
+
+    let count = ranks.len() as i32;
+    let shown = count.min(canvas.height() - 2).max(0);
+    draw_table(&mut canvas.rows(1, 1 + shown), view, &ranks);
+    let rest = &mut canvas.rows(2 + shown, canvas.height() - 2 - shown);
+    if count > 0 && rest.height() > count {
+        draw_strips(rest, view, &ranks, drawn);
+    }
+}
+
+fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
+    let needed = NAME + HEADS.iter().map(|(_, width)| width).sum::<i32>();
+    // Too narrow for the bands, it still has the total and the peak.
+    let (skipped, slack) = if canvas.width() > needed { (0, ((canvas.width() - needed) / 16).min(3)) } else { (6, 0) };
+    let selected = ranks.iter().position(|rank| Some(rank.id) == view.state.selection.process());
+    let first = first_shown(selected.unwrap_or(0) as i32, ranks.len() as i32, canvas.height() - 1);
+    let shown = || (1..).zip(ranks.iter().skip(first as usize));
+    let mut end = NAME;
+    for (column, (head, width)) in HEADS.into_iter().enumerate().skip(skipped) {
+        end += width + slack;
+        let start = canvas.right(end - 1, 0, head, Theme::FAINT);
+        if let Some(ink) = Band::ALL.get(column).map(|&band| canvas.theme.band(band)) {
+            canvas.part(start - 1, 0, 1, 1).swatch(0, 0, ink);
+        }
+        let mut sizes: Vec<_> = ranks.iter().map(|rank| rank.figure(column).0).collect();
+        sizes.sort_unstable();
+        let median = sizes.get(sizes.len().saturating_sub(1) / 2).copied().unwrap_or_default();
+        for (y, rank) in shown() {
+            let (size, estimated) = rank.figure(column);
+            let far = size.0.abs_diff(median.0) > (median.0 / 20).max(Bytes::mib(16).0);
+            let usual = if rank.listed.alive_at(view.at) { Theme::PLAIN } else { Theme::FAINT };
+            let text = format!("{}{}", mib(size, estimated), if far { "*" } else { " " });
+            canvas.right(end, y, &text, if far { canvas.theme.warning() } else { usual });
+        }
+    }
+    let largest = ranks.iter().map(|rank| rank.figure(7).0).max().unwrap_or_default();
+    for (y, rank) in shown() {
+        let style = if Some(rank.id) == view.state.selection.process() { Theme::STRONG } else { Theme::PLAIN };
+        canvas.fit(1, y, NAME, &rank.name(), style);
+        let bar = &mut canvas.part(end + 1, y, canvas.width() - end - 2, 1);
+        bar.bar(Band::ALL.map(|band| rank.sample.bands.get(band)), &bar.theme.bands(), largest);
+    }
+}
+
+fn draw_strips(canvas: &mut Canvas, view: &View, ranks: &[Rank], drawn: &mut Drawn) {
+    let (count, window) = (ranks.len() as i32, view.window(canvas.width() - GUTTER - 8));
+    let each = ((canvas.height() - 1) / count).min(10);
+    let stacks: Vec<_> = ranks.iter().map(|rank| timelines::stack(rank.listed, rank.track, window)).collect();
+    let full =
+        stacks.iter().flatten().flatten().map(|sizes| sizes.iter().copied().sum::<Bytes>()).max().unwrap_or_default();
+    // Some air over each strip keeps it apart from the one above.
+    let full = full + Bytes(full.0 / (3 * each as u64));
+    for ((place, rank), stack) in (0..).zip(ranks).zip(stacks) {
+        let bottom = (place + 1) * each - 1;
+        canvas.fit(0, bottom, GUTTER, &format!("{:>6}", rank.name()), Theme::PLAIN);
+        canvas.text(GUTTER + window.columns + 1, bottom, &format!("GPU {}", rank.device), Theme::FAINT);
+        let plot = &mut canvas.part(GUTTER, place * each, window.columns, each);
+        for (x, sizes) in (0..).zip(stack) {
+            plot.column(x, sizes.unwrap_or_default(), &plot.theme.bands(), full);
+        }
+        if let Some(x) = view.state.playhead.cursor.and_then(|time| window.column_of(time)) {
+            chart::draw_cursor(plot, x, '│');
+        }
+    }
+    chart::draw_axis(&mut canvas.rows(count * each, 1), view, window);
+    drawn.plot = Some(canvas.part(GUTTER, 0, window.columns, count * each).area);
+}

@@ -1,0 +1,84 @@
+//! The details page and the comparison: a sheet each for the GPU and the host.
+
+use super::{WIDE, first_shown, prose::more_below};
+use crate::{
+    tui::{
+        draw::{Canvas, Theme},
+        state::{
+            Drawn, Page, View,
+            sheet::{self, Entry, Role, Sheet},
+        },
+    },
+    units::Bytes,
+};
+
+const FIGURE: i32 = 8;
+
+pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let memories = view.memories();
+    let focus = if view.state.on_host { memories.len().saturating_sub(1) } else { 0 };
+    let side_by_side = canvas.width() >= WIDE && memories.len() == 2;
+    for (side, &series) in memories.iter().enumerate().filter(|&(side, _)| side_by_side || side == focus) {
+        let sheet = match &view.state.pin {
+            Some(pin) if view.state.page == Page::Compare => sheet::comparison(view, pin, series),
+            _ => sheet::details(view, series),
+        };
+        let width = if side_by_side { canvas.width() / 2 } else { canvas.width() };
+        let pane = &mut canvas.part(if side_by_side { side as i32 * width } else { 0 }, 0, width, canvas.height());
+        let highlighted = (side == focus).then(|| {
+            drawn.last_scroll = sheet.entries.len() as i32 - 1;
+            let row = view.state.scroll.min(drawn.last_scroll);
+            drawn.line.clone_from(&sheet.entries[row as usize].line);
+            row
+        });
+        draw_sheet(pane, view, &sheet, highlighted);
+    }
+}
+
+fn draw_sheet(canvas: &mut Canvas, view: &View, sheet: &Sheet, highlighted: Option<i32>) {
+    let bar = if canvas.width() >= 70 { canvas.width() / 5 } else { 0 };
+    let end = canvas.width() - bar - 2;
+    let names_end = end - FIGURE * sheet.heads.len() as i32;
+    canvas.fit(1, 0, names_end - 1, &sheet.title, Theme::STRONG);
+    for (column, head) in (1..).zip(&sheet.heads) {
+        canvas.right(names_end + column * FIGURE, 0, head, Theme::FAINT);
+    }
+    canvas.text(end + 1, 0, if bar > 0 { "MiB" } else { "" }, Theme::FAINT);
+
+    let (count, shown) = (sheet.entries.len() as i32, canvas.height() - 1);
+    let first = first_shown(highlighted.unwrap_or(0), count, shown.max(0));
+    let longest = sheet.entries.iter().filter_map(|entry| entry.bar).map(|(size, _)| size).max().unwrap_or(Bytes::ZERO);
+    for (index, entry) in (0..).zip(&sheet.entries).skip(first as usize).take(shown.max(0) as usize) {
+        let row = &mut canvas.rows(1 + index - first, 1);
+        draw_entry(&mut row.part(0, 0, end, 1), view, entry, names_end);
+        if let Some((size, band)) = entry.bar {
+            let ink = row.theme.band(band);
+            row.part(end + 1, 0, bar, 1).plain_bar(size, ink, longest);
+        }
+        if highlighted == Some(index) {
+            row.highlight(4, 0, end - 4);
+        }
+    }
+    more_below(canvas, first + shown < count);
+}
+
+fn draw_entry(row: &mut Canvas, view: &View, entry: &Entry, names_end: i32) {
+    let (indent, style) = match entry.role {
+        Role::Heading => return drop(row.heading(&entry.label)),
+        Role::Total | Role::Band(_) => (4, Theme::STRONG),
+        Role::Item => (6, Theme::PLAIN),
+        Role::Inner => (8, Theme::PLAIN),
+        Role::Remark => return drop(row.text(6, 0, &entry.label, Theme::FAINT)),
+    };
+    if let Role::Band(band) = entry.role {
+        row.swatch(1, 0, row.theme.band(band));
+    }
+    if let Some(place) = &entry.line {
+        row.put(4, 0, if view.state.opened.contains(place) { '-' } else { '+' }, Theme::FAINT);
+    }
+    let x = row.fit(indent, 0, names_end - indent, &entry.label, style);
+    row.fit(x + 1, 0, names_end - x - 1, &entry.aside, Theme::FAINT);
+    for (column, figure) in (1..).zip(&entry.figures) {
+        row.right(names_end + column * FIGURE, 0, figure, style);
+    }
+}

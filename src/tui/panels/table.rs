@@ -1,0 +1,190 @@
+//! The processes, as a tree.
+
+use ratatui::style::Style;
+
+use super::first_shown;
+use crate::{
+    bands::{Band, Bands},
+    history::ProcessHistory,
+    snapshot::{Memory, ProcessId},
+    tui::{
+        draw::{Canvas, Theme, width_of},
+        state::{Drawn, Row, Target, View, gpu_peak, main_gpu},
+    },
+    units::Bytes,
+};
+
+/// Where each column ends. One that the width has no room for ends where it starts.
+struct Columns {
+    pid: i32,
+    user: i32,
+    gpu: i32,
+    now: i32,
+    peak: i32,
+    host: i32,
+    bands: i32,
+}
+
+impl Columns {
+    fn new(canvas: &Canvas, view: &View) -> Self {
+        let (width, listed) = (canvas.width(), || view.history.processes.values().map(|listed| &listed.process));
+        let pid = 2 + listed().map(|process| process.pid.max(100).ilog10() as i32 + 1).max().unwrap_or(3);
+        let longest_user = listed().map(|process| process.user.len().min(99) as i32).max().unwrap_or(0);
+        let user = pid + if width >= 70 { 1 + longest_user.clamp(4, if width >= 110 { 12 } else { 6 }) } else { 0 };
+        let gpu = user + 4;
+        let (now, peak) = (gpu + 10, gpu + if width >= 50 { 20 } else { 10 });
+        let host = peak + if width >= 60 { 10 } else { 0 };
+        let bands = host + if width >= 78 { 2 + ((width - 56) / 4).min(40) } else { 0 };
+        Self { pid, user, gpu, now, peak, host, bands }
+    }
+
+    fn write(&self, canvas: &mut Canvas, y: i32, texts: [&str; 6], style: Style) {
+        let [pid, user, gpu, now, peak, host] = texts;
+        canvas.right(self.pid, y, pid, style);
+        canvas.fit(self.pid + 1, y, self.user - self.pid - 1, user, style);
+        for (start, end, text) in [
+            (self.user, self.gpu, gpu),
+            (self.gpu, self.now, now),
+            (self.now, self.peak, peak),
+            (self.peak, self.host, host),
+        ] {
+            canvas.part(start, y, end - start, 1).right(end - start, 0, text, style);
+        }
+    }
+}
+
+pub fn draw(canvas: &mut Canvas, view: &View, rows: &[Row], drawn: &mut Drawn) {
+    let (columns, selection) = (Columns::new(canvas, view), &view.state.selection);
+    let now = if view.is_following() { "NOW" } else { "CURSOR" };
+    columns.write(canvas, 0, ["PID", "USER", "GPU", now, "PEAK", "HOST"], Theme::FAINT);
+    canvas.fit(columns.host + 2, 0, columns.bands - columns.host - 2, "BANDS", Theme::FAINT);
+    canvas.text(columns.bands + 1, 0, "COMMAND", Theme::FAINT);
+
+    let (count, shown) = (rows.len() as i32, (canvas.height() - 1).max(0));
+    let wanted = rows.iter().position(|row| Some(row.id) == selection.process()).unwrap_or(0) as i32;
+    let first = first_shown(wanted, count, shown);
+    let mut end = canvas.width() - 1;
+    if count > shown {
+        end = canvas.right(end, 0, &format!(" {}-{} of {count}", first + 1, first + shown), Theme::FAINT);
+    }
+    if !selection.filter.is_empty() {
+        canvas.right(end, 0, &format!(" /{}", selection.filter), canvas.theme.warning());
+    }
+    if rows.is_empty() {
+        canvas.text(2, 1, why_empty(view), Theme::FAINT);
+    }
+    let largest = rows.iter().map(|row| &view.history.processes[&row.id]);
+    let largest =
+        largest.map(|process| gpu_peak(process).max(held(view, process).map_or(Bytes::ZERO, |held| held.total())));
+    let largest = largest.max().unwrap_or_default();
+    for (y, row) in (1..=shown).zip(&rows[first as usize..]) {
+        let line = &mut canvas.rows(y, 1);
+        draw_row(line, view, row, &columns, largest);
+        drawn.targets.push((line.area, Target::Process(row.id)));
+    }
+}
+
+fn why_empty(view: &View) -> &'static str {
+    if !view.state.selection.filter.is_empty() {
+        "No process matches the filter. Esc clears it."
+    } else if view.history.devices.is_empty() && view.history.notices.is_empty() && view.data.is_live() {
+        "Waiting for the first reading…"
+    } else {
+        "No process to show. One appears here as soon as it uses a GPU."
+    }
+}
+
+/// On all its GPUs together.
+fn held(view: &View, process: &ProcessHistory) -> Option<Bands> {
+    let samples = process.gpus().filter_map(|(_, track)| view.reading(&track.timeline));
+    let add = |sum: Bands, more: Bands| Bands::new(Band::ALL.map(|band| sum.get(band) + more.get(band)));
+    samples.map(|sample| sample.bands).reduce(add).filter(|_| process.alive_at(view.at))
+}
+
+fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, largest: Bytes) {
+    let listed = &view.history.processes[&row.id];
+    let (process, alive) = (&listed.process, listed.alive_at(view.at));
+    let style = if alive { Theme::PLAIN } else { Theme::FAINT };
+    let (held, peak) = (held(view, listed), gpu_peak(listed));
+    let resident = listed.tracks.get(&Memory::Host).and_then(|track| view.reading(&track.timeline)).filter(|_| alive);
+    let gpus = listed.gpus().filter(|(_, track)| track.now().peak.bands.total() > Bytes::ZERO).count();
+    let absent = if process.unmeasured.is_empty() { "-" } else { "n/a" };
+    let gpu = match main_gpu(listed).or(process.unmeasured.first().copied()) {
+        Some(device) if gpus > 1 => format!("{device}+{}", gpus - 1),
+        device => device.map_or("-".into(), |device| device.to_string()),
+    };
+    // The peaks of several GPUs need not be from one moment, so only a lower bound of their sum's peak is known.
+    let peak = match gpus {
+        0 => absent.into(),
+        1 => peak.to_string(),
+        _ => format!("≥{}", peak.max(held.unwrap_or_default().total())),
+    };
+    let now = held.filter(|_| gpus > 0).map_or(absent.into(), |held| held.total().to_string());
+    let unread = if alive && !listed.tracks.contains_key(&Memory::Host) { "n/a" } else { "-" };
+    let host = resident.map_or(unread.into(), |sample| sample.bands.total().to_string());
+    columns.write(line, 0, [&process.pid.to_string(), &process.user, &gpu, &now, &peak, &host], style);
+
+    let bar = &mut line.part(columns.host + 2, 0, columns.bands - columns.host - 2, 1);
+    let (bands, full) = match resident {
+        Some(sample) if largest == Bytes::ZERO => (sample.bands, sample.bands.total()),
+        _ => (held.unwrap_or_default(), largest),
+    };
+    bar.bar(Band::ALL.map(|band| bands.get(band)), &bar.theme.bands(), full);
+
+    let selected = view.state.selection.process() == Some(row.id);
+    let (tag, tag_style) = tag(listed, alive, line.theme);
+    let mut x = columns.bands + 1 + 2 * (row.depth - 1).clamp(0, 3);
+    let mut end = line.width() - 1;
+    if end - x >= 16 {
+        end = line.right(end, 0, &tag, tag_style) - 1;
+    }
+    if row.depth > 0 {
+        x = line.text(x, 0, "└ ", Theme::FAINT);
+    }
+    let asides = asides(view, row, listed, end - x >= 44);
+    let room = end - x - if asides.is_empty() { 0 } else { (width_of(&asides) + 1).min((end - x) / 2) };
+    x = line.fit(x, 0, room, title(listed), if selected && alive { Theme::STRONG } else { style });
+    line.fit(x + 1, 0, end - x - 1, &asides, Theme::FAINT);
+    if selected {
+        line.put(0, 0, '►', Theme::PLAIN);
+        line.highlight(0, 0, columns.host + 1);
+    }
+}
+
+/// Without the folder of the program, which would push its arguments out of sight.
+pub fn title(listed: &ProcessHistory) -> &str {
+    let title = listed.process.title();
+    let program = title.split(' ').next().unwrap_or_default();
+    &title[program.rfind('/').filter(|&slash| slash + 1 < program.len()).map_or(0, |slash| slash + 1)..]
+}
+
+fn tag(listed: &ProcessHistory, alive: bool, theme: Theme) -> (String, Style) {
+    match listed.exit.filter(|_| !alive).map(|(_, exit)| (exit.oom_killed, exit.status)) {
+        Some((true, _)) => ("OOM-killed".into(), theme.alarm()),
+        Some((_, Some(status @ 1..))) => (format!("exit {status}"), theme.alarm()),
+        Some(_) => ("exited".into(), Theme::FAINT),
+        None if listed.process.traced => ("traced".into(), theme.accent()),
+        None => ("watched".into(), Theme::FAINT),
+    }
+}
+
+fn asides(view: &View, row: &Row, listed: &ProcessHistory, roomy: bool) -> String {
+    let process = &listed.process;
+    let mut asides: Vec<_> = process.rank.map(|rank| format!("rank {rank}")).into_iter().collect();
+    match row.folded.len() {
+        0 => {}
+        count if !roomy => asides.push(format!("+{count}")),
+        count => {
+            let sum = proportional(view, &row.folded).map(|sum| format!(", {sum} PSS")).unwrap_or_default();
+            asides.push(format!("+{count} worker{}{sum}", if count == 1 { "" } else { "s" }));
+        }
+    }
+    asides.extend(process.container.as_ref().map(|container| format!("in {container}")));
+    asides.extend(process.slurm_job.as_ref().filter(|_| roomy).map(|job| format!("job {job}")));
+    asides.join(" · ")
+}
+
+/// Host memory of several processes, counting shared pages once. `None` unless it is known of all.
+pub fn proportional(view: &View, ids: &[ProcessId]) -> Option<Bytes> {
+    ids.iter().map(|id| view.history.processes.get(id)?.tracks.get(&Memory::Host)?.at(view.at)?.detail.pss).sum()
+}

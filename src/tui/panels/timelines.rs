@@ -1,0 +1,131 @@
+//! A process's GPU and host memory over time, in bands.
+
+use super::{
+    chart::{Chart, GUTTER, Peak},
+    legend::{self, Figure, Layer},
+};
+use crate::{
+    bands::Band,
+    history::{ProcessHistory, Track},
+    snapshot::{Memory, Sample, Series},
+    tui::{
+        draw::{Canvas, Theme},
+        state::{Drawn, View, Window, sheet},
+    },
+    units::{Bytes, Time},
+};
+
+/// How many columns of a canvas are the plot.
+pub fn columns(canvas: &Canvas) -> i32 {
+    (canvas.width() - GUTTER - legend::width(canvas.width())).max(1)
+}
+
+pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let (height, window) = (canvas.height(), view.window(columns(canvas)));
+    let mut top = 0;
+    if let Some(device) = view.process().and_then(|(_, listed)| listed.process.unmeasured.first()) {
+        let x = canvas.text(1, 0, &format!("GPU {device}"), Theme::STRONG);
+        canvas.text(x + 2, 0, "n/a: the driver lists this process, but gives no figure for it", Theme::FAINT);
+        top = 1;
+    }
+    let (canvas, height) = (&mut canvas.rows(top, height - top), height - top);
+    match view.memories()[..] {
+        [gpu, host] if height >= 9 => {
+            let host_rows = if height < 17 { (height - 8).clamp(3, 7) } else { height * 3 / 7 };
+            draw_series(&mut canvas.rows(0, height - host_rows), view, gpu, window, true);
+            draw_series(&mut canvas.rows(height - host_rows, host_rows), view, host, window, host_rows >= 11);
+        }
+        [only, ..] => draw_series(canvas, view, only, window, height >= 4),
+        [] => drop(canvas.text(2, 1, "Nothing has been read of this process.", Theme::FAINT)),
+    }
+    drawn.plot = Some(canvas.part(GUTTER, 0, window.columns, height).area);
+}
+
+/// Only the memory that a page of details is about.
+pub fn draw_first(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let (memories, window) = (view.memories(), view.window(columns(canvas)));
+    if let Some(&series) = if view.state.on_host { memories.last() } else { memories.first() } {
+        draw_series(canvas, view, series, window, true);
+        drawn.plot = Some(canvas.part(GUTTER, 0, window.columns, canvas.height()).area);
+    }
+}
+
+pub fn stack(process: &ProcessHistory, track: &Track, window: Window) -> Vec<Option<[Bytes; 6]>> {
+    let peak = track.now().peak;
+    let column = |column| {
+        let high = window.span(&track.timeline, column).filter(|_| process.alive_at(window.start_of(column)))?.high;
+        let bands = if window.column_of(peak.time) == Some(column) { peak.bands } else { high.bands };
+        Some(Band::ALL.map(|band| bands.get(band)))
+    };
+    (0..window.columns).map(column).collect()
+}
+
+pub fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window, has_axis: bool) {
+    let Some((process, track)) = view.history.processes.get(&series.process).zip(view.history.track(series)) else {
+        return;
+    };
+    let overall = track.now().peak;
+    let in_view = track.timeline.span(window.from, window.end()).map(|span| span.high);
+    let peak = if window.column_of(overall.time).is_some() { Some(overall) } else { in_view };
+    let failures = view
+        .history
+        .failures
+        .iter()
+        .rev()
+        .filter(|refusal| refusal.process == series.process && refusal.failure.memory == series.memory);
+    let failures = failures.map(|refusal| {
+        let outcome = if refusal.retried.is_some() { "refused, then granted" } else { "refused" };
+        (refusal.time, format!("{} {outcome}", refusal.failure.asked), refusal.retried.is_some())
+    });
+    let killed = process.exit.filter(|(_, exit)| exit.oom_killed && series.memory == Memory::Host);
+    let killed = killed.map(|(time, _)| (time - Time(1), "killed: out of memory".to_owned(), false));
+    let labels = view.history.labels.iter().filter(|label| label.series == series);
+    let limit = process.process.host_limit.filter(|_| series.memory == Memory::Host);
+    let (title, remark) = match series.memory {
+        Memory::Gpu(index) if process.gpus().count() > 1 => {
+            (format!("GPU {index}"), format!("one of {} GPUs (g)", process.gpus().count()))
+        }
+        Memory::Gpu(index) => (format!("GPU {index}"), String::new()),
+        Memory::Host => ("Host".into(), limit.map(|limit| format!("cgroup limit {limit}")).unwrap_or_default()),
+    };
+    let chart = Chart {
+        title,
+        remark,
+        window,
+        columns: stack(process, track, window),
+        inks: canvas.theme.bands(),
+        peak: peak.filter(|peak| peak.bands.total() > Bytes::ZERO).map(|peak| Peak {
+            time: peak.time,
+            total: peak.bands.total(),
+            overall: peak.bands.total() >= overall.bands.total(),
+        }),
+        limit,
+        failures: killed.into_iter().chain(failures).collect(),
+        labels: labels.map(|label| (label.time, label.text.as_str())).collect(),
+        has_axis,
+    };
+    chart.draw(canvas, view);
+
+    let samples = [view.sample(series), peak];
+    let layers =
+        Band::ALL.into_iter().rev().map(|band| layer(view, series, track, band, samples, canvas.theme)).collect();
+    let total = samples.map(|sample| sample.map(|sample| (sample.bands.total(), false)));
+    let (x, height) = (GUTTER + window.columns, canvas.height());
+    legend::draw(&mut canvas.part(x, 0, canvas.width() - x, height), view.moment_name(Some(process)), total, layers);
+}
+
+fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Option<Sample>; 2], theme: Theme) -> Layer {
+    let figures: [Figure; 2] =
+        samples.map(|sample| sample.map(|sample| (sample.bands.get(band), sample.estimated.contains(band))));
+    // Details are rarer than samples. Owners are given only where they add up to the figure above them.
+    let details = [view.detail(series), track.peak_detail.as_deref()];
+    let details = [0, 1].map(|side| {
+        details[side].filter(|detail| {
+            figures[side].is_some_and(|(size, _)| size.0.abs_diff(detail.sample.bands.get(band).0) < Bytes::mib(1).0)
+        })
+    });
+    let parts = sheet::owners(band, details).into_iter().map(|(name, sizes)| {
+        (name.to_owned(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
+    });
+    Layer { ink: theme.band(band), name: band.name().into(), figures, parts: parts.collect() }
+}

@@ -1,0 +1,291 @@
+//! What keys and the mouse do.
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+
+use super::{Page, Pin, Prompt, Reply, Request, Source, State, Target, View, Window, landmarks};
+use crate::{
+    tui::{
+        draw::Area,
+        feed::Data,
+        keys::{Action, Landmark, Way, action_for},
+    },
+    units::Time,
+};
+
+const LONGEST_FILTER: usize = 200;
+
+impl State {
+    pub fn press(&mut self, key: KeyEvent, data: &Data) -> Option<Reply> {
+        self.message = None;
+        self.settle(data);
+        let action = action_for(key);
+        if matches!(action, Some(Action::Suspend | Action::Repaint)) {
+            return self.act(action?, data);
+        }
+        match self.prompt.take() {
+            Some(Prompt::Filter) => self.edit_filter(key),
+            Some(Prompt::Interrupt) if key.code == KeyCode::Char('y') || action == Some(Action::Interrupt) => {
+                self.say("Sent SIGINT to the job.");
+                return Some(Reply::Request(Request::InterruptJob));
+            }
+            Some(Prompt::Interrupt) => return (action == Some(Action::Quit)).then_some(Reply::Quit),
+            None if self.probe_is_asking() && !matches!(action, Some(Action::Quit | Action::Interrupt)) => {
+                return self.answer_probe(key.code, data.history.now);
+            }
+            None => return self.act(action?, data),
+        }
+        None
+    }
+
+    pub fn point(&mut self, mouse: MouseEvent, data: &Data) -> Option<Reply> {
+        let (x, y) = (i32::from(mouse.column), i32::from(mouse.row));
+        let over =
+            |area: &Area| (area.x..area.x + area.width).contains(&x) && (area.y..area.y + area.height).contains(&y);
+        match (mouse.kind, self.drawn.plot.filter(over)) {
+            (MouseEventKind::ScrollUp, Some(_)) => return self.act(Action::ZoomIn, data),
+            (MouseEventKind::ScrollDown, Some(_)) => return self.act(Action::ZoomOut, data),
+            (MouseEventKind::ScrollUp, None) => return self.act(Action::Move(-1), data),
+            (MouseEventKind::ScrollDown, None) => return self.act(Action::Move(1), data),
+            (MouseEventKind::Down(MouseButton::Left), Some(plot)) => self.stop_at_column(x - plot.x, data),
+            (MouseEventKind::Down(MouseButton::Left), None) => {
+                self.selection.choose(self.drawn.targets.iter().find(|(area, _)| over(area))?.1);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn act(&mut self, action: Action, data: &Data) -> Option<Reply> {
+        let (life, now) = (View::new(self, data).life(), data.history.now);
+        self.selection.chosen |= self.selection.process().is_some();
+        match action {
+            Action::Move(rows) => self.step(rows, data),
+            Action::Switch => self.switch(data),
+            Action::Filter => {
+                self.prompt = Some(Prompt::Filter);
+                self.turn_to(Page::Charts);
+            }
+            Action::Unfold => self.selection.unfolded ^= true,
+            Action::NextGpu => return self.next_gpu(data),
+            Action::Scrub(columns) => self.scrub(columns, data),
+            Action::ZoomIn | Action::ZoomOut => self.playhead.zoom(action == Action::ZoomIn, life, data.is_live()),
+            Action::ZoomAll => self.playhead.show_all(),
+            Action::ToStart => self.playhead.go_to(life.start, now),
+            Action::ToNow => self.playhead.go_to_now(),
+            Action::Pause => self.pause(life.start, data),
+            Action::Slower | Action::Faster => {
+                self.playhead.change_speed(if action == Action::Faster { 1 } else { -1 });
+                self.playhead.playing = self.playhead.cursor.is_some();
+                return self.say(&format!("Play speed ×{}.", self.playhead.speed()));
+            }
+            Action::Jump(kind, way) => return self.jump(kind, way, data),
+            Action::Open => return self.open(),
+            Action::Why => self.toggle(Page::Why),
+            Action::Help => self.toggle(Page::Help),
+            Action::Ranks => return self.show_ranks(data),
+            Action::Output if self.source == Source::Run => self.toggle(Page::Output),
+            Action::Output => return self.say("Only the screen of `vramscope run` has the job's output."),
+            Action::Mark => return self.mark(data),
+            Action::Compare => return self.compare(data),
+            Action::Probe => return self.ask_for_probe(data),
+            Action::Back => return self.back(data),
+            Action::Interrupt if View::new(self, data).job_is_running() => self.prompt = Some(Prompt::Interrupt),
+            Action::Quit if self.page == Page::Help => self.turn_to(Page::Charts),
+            Action::Quit | Action::Interrupt => return Some(Reply::Quit),
+            Action::Suspend => return Some(Reply::Suspend),
+            Action::Repaint => return Some(Reply::Repaint),
+        }
+        None
+    }
+
+    pub(super) fn say(&mut self, message: &str) -> Option<Reply> {
+        self.message = Some(message.into());
+        None
+    }
+
+    pub(super) fn turn_to(&mut self, page: Page) {
+        (self.page, self.scroll) = (page, 0);
+    }
+
+    fn toggle(&mut self, page: Page) {
+        self.turn_to(if self.page == page { Page::Charts } else { page });
+    }
+
+    fn edit_filter(&mut self, key: KeyEvent) {
+        let (filter, control) = (&mut self.selection.filter, key.modifiers.contains(KeyModifiers::CONTROL));
+        match key.code {
+            KeyCode::Enter | KeyCode::Up | KeyCode::Down => return,
+            KeyCode::Esc => return filter.clear(),
+            KeyCode::Char('c') if control => return filter.clear(),
+            KeyCode::Char('u') if control => filter.clear(),
+            KeyCode::Backspace => drop(filter.pop()),
+            KeyCode::Char('h') if control => drop(filter.pop()),
+            KeyCode::Char(letter) if !control && filter.len() < LONGEST_FILTER => filter.push(letter),
+            _ => {}
+        }
+        // The selection moves to the largest match.
+        self.selection.chosen &= self.selection.process().is_some();
+        self.prompt = Some(Prompt::Filter);
+    }
+
+    fn step(&mut self, rows: i32, data: &Data) {
+        if !matches!(self.page, Page::Charts | Page::Ranks) {
+            let rows = if self.page == Page::Output { -rows } else { rows };
+            self.scroll = (self.scroll.min(self.drawn.last_scroll) + rows).min(self.drawn.last_scroll).max(0);
+            return;
+        }
+        let devices = data.history.devices.keys().map(|&index| Target::Device(index));
+        let targets: Vec<_> =
+            devices.chain(View::new(self, data).rows().iter().map(|row| Target::Process(row.id))).collect();
+        let index = targets.iter().position(|&target| Some(target) == self.selection.target).unwrap_or(0);
+        if let Some(&target) = targets.get(index.saturating_add_signed(rows as isize)).or(targets.last()) {
+            self.selection.choose(target);
+        }
+    }
+
+    fn switch(&mut self, data: &Data) {
+        if matches!(self.page, Page::Details | Page::Compare) {
+            (self.on_host, self.scroll) = (!self.on_host, 0);
+            return;
+        }
+        let view = View::new(self, data);
+        let target = if view.process().is_some() {
+            view.device().or(data.history.devices.keys().next().copied()).map(Target::Device)
+        } else {
+            let rows = view.rows();
+            let holds = |id| data.history.processes[id].gpus().any(|(device, _)| Some(device) == view.device());
+            rows.iter()
+                .map(|row| &row.id)
+                .find(|&id| holds(id))
+                .or(rows.first().map(|row| &row.id))
+                .map(|&id| Target::Process(id))
+        };
+        if let Some(target) = target {
+            self.selection.choose(target);
+        }
+    }
+
+    fn next_gpu(&mut self, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        let gpus: Vec<_> =
+            view.process().iter().flat_map(|(_, process)| process.gpus()).map(|(index, _)| index).collect();
+        if gpus.len() < 2 {
+            return self.say("Select a process that uses several GPUs.");
+        }
+        self.selection.gpu = gpus.iter().find(|&&index| Some(index) > view.device()).or(gpus.first()).copied();
+        None
+    }
+
+    fn charted(&self, view: &View) -> Window {
+        view.window(self.drawn.plot.map_or(100, |plot| plot.width))
+    }
+
+    fn scrub(&mut self, columns: i32, data: &Data) {
+        let view = View::new(self, data);
+        let window = self.charted(&view);
+        let edge = if view.at < window.from { 0 } else { window.columns - 1 };
+        self.stop_at_column(window.column_of(view.at).unwrap_or(edge) + columns, data);
+    }
+
+    fn stop_at_column(&mut self, column: i32, data: &Data) {
+        let view = View::new(self, data);
+        let (window, life) = (self.charted(&view), view.life());
+        let time = view.timeline().map_or(window.start_of(column), |timeline| window.moment(timeline, column));
+        if time >= life.end {
+            self.playhead.go_to_now();
+        } else {
+            self.playhead.go_to(time.max(life.start), data.history.now);
+        }
+    }
+
+    fn pause(&mut self, start: Time, data: &Data) {
+        let (playhead, now) = (&mut self.playhead, data.history.now);
+        match (playhead.cursor, data.is_live()) {
+            (Some(cursor), _) if playhead.playing => playhead.go_to(cursor, now),
+            (None, true) => playhead.go_to(now, now),
+            (Some(_), true) => playhead.go_to_now(),
+            (cursor, false) => (playhead.cursor, playhead.playing) = (cursor.or(Some(start)), true),
+        }
+    }
+
+    fn jump(&mut self, kind: Landmark, way: Way, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        let found = landmarks::of(kind, &view);
+        let landmark = match way {
+            Way::Next => found.iter().find(|(time, _)| *time > view.at).or(found.first()),
+            Way::Previous => found.iter().rfind(|(time, _)| *time < view.at).or(found.last()),
+        };
+        let Some((time, what)) = landmark else {
+            return self.say(match kind {
+                Landmark::Peak => "There is no peak yet.",
+                Landmark::Mark => "There is no mark yet: m drops one.",
+                Landmark::Finding => "The selection has no finding.",
+            });
+        };
+        self.playhead.go_to(*time, data.history.now);
+        self.say(&format!("{what}, at {time}."))
+    }
+
+    fn open(&mut self) -> Option<Reply> {
+        match (self.page, self.drawn.line.clone()) {
+            (Page::Details, Some(place)) if self.opened.contains(&place) => drop(self.opened.remove(&place)),
+            (Page::Details, Some(place)) => drop(self.opened.insert(place)),
+            (Page::Charts | Page::Ranks, _) if self.selection.process().is_none() => {
+                return self.say("Select a process to see its details.");
+            }
+            (Page::Charts | Page::Ranks, _) => self.turn_to(Page::Details),
+            (Page::Probe, _) if self.is_probing() => self.turn_to(Page::Charts),
+            (Page::Probe, _) => return self.leave_probe(),
+            _ => self.turn_to(Page::Charts),
+        }
+        None
+    }
+
+    fn show_ranks(&mut self, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        if self.page != Page::Ranks && view.process().is_none_or(|(id, _)| view.tree().ranks(id).is_empty()) {
+            return self.say("Select a job that has several GPU processes.");
+        }
+        self.toggle(Page::Ranks);
+        None
+    }
+
+    fn mark(&mut self, data: &Data) -> Option<Reply> {
+        self.marks_dropped += 1;
+        let name = format!("mark {}", self.marks_dropped);
+        if self.source == Source::Watch && self.playhead.cursor.is_none() {
+            self.say(&format!("Dropped {name}."));
+            return Some(Reply::Request(Request::Mark(name)));
+        }
+        self.say(&format!("Dropped {name}, on this screen only."));
+        self.marks.push((self.playhead.cursor.unwrap_or(data.history.now), name));
+        None
+    }
+
+    fn compare(&mut self, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        if view.process().is_none() {
+            return self.say("Select a process to compare two of its moments.");
+        }
+        if self.pin.is_some() && self.page != Page::Compare {
+            self.turn_to(Page::Compare);
+        } else {
+            self.pin = Some(Pin { time: view.at, scene: view.scene().clone() });
+            self.turn_to(Page::Charts);
+        }
+        None
+    }
+
+    /// Undoes the most recent kind of choice first.
+    fn back(&mut self, data: &Data) -> Option<Reply> {
+        match self.page {
+            Page::Probe => return self.leave_probe(),
+            Page::Charts | Page::Compare if self.pin.is_some() => self.pin = None,
+            Page::Charts if !self.selection.filter.is_empty() => self.selection.filter.clear(),
+            Page::Charts if data.is_live() => self.playhead.go_to_now(),
+            _ => {}
+        }
+        self.turn_to(Page::Charts);
+        None
+    }
+}

@@ -1,0 +1,159 @@
+//! What the user has chosen, and what follows from it. Nothing here draws.
+
+mod actions;
+pub mod advice;
+mod landmarks;
+mod playhead;
+mod probe;
+mod selection;
+pub mod sheet;
+mod tree;
+mod view;
+
+use std::collections::BTreeSet;
+
+pub use self::{
+    playhead::{Playhead, Window},
+    probe::{Probe, ProbeNews, Stage},
+    selection::{Selection, Target},
+    tree::{Row, Tree, gpu_peak},
+    view::{View, main_gpu},
+};
+use super::{draw::Area, feed::Data};
+use crate::{history::Scene, snapshot::Place, units::Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// This machine, as it is now.
+    Watch,
+    /// A job on this machine that has no terminal of its own.
+    Run,
+    Replay,
+    Demo,
+}
+
+/// What only the command around the screen can do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    Mark(String),
+    /// Find out whether a probe of this device could disturb anyone.
+    CheckProbe(u32),
+    RunProbe {
+        device: u32,
+        mapped_by: Option<u32>,
+    },
+    CancelProbe,
+    InterruptJob,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reply {
+    Quit,
+    Suspend,
+    Repaint,
+    Request(Request),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Page {
+    Charts,
+    Details,
+    Compare,
+    Ranks,
+    Why,
+    Output,
+    Probe,
+    Help,
+}
+
+/// A question in the footer, which takes the next keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prompt {
+    Filter,
+    Interrupt,
+}
+
+/// The first of two moments to compare.
+pub struct Pin {
+    pub time: Time,
+    pub scene: Scene,
+}
+
+/// Where the last frame put things, for the keys and clicks that depend on it.
+#[derive(Default)]
+pub struct Drawn {
+    pub plot: Option<Area>,
+    pub targets: Vec<(Area, Target)>,
+    pub last_scroll: i32,
+    /// The source line on the highlighted row.
+    pub line: Option<Place>,
+}
+
+pub struct State {
+    pub source: Source,
+    /// Our own.
+    pub uid: u32,
+    pub pid: u32,
+    pub selection: Selection,
+    pub playhead: Playhead,
+    pub page: Page,
+    /// The page's highlighted or first row. The output counts from its end.
+    pub scroll: i32,
+    /// Details and comparisons show the host, not the GPU.
+    pub on_host: bool,
+    pub opened: BTreeSet<Place>,
+    pub pin: Option<Pin>,
+    /// Marks that only this screen knows of.
+    pub marks: Vec<(Time, String)>,
+    marks_dropped: u32,
+    pub probe: Option<Probe>,
+    pub prompt: Option<Prompt>,
+    /// The answer to the last key.
+    pub message: Option<String>,
+    pub drawn: Drawn,
+    begun: bool,
+}
+
+impl State {
+    pub fn new(source: Source, uid: u32, pid: u32) -> Self {
+        Self {
+            source,
+            uid,
+            pid,
+            selection: Selection::default(),
+            playhead: Playhead::default(),
+            page: Page::Charts,
+            scroll: 0,
+            on_host: false,
+            opened: BTreeSet::new(),
+            pin: None,
+            marks: Vec::new(),
+            marks_dropped: 0,
+            probe: None,
+            prompt: None,
+            message: None,
+            drawn: Drawn::default(),
+            begun: false,
+        }
+    }
+
+    /// Brings the choices up to date with the data, before a frame.
+    pub fn settle(&mut self, data: &Data) {
+        let own = (self.source == Source::Watch).then_some((self.uid, self.pid));
+        self.selection.settle(&data.history, own);
+        if !std::mem::replace(&mut self.begun, true) && !data.is_live() {
+            self.playhead.cursor = landmarks::opening(&View::new(self, data));
+            self.playhead.playing = self.source == Source::Demo && self.playhead.cursor.is_some();
+        }
+        if !data.is_live() {
+            self.playhead.frozen = None;
+        }
+        let life = View::new(self, data).life();
+        self.playhead.follow_cursor(life, data.is_live());
+    }
+
+    /// The page of findings has a line to copy, and the output is copied too.
+    pub fn wants_mouse(&self) -> bool {
+        !matches!(self.page, Page::Why | Page::Output)
+    }
+}

@@ -1,0 +1,182 @@
+//! The rows of the details page and of a comparison: by band and owner, then by source line.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use super::{Pin, View};
+use crate::{
+    bands::Band,
+    report::change::{self, Shift},
+    snapshot::{Detail, Line, Memory, Place, Series},
+    tui::draw::mib,
+    units::{Bytes, Time},
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    Heading,
+    Band(Band),
+    Total,
+    #[default]
+    Item,
+    /// Inside an opened line.
+    Inner,
+    Remark,
+}
+
+#[derive(Default)]
+pub struct Entry {
+    pub role: Role,
+    pub label: String,
+    pub aside: String,
+    pub figures: Vec<String>,
+    /// The length of its bar, and the band whose colour that takes.
+    pub bar: Option<(Bytes, Band)>,
+    /// A line that Enter opens or closes.
+    pub line: Option<Place>,
+}
+
+pub struct Sheet {
+    pub title: String,
+    pub heads: Vec<&'static str>,
+    pub entries: Vec<Entry>,
+}
+
+fn entry(role: Role, label: impl Into<String>) -> Entry {
+    Entry { role, label: label.into(), ..Entry::default() }
+}
+
+fn name(memory: Memory) -> String {
+    match memory {
+        Memory::Gpu(index) => format!("GPU {index}"),
+        Memory::Host => "Host".into(),
+    }
+}
+
+fn lines_heading(memory: Memory) -> Entry {
+    entry(Role::Heading, if memory == Memory::Host { "Growth of RSS by line" } else { "Model and workspace by line" })
+}
+
+fn function_of(place: &Place) -> String {
+    if place.line == 0 { String::new() } else { place.function.clone() }
+}
+
+/// Every key of either side with its size on each, the largest first. A side that is not known is `None`.
+fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 2]) -> Vec<(K, [Option<Bytes>; 2])> {
+    let keys: BTreeSet<_> = sides.iter().flatten().flatten().map(|(key, _)| key).collect();
+    let size =
+        |side: &[(K, Bytes)], key: &K| side.iter().filter(|(other, _)| other == key).map(|(_, size)| *size).sum();
+    let sizes = |key| sides.each_ref().map(|side| side.as_deref().map(|side| size(side, key)));
+    let mut pairs: Vec<_> = keys.into_iter().map(|key| (key.clone(), sizes(key))).collect();
+    pairs.sort_by_key(|&(_, [now, peak])| Reverse(now.max(peak)));
+    pairs
+}
+
+/// The owners of one band, at two moments.
+pub fn owners(band: Band, sides: [Option<&Detail>; 2]) -> Vec<(&str, [Option<Bytes>; 2])> {
+    paired(&sides.map(|side| side.map(|side| side.owners_of(band).map(|owner| (&*owner.name, owner.bytes)).collect())))
+}
+
+pub fn lines(sides: [Option<&Detail>; 2]) -> Vec<(&Place, [Option<Bytes>; 2])> {
+    paired(&sides.map(|side| side.map(|side| side.lines.iter().map(|line| (&line.place, line.bytes)).collect())))
+}
+
+fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Band) -> Entry {
+    let figures = (0..2).map(|side| sizes[side].map_or("n/a".into(), |size| mib(size, estimated[side]))).collect();
+    Entry { figures, bar: sizes[0].map(|size| (size, band)), ..entry }
+}
+
+/// What a series is made of at this moment, and at its peak.
+pub fn details(view: &View, series: Series) -> Sheet {
+    let track = view.history.track(series);
+    let sides = [view.detail(series), track.and_then(|track| track.peak_detail.as_deref())];
+    let samples = [
+        sides[0].map(|detail| detail.sample),
+        sides[1].map(|detail| detail.sample).or(track.map(|track| track.now().peak)),
+    ];
+    let totals = samples.map(|sample| sample.map(|sample| sample.bands.total()));
+    let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 2], Band::Model) }];
+    for band in Band::ALL.into_iter().rev() {
+        let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(band)));
+        let sizes = samples.map(|sample| sample.map(|sample| sample.bands.get(band)));
+        entries.push(sized(entry(Role::Band(band), band.name()), sizes, estimated, band));
+        let owners = owners(band, sides).into_iter();
+        entries.extend(owners.map(|(name, sizes)| sized(entry(Role::Item, name), sizes, estimated, band)));
+    }
+
+    entries.push(lines_heading(series.memory));
+    let (lines, estimated) = (lines(sides), [series.memory == Memory::Host; 2]);
+    if lines.is_empty() {
+        let traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
+        entries
+            .push(entry(Role::Remark, if traced { "none at this moment" } else { "known only under `vramscope run`" }));
+    }
+    for (place, sizes) in lines {
+        let line =
+            Entry { aside: function_of(place), line: Some(place.clone()), ..entry(Role::Item, place.to_string()) };
+        entries.push(sized(line, sizes, estimated, Band::Unattributed));
+        if view.state.opened.contains(place) {
+            entries.extend(inside(place, sides, estimated, view.at));
+        }
+    }
+    let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
+    let title = format!("{} as of {}, peak at {}", name(series.memory), times[0], times[1]);
+    Sheet { title, heads: vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"], entries }
+}
+
+/// The frames inside packages under a line, and its largest blocks.
+fn inside(place: &Place, sides: [Option<&Detail>; 2], estimated: [bool; 2], at: Time) -> Vec<Entry> {
+    let found = sides.map(|side| side.map(|side| side.lines.iter().find(|line| line.place == *place)));
+    let frames = found.map(|side| side.map(|line| line.map_or(Vec::new(), |line| line.inner.clone())));
+    let mut entries = vec![entry(Role::Remark, place.file.as_str())];
+    entries.extend(paired(&frames).into_iter().map(|(frame, sizes)| {
+        let inner = Entry { aside: function_of(&frame), ..entry(Role::Inner, frame.to_string()) };
+        sized(inner, sizes, estimated, Band::Unattributed)
+    }));
+    for (side, line) in found.into_iter().enumerate() {
+        let then = sides[side].filter(|_| side == 1).map_or(at, |peak| peak.sample.time);
+        entries.extend(line.flatten().into_iter().flat_map(|line: &Line| &line.blocks).map(|block| {
+            let mut figures = vec![String::new(); 2];
+            figures[side] = mib(block.bytes, false);
+            let aside = format!("{} old", then - block.born);
+            Entry { aside, figures, ..entry(Role::Inner, format!("block of {}", block.owner)) }
+        }));
+    }
+    entries
+}
+
+/// What changed in a series between the pinned moment and this one, the earlier first.
+pub fn comparison(view: &View, pin: &Pin, series: Series) -> Sheet {
+    let pinned = pin.scene.get(&series).map(|usage| &*usage.detail);
+    let mut sides = [(pin.time, pinned), (view.at, view.detail(series))];
+    sides.sort_by_key(|(time, _)| *time);
+    let nothing = Detail::default();
+    let [before, after] = sides.map(|(_, detail)| detail.unwrap_or(&nothing));
+    let change = change::between(before, after);
+    let shifted = |entry: Entry, shift: Shift, estimated: [bool; 2], band: Band| {
+        let sign = ["-", "", "+"][(shift.after.cmp(&shift.before) as i32 + 1) as usize];
+        let change = format!("{sign}{}", mib(shift.size(), estimated.contains(&true)));
+        let figures = vec![mib(shift.before, estimated[0]), mib(shift.after, estimated[1]), change];
+        Entry { figures, bar: Some((shift.size(), band)), ..entry }
+    };
+
+    let mut entries =
+        vec![Entry { bar: None, ..shifted(entry(Role::Total, "total"), change.total, [false; 2], Band::Model) }];
+    for &(band, shift) in change.bands.iter().rev() {
+        let estimated = [before, after].map(|detail| detail.sample.estimated.contains(band));
+        entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, band));
+        let owners = change.owners.iter().filter(|(of, ..)| *of == band);
+        entries.extend(owners.map(|(_, name, shift)| shifted(entry(Role::Item, name), *shift, estimated, band)));
+    }
+    entries.push(lines_heading(series.memory));
+    entries.extend(change.lines.is_empty().then(|| entry(Role::Remark, "no known line changed")));
+    entries.extend(change.lines.iter().map(|(place, shift)| {
+        let line = Entry { aside: function_of(place), ..entry(Role::Item, place.to_string()) };
+        shifted(line, *shift, [series.memory == Memory::Host; 2], Band::Unattributed)
+    }));
+    let [from, to] = sides.map(|(time, _)| view.name_of(time));
+    Sheet {
+        title: format!("{} from {from} to {to}", name(series.memory)),
+        heads: vec!["before", "after", "change"],
+        entries,
+    }
+}

@@ -1,0 +1,182 @@
+//! The history as seen through the user's choices: one subject, at one moment.
+
+use std::{cell::OnceCell, ops::Range};
+
+use super::{Row, Source, State, Target, Tree, Window};
+use crate::{
+    findings::{self, Finding},
+    history::{History, ProcessHistory, Scene, Timeline, Track, Usage},
+    snapshot::{Detail, Memory, ProcessId, Sample, Series},
+    tui::feed::Data,
+    units::{Bytes, Time},
+};
+
+pub struct View<'a> {
+    pub state: &'a State,
+    pub data: &'a Data,
+    pub history: &'a History,
+    /// The cursor, or else the latest moment.
+    pub at: Time,
+    tree: OnceCell<Tree<'a>>,
+    scene: OnceCell<Scene>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(state: &'a State, data: &'a Data) -> Self {
+        let (history, at) = (&data.history, state.playhead.cursor.unwrap_or(data.history.now));
+        Self { state, data, history, at, tree: OnceCell::new(), scene: OnceCell::new() }
+    }
+
+    pub fn tree(&self) -> &Tree<'a> {
+        self.tree.get_or_init(|| Tree::new(self.history))
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        self.tree().rows(&self.state.selection, self.at)
+    }
+
+    pub fn process(&self) -> Option<(ProcessId, &'a ProcessHistory)> {
+        let id = self.state.selection.process()?;
+        Some((id, self.history.processes.get(&id)?))
+    }
+
+    /// The selected device, or the one charted for the selected process.
+    pub fn device(&self) -> Option<u32> {
+        match self.state.selection.target? {
+            Target::Device(index) => Some(index),
+            Target::Process(_) => self.state.selection.gpu.or_else(|| main_gpu(self.process()?.1)),
+        }
+    }
+
+    /// The selected process's charted GPU, if it has one, and its host memory.
+    pub fn memories(&self) -> Vec<Series> {
+        let Some((process, listed)) = self.process() else { return Vec::new() };
+        let memories = self.device().map(Memory::Gpu).into_iter().chain([Memory::Host]);
+        memories.filter(|memory| listed.tracks.contains_key(memory)).map(|memory| Series { process, memory }).collect()
+    }
+
+    /// The timeline that the cursor steps along.
+    pub fn timeline(&self) -> Option<&'a Timeline> {
+        match self.state.selection.target? {
+            Target::Device(index) => Some(&self.history.devices.get(&index)?.used),
+            Target::Process(_) => Some(&self.history.track(*self.memories().first()?)?.timeline),
+        }
+    }
+
+    /// All the time that there is to chart of the selection.
+    pub fn life(&self) -> Range<Time> {
+        let end = self.history.now + Time(1);
+        let (start, end) = match self.process() {
+            Some((_, process)) => (
+                process.tracks.values().filter_map(|track| track.timeline.start()).min(),
+                process.exit.map_or(end, |(exited, _)| exited),
+            ),
+            None => (self.timeline().and_then(Timeline::start), end),
+        };
+        let start = start.unwrap_or(self.history.now).min(Time::MAX - Time(1));
+        start..end.max(start + Time(1))
+    }
+
+    pub fn window(&self, columns: i32) -> Window {
+        self.state.playhead.window(self.life(), self.data.is_live(), columns)
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.state.playhead.cursor.is_none()
+    }
+
+    /// What a timeline holds at this moment.
+    pub fn reading(&self, timeline: &Timeline) -> Option<Sample> {
+        match timeline.last() {
+            Some(last) if self.is_following() || last.time < self.at => Some(last),
+            _ => timeline.at(self.at),
+        }
+    }
+
+    /// What a series holds at this moment; for a process that has gone, what it last held.
+    pub fn sample(&self, series: Series) -> Option<Sample> {
+        let (process, track) = (self.history.processes.get(&series.process)?, self.history.track(series)?);
+        if !process.alive_at(self.at) {
+            return Some(track.last_held().detail.sample)
+                .filter(|held| held.series == series)
+                .or(track.timeline.last());
+        }
+        // A role learnt late amends the peak, and not the timeline.
+        let peak = track.now().peak;
+        self.reading(&track.timeline)
+            .map(|sample| if !self.is_following() && peak.time == self.at { peak } else { sample })
+    }
+
+    /// The heading of `sample`'s figures.
+    pub fn moment_name(&self, process: Option<&ProcessHistory>) -> &'static str {
+        match process {
+            Some(process) if !process.alive_at(self.at) => "last",
+            _ if !self.is_following() => "cursor",
+            _ if self.data.is_live() => "now",
+            _ => "end",
+        }
+    }
+
+    /// Every series at this moment, and the selected process as last seen if it has gone.
+    pub fn scene(&self) -> &Scene {
+        self.scene.get_or_init(|| {
+            let mut scene =
+                if self.is_following() { self.history.scene_now() } else { scene_at(self.history, self.at) };
+            if let Some((process, listed)) = self.process().filter(|(_, listed)| !listed.alive_at(self.at)) {
+                scene.extend(
+                    listed.tracks.iter().map(|(&memory, track)| (Series { process, memory }, track.last_held())),
+                );
+            }
+            scene
+        })
+    }
+
+    pub fn detail(&self, series: Series) -> Option<&Detail> {
+        self.scene().get(&series).map(|usage| &*usage.detail).filter(|detail| detail.sample.series == series)
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let Some((id, process)) = self.process() else { return Vec::new() };
+        let at = process.exit.map_or(self.at, |(exited, _)| self.at.min(exited));
+        findings::of(self.history, self.scene(), id, at)
+    }
+
+    /// The recording's marks and this screen's own.
+    pub fn marks(&self) -> impl DoubleEndedIterator<Item = (Time, &'a str)> + use<'a> {
+        let own = self.state.marks.iter().map(|(time, name)| (*time, name.as_str()));
+        self.history.marks.iter().map(|mark| (mark.time, mark.name.as_str())).chain(own)
+    }
+
+    /// A mark's name, or else the time.
+    pub fn name_of(&self, time: Time) -> String {
+        self.marks().rfind(|&(marked, _)| marked == time).map_or_else(|| time.to_string(), |(_, name)| name.into())
+    }
+
+    pub fn job_is_running(&self) -> bool {
+        self.state.source == Source::Run && self.data.is_live()
+    }
+}
+
+/// The GPU on which it has held most.
+pub fn main_gpu(process: &ProcessHistory) -> Option<u32> {
+    let peak = |track: &Track| track.now().peak.bands.total();
+    let used = process.gpus().filter(|(_, track)| peak(track) > Bytes::ZERO);
+    used.min_by_key(|(_, track)| std::cmp::Reverse(peak(track))).map(|(device, _)| device)
+}
+
+/// Marks, failures and peaks keep details of their own, which are exact where the history's are thinned.
+pub fn scene_at(history: &History, time: Time) -> Scene {
+    let marked = history.marks.iter().rfind(|mark| mark.time == time).map(|mark| &mark.scene);
+    let refused = || history.failures.iter().rfind(|refusal| refusal.time == time).map(|refusal| &refusal.scene);
+    if let Some(scene) = marked.or_else(refused) {
+        return scene.clone();
+    }
+    let mut scene = history.scene_at(time);
+    for (&series, usage) in &mut scene {
+        let peak = history.track(series).and_then(|track| track.peak_detail.clone());
+        if let Some(detail) = peak.filter(|detail| detail.sample.time == time) {
+            *usage = Usage { peak: detail.sample, detail, ..usage.clone() };
+        }
+    }
+    scene
+}

@@ -18,6 +18,7 @@ use signal_hook::{
 
 use crate::{
     probe::{self, Cost, Options, Outcome, Status, Step, baseline},
+    report::json_text,
     tensorrt,
     text::printable,
     units::{Bytes, Time},
@@ -85,7 +86,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     })?;
     written?;
     if args.json {
-        writeln!(out, "{:#}", outcome.json())?;
+        write!(out, "{}", json_text(&outcome.json()))?;
     } else {
         write!(out, "{}", ending(&outcome))?;
     }
@@ -164,6 +165,7 @@ fn ending(outcome: &Outcome) -> String {
 
 /// What `vramscope report` prints for a TensorRT log, with this machine's stored probe as the overhead.
 pub fn explain_log(log: &tensorrt::Log, contexts: u32, json: bool) -> anyhow::Result<String> {
+    ensure!(contexts > 0, "an engine needs an execution context; give --contexts 1 or more");
     let mut probed: Vec<_> = (probe::gpus().unwrap_or_default().into_iter())
         .filter_map(|gpu| {
             let stored = baseline::stored(&gpu.name, &gpu.driver)?;
@@ -173,5 +175,5 @@ pub fn explain_log(log: &tensorrt::Log, contexts: u32, json: bool) -> anyhow::Re
     // Of several models, the one that the log names.
     probed.sort_by_key(|overhead| log.device.as_ref() != Some(&overhead.gpu));
     let explanation = tensorrt::Explanation { log, contexts, overhead: probed.first() };
-    Ok(if json { serde_json::to_string_pretty(&explanation.json())? + "\n" } else { explanation.text() })
+    Ok(if json { json_text(&explanation.json()) } else { explanation.text() })
 }

@@ -43,10 +43,7 @@ impl Driver {
     pub fn check() -> anyhow::Result<()> {
         // SAFETY: loading the driver runs only its own initialisers.
         let present = unsafe { cu::is_culib_present() };
-        ensure!(
-            present,
-            "the CUDA driver, libcuda.so.1, is not there; in a container, give it the `compute` capability"
-        );
+        ensure!(present, "the CUDA driver, libcuda.so.1, is not there");
         for name in SYMBOLS {
             // SAFETY: the library is present, and the address is not used.
             let found = unsafe { cu::culib().get::<*const ()>(name.as_bytes()) }.is_ok();
@@ -56,7 +53,7 @@ impl Driver {
     }
 
     pub fn start() -> anyhow::Result<Self> {
-        Self::check()?;
+        Self::check().context("cannot probe (`vramscope doctor` says what to do)")?;
         // SAFETY: the symbol was checked, and 0 is the only valid flag.
         done("cuInit", unsafe { cu::cuInit(0) }).with_context(|| match visible() {
             Some(setting) => format!("CUDA does not start, with {setting}"),

@@ -71,7 +71,7 @@ impl Meter {
             let gpu = Gpu { index, uuid: device.uuid()?, name: device.name()?, driver: nvml.sys_driver_version()? };
             Ok(Self { gpu, device })
         };
-        describe().map_err(|error: NvmlError| anyhow!("cannot read GPU {index} ({error}); choose another with -o"))
+        describe().map_err(|error: NvmlError| anyhow!("cannot read GPU {index}: {error}"))
     }
 
     pub fn memory(&self) -> Option<Memory> {
@@ -90,10 +90,13 @@ impl Meter {
 
     /// The compute processes on the device, where the driver lists them.
     pub fn holders(&self) -> Option<Vec<Holder>> {
+        let (newer, older) =
+            (|| self.device.running_compute_processes(), || self.device.running_compute_processes_v2());
+        // Early 535 drivers fill the newer list with larger records than their header says.
+        let has_wide_records = self.gpu.driver.starts_with("535.");
+        let list = || if has_wide_records { older().or_else(|_| newer()) } else { newer().or_else(|_| older()) };
         // The list can outgrow its buffer between the two calls that fetch it.
-        let listed = (0..3).find_map(|_| {
-            self.device.running_compute_processes().or_else(|_| self.device.running_compute_processes_v2()).ok()
-        })?;
+        let listed = (0..3).find_map(|_| list().ok())?;
         let bytes = |used| match used {
             UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
             UsedGpuMemory::Unavailable => None,

@@ -19,10 +19,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{driver::Driver, meter::Meter, room::Room};
+use self::{driver::Driver, room::Room};
 pub use self::{
     library::Library,
-    meter::{Gpu, gpus},
+    meter::{Gpu, Meter, gpus},
     outcome::{Cost, Outcome, Status, Step},
     room::{Concerns, concerns},
 };

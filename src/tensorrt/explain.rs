@@ -45,7 +45,9 @@ fn unknown(parts: &[Part]) -> Vec<&'static str> {
 }
 
 fn row(name: &str, bytes: Option<Bytes>, mark: &str, remark: &str) -> String {
-    let figure = bytes.map_or_else(|| "n/a".into(), |bytes| format!("{mark}{bytes}"));
+    // In MiB however large, as in `nvidia-smi` and the log, which it will be compared with.
+    let size = |it: Bytes| if it < Bytes::mib(10) { it.to_string() } else { format!("{:.0} MiB", it.as_mib()) };
+    let figure = bytes.map_or_else(|| "n/a".into(), |bytes| format!("{mark}{}", size(bytes)));
     format!("  {name:14}{figure:>11}  {remark}").trim_end().to_owned()
 }
 
@@ -136,7 +138,8 @@ impl Explanation<'_> {
     fn expected(&self, title: &str, engines: &[Engine]) -> String {
         let parts = self.parts(engines);
         let contexts = format!("{} execution context{}", self.contexts, if self.contexts == 1 { "" } else { "s" });
-        let mut lines = vec![format!("Expected in nvidia-smi{title}, with {contexts}")];
+        let each = if engines.len() > 1 { " each" } else { "" };
+        let mut lines = vec![format!("Expected in nvidia-smi{title}, with {contexts}{each}")];
         lines.extend(parts.iter().map(|part| row(part.name, part.bytes, "", &printable(&part.how))));
         lines.push(row("at least", total(&parts), "~", ""));
         let wrap = textwrap::Options::new(WIDTH).initial_indent("  Unknown, and on top: ").subsequent_indent("    ");

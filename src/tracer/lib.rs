@@ -1,1 +1,61 @@
+//! The library that `vramscope run` preloads into a job.
+//!
+//! Its first duty is to do no harm. It starts no thread, holds no descriptor, takes no lock of its own,
+//! prints nothing, and leaves `errno` as it found it. Only `vramscope_mark` waits.
 
+mod agent;
+mod arch;
+mod channel;
+#[path = "../cpython/mod.rs"]
+mod cpython;
+mod driver;
+mod heap;
+mod ioctl;
+mod lookup;
+mod mark;
+mod native_stack;
+mod python_api;
+mod python_stack;
+mod sys;
+mod torch;
+#[allow(dead_code, reason = "the collector uses the reading half")]
+#[path = "../wire.rs"]
+mod wire;
+
+use std::panic::{self, AssertUnwindSafe};
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = on_exit;
+
+extern "C" fn on_load() {
+    panic::set_hook(Box::new(|_| {}));
+    harmless(|| {
+        channel::open();
+        // SAFETY: the handler makes only calls that are safe between fork and exec.
+        unsafe { sys::pthread_atfork(None, None, Some(in_forked_child)) };
+    });
+}
+
+extern "C" fn in_forked_child() {
+    harmless(|| {
+        channel::reopen_after_fork();
+        python_stack::announce_after_fork();
+    });
+}
+
+extern "C" fn on_exit() {
+    harmless(|| channel::send(wire::Kind::Leaving, &[]));
+}
+
+/// Runs the tracer's own work so that neither a panic nor a changed `errno` reaches the job.
+fn harmless<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let errno = sys::errno();
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work)).ok();
+    sys::set_errno(errno);
+    outcome
+}

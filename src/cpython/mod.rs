@@ -1,0 +1,199 @@
+//! Reads a CPython thread's stack straight from memory, without the GIL. Standard library only: the tracer shares it.
+//!
+//! The interpreter's own accessors allocate, and crash without the GIL. So this goes by a table of
+//! offsets, compiled from each version's headers, and gives nothing for a version that is not in it.
+
+mod line_table;
+
+/// An address space: our own thread's, or one that may change while we read.
+pub trait Memory {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()>;
+
+    fn word(&self, address: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.read(address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    fn int(&self, address: u64) -> Option<u32> {
+        let mut bytes = [0; 4];
+        self.read(address, &mut bytes).map(|()| u32::from_ne_bytes(bytes))
+    }
+}
+
+pub const MOST_FRAMES: usize = 96;
+
+const TYPE: u64 = 8;
+const LENGTH: u64 = 16;
+const BYTES_DATA: u64 = 32;
+const STRING_STATE: u64 = 32;
+const CODE_VERSION: u64 = 92;
+const INSTRUCTION: u64 = 56;
+
+#[derive(Clone, Copy)]
+struct Layout {
+    /// In the thread's state.
+    top: u64,
+    /// In the C frame that `top` points to, for the versions that have one.
+    through: Option<u64>,
+    previous: u64,
+    code: u64,
+    /// Up to 3.10, the frame's index of its instruction; then, the start of the bytecode in its code object.
+    position: u64,
+    /// A byte that tells the interpreter's own shim frames apart.
+    owner: Option<u64>,
+    first_line: u64,
+    file: u64,
+    table: u64,
+    /// The sizes of the headers of ASCII strings and of other strings.
+    headers: [u64; 2],
+}
+
+fn layout(minor: u64) -> Option<Layout> {
+    let v9 = Layout {
+        top: 24,
+        through: None,
+        previous: 24,
+        code: 32,
+        position: 104,
+        owner: None,
+        first_line: 40,
+        file: 104,
+        table: 120,
+        headers: [48, 72],
+    };
+    let v11 =
+        Layout { top: 56, through: Some(8), previous: 48, position: 184, first_line: 72, file: 112, table: 136, ..v9 };
+    let v12 = Layout {
+        through: Some(0),
+        previous: 8,
+        code: 0,
+        position: 192,
+        owner: Some(70),
+        first_line: 68,
+        headers: [40, 56],
+        ..v11
+    };
+    let v13 = Layout { top: 72, through: None, position: 200, ..v12 };
+    match minor {
+        9 => Some(v9),
+        10 => Some(Layout { position: 96, ..v9 }),
+        11 => Some(v11),
+        12 => Some(v12),
+        13 => Some(v13),
+        14 | 15 => Some(Layout { position: 208, owner: Some(74), ..v13 }),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Interpreter {
+    pub minor: u64,
+    pub code_type: u64,
+    layout: Layout,
+}
+
+/// A place in a running code object.
+#[derive(Clone, Copy, Default)]
+pub struct Frame {
+    code: u64,
+    /// In bytes from the start of the bytecode.
+    offset: u64,
+    /// Equal for equal places. Addresses alone would not do: a freed code object's is reused at once.
+    pub id: u64,
+}
+
+pub struct Source {
+    pub file: String,
+    pub function: String,
+    pub line: u32,
+}
+
+pub fn mix(hash: u64, value: u64) -> u64 {
+    let product = u128::from(hash ^ value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+impl Interpreter {
+    pub fn new(minor: u64, code_type: u64) -> Option<Self> {
+        layout(minor).map(|layout| Self { minor, code_type, layout })
+    }
+
+    /// Whether the running build has the sizes that the table expects. Free-threaded ones do not.
+    pub fn fits(&self, memory: &impl Memory, float_type: u64) -> bool {
+        const BASIC_SIZE: u64 = 32;
+        memory.word(float_type + BASIC_SIZE) == Some(24)
+            && (self.minor < 11 || memory.word(self.code_type + BASIC_SIZE) == Some(self.layout.position))
+    }
+
+    /// Hands over the thread's frames, innermost first. `None` if a read failed on the way.
+    pub fn walk(&self, memory: &impl Memory, thread: u64, mut each: impl FnMut(Frame)) -> Option<()> {
+        let layout = &self.layout;
+        let mut frame = memory.word(thread.wrapping_add(layout.top))?;
+        if let Some(field) = layout.through.filter(|_| frame != 0) {
+            frame = memory.word(frame.wrapping_add(field))?;
+        }
+        for _ in 0..MOST_FRAMES {
+            if frame == 0 {
+                break;
+            }
+            let field = |offset: u64| frame.wrapping_add(offset);
+            let mut owner = [0];
+            if let Some(offset) = layout.owner {
+                memory.read(field(offset), &mut owner)?;
+            }
+            // From 3.14 the low bits of the reference are tags.
+            let code = if owner[0] < 3 { memory.word(field(layout.code))? & !7 } else { 0 };
+            if code != 0 && memory.word(code.wrapping_add(TYPE))? == self.code_type {
+                let offset = match self.minor {
+                    9 => u64::from(memory.int(field(layout.position))?),
+                    10 => u64::from(memory.int(field(layout.position))?) * 2,
+                    _ => memory.word(field(INSTRUCTION))?.wrapping_sub(code.wrapping_add(layout.position)),
+                };
+                each(Frame { code, offset, id: mix(mix(code, offset << 48), self.fingerprint(memory, code)?) });
+            }
+            frame = memory.word(field(layout.previous))?;
+        }
+        Some(())
+    }
+
+    fn fingerprint(&self, memory: &impl Memory, code: u64) -> Option<u64> {
+        if self.minor >= 12 {
+            return memory.int(code.wrapping_add(CODE_VERSION)).map(u64::from);
+        }
+        // Older versions do not number their code objects: take the ends of the file's name and of the line table.
+        let mut hash = u64::from(memory.int(code.wrapping_add(self.layout.first_line))?);
+        for (field, header) in [(self.layout.file, self.layout.headers[0]), (self.layout.table, BYTES_DATA)] {
+            let object = memory.word(code.wrapping_add(field))?;
+            let length = memory.word(object.wrapping_add(LENGTH))?;
+            let (mut tail, taken) = ([0; 32], length.min(32));
+            memory.read(object.wrapping_add(header).wrapping_add(length - taken), &mut tail[..taken as usize])?;
+            hash = tail.as_chunks().0.iter().fold(mix(hash, length), |hash, word| mix(hash, u64::from_ne_bytes(*word)));
+        }
+        Some(hash)
+    }
+
+    pub fn source(&self, memory: &impl Memory, frame: Frame) -> Option<Source> {
+        let field = |offset: u64| memory.word(frame.code.wrapping_add(offset));
+        let table = field(self.layout.table)?;
+        let mut entries = vec![0; memory.word(table.wrapping_add(LENGTH)).filter(|&length| length < 1 << 24)? as usize];
+        memory.read(table.wrapping_add(BYTES_DATA), &mut entries)?;
+        let first = memory.int(frame.code.wrapping_add(self.layout.first_line))?;
+        Some(Source {
+            file: self.string(memory, field(self.layout.file)?)?,
+            function: self.string(memory, field(self.layout.file + 8)?)?,
+            line: line_table::line(self.minor, &entries, first, frame.offset),
+        })
+    }
+
+    fn string(&self, memory: &impl Memory, object: u64) -> Option<String> {
+        let state = memory.int(object.wrapping_add(STRING_STATE))?;
+        let (width, compact, ascii) = (state as usize >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
+        if !compact || !matches!(width, 1 | 2 | 4) {
+            return None;
+        }
+        let mut bytes = vec![0; memory.word(object.wrapping_add(LENGTH))?.min(1024) as usize * width];
+        memory.read(object.wrapping_add(self.layout.headers[usize::from(!ascii)]), &mut bytes)?;
+        let point = |unit: &[u8]| unit.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
+        Some(bytes.chunks(width).map(|unit| char::from_u32(point(unit)).unwrap_or('\u{fffd}')).collect())
+    }
+}

@@ -1,0 +1,88 @@
+//! All that depends on the processor: system call numbers, and a stub that tail-jumps.
+
+/// The integer arguments of an intercepted call, as its stub saved them.
+#[cfg(target_arch = "x86_64")]
+#[repr(C)]
+pub struct Call {
+    registers: [u64; 6],
+    padding: u64,
+    pub caller: u64,
+}
+
+#[cfg(target_arch = "aarch64")]
+#[repr(C)]
+pub struct Call {
+    registers: [u64; 8],
+    frame: u64,
+    pub caller: u64,
+}
+
+impl Call {
+    /// # Safety
+    /// `call` is what a stub passed, and the intercepted function has an argument at `index`.
+    pub unsafe fn argument(call: *const Self, index: usize) -> u64 {
+        // SAFETY: the arguments that did not fit in registers lie right after the saved ones.
+        unsafe {
+            let registers = &(*call).registers;
+            registers.get(index).copied().unwrap_or_else(|| *call.add(1).cast::<u64>().add(index - registers.len()))
+        }
+    }
+}
+
+/// Exports `$name` as a stub that calls `$router(*const Call) -> target` and then jumps to the target.
+///
+/// The target sees the original caller and arguments, and no frame of ours lies under what it throws.
+/// Only integer arguments are kept.
+macro_rules! routed {
+    ($name:ident, $router:path) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "sub rsp, 56", ".cfi_adjust_cfa_offset 56",
+                "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
+                "mov [rsp + 24], rcx", "mov [rsp + 32], r8", "mov [rsp + 40], r9",
+                "mov rdi, rsp", "call {}",
+                "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
+                "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
+                "add rsp, 56", ".cfi_adjust_cfa_offset -56",
+                "jmp rax",
+                ".cfi_endproc",
+                sym $router,
+            );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "stp x0, x1, [sp, -80]!", ".cfi_adjust_cfa_offset 80",
+                "stp x2, x3, [sp, 16]", "stp x4, x5, [sp, 32]", "stp x6, x7, [sp, 48]",
+                "stp x29, x30, [sp, 64]", ".cfi_rel_offset x30, 72",
+                "mov x0, sp", "bl {}", "mov x16, x0",
+                "ldp x29, x30, [sp, 64]", ".cfi_restore x30",
+                "ldp x2, x3, [sp, 16]", "ldp x4, x5, [sp, 32]", "ldp x6, x7, [sp, 48]",
+                "ldp x0, x1, [sp], 80", ".cfi_adjust_cfa_offset -80",
+                "br x16",
+                ".cfi_endproc",
+                sym $router,
+            );
+        }
+    };
+}
+pub(crate) use routed;
+
+/// The versions under which libc has had `dlsym`.
+pub const DLSYM_VERSIONS: [&std::ffi::CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.17", c"GLIBC_2.34"];
+
+macro_rules! system_calls {
+    ($($name:ident $x86_64:literal $aarch64:literal,)*) => {
+        $(pub const $name: i64 = if cfg!(target_arch = "x86_64") { $x86_64 } else { $aarch64 };)*
+    };
+}
+
+system_calls! {
+    CLOSE 3 57, CONNECT 42 203, FCNTL 72 25, FTRUNCATE 77 46, GETRLIMIT 97 163, GETSOCKOPT 55 209,
+    GETEUID 107 175, GETPID 39 172, GETTID 186 178, IOCTL 16 29, MADVISE 28 233, MEMFD_CREATE 319 279,
+    MMAP 9 222, MUNMAP 11 215, NANOSLEEP 35 101, OPENAT 257 56, PRCTL 157 167, PROCESS_VM_READV 310 270,
+    READ 0 63, SENDMSG 46 211, SOCKET 41 198,
+}

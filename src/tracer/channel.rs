@@ -1,0 +1,189 @@
+//! This process's ring: making it, handing it to the collector, and writing to it.
+
+use std::{
+    ffi::{CStr, CString},
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{
+            AtomicBool, AtomicPtr, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+};
+
+use crate::{
+    arch,
+    sys::{self, Descriptor, address},
+    wire::{Kind, RING_WORDS, Record, Ring, SOCKET_VARIABLE},
+};
+
+const RING_BYTES: u64 = RING_WORDS as u64 * 8;
+const READ_WRITE: u64 = 3;
+const SEEN_SLOTS: usize = 1 << 16;
+
+/// What a forked child must not inherit. The kernel zeroes it there, also after a fork that runs no handlers.
+#[repr(C)]
+pub struct Local {
+    tried: AtomicBool,
+    ring: AtomicPtr<[AtomicU64; RING_WORDS]>,
+    /// The loader's count of loaded objects when they were last listed.
+    pub objects_listed: AtomicU64,
+    pub python_announced: AtomicBool,
+    /// A call to the agent waits in the interpreter's queue.
+    pub agent_queued: AtomicBool,
+    pub marks: AtomicU64,
+    /// Ids that the collector knows already. A collision only means that one is sent again.
+    seen: [AtomicU64; SEEN_SLOTS],
+}
+
+struct Setting {
+    /// A `sockaddr_un` in the abstract namespace.
+    socket: Vec<u8>,
+    local: &'static Local,
+    wiped_on_fork: bool,
+}
+
+static SETTING: OnceLock<Setting> = OnceLock::new();
+
+pub fn open() {
+    if let Some(setting) = Setting::read() {
+        SETTING.get_or_init(|| setting);
+        ring();
+    }
+}
+
+pub fn reopen_after_fork() {
+    sys::forget_thread_id();
+    if let Some(Setting { local, wiped_on_fork: false, .. }) = SETTING.get() {
+        // SAFETY: this is the child's only thread, and nothing in it refers to the parent's ring any more.
+        unsafe {
+            let inherited = local.ring.load(Relaxed);
+            ptr::from_ref::<Local>(local).cast_mut().write_bytes(0, 1);
+            if !inherited.is_null() {
+                sys::call(arch::MUNMAP, [address(inherited), RING_BYTES]);
+            }
+        }
+    }
+    ring();
+}
+
+pub fn local() -> Option<&'static Local> {
+    SETTING.get().map(|setting| setting.local)
+}
+
+/// `None` where there is no collector to speak to.
+pub fn ring() -> Option<Ring<'static>> {
+    let setting = SETTING.get()?;
+    let local = setting.local;
+    if !local.tried.load(Relaxed) && !local.tried.swap(true, Relaxed) {
+        local.ring.store(setting.connect()? as *mut _, Release);
+    }
+    // SAFETY: the pointer is null or a mapping of that size, which is never unmapped in this process.
+    unsafe { local.ring.load(Acquire).as_ref() }.map(Ring)
+}
+
+pub fn send(kind: Kind, numbers: &[u64]) -> bool {
+    send_text(kind, numbers, &[])
+}
+
+pub fn send_text(kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
+    send_at(sys::now(), kind, numbers, text)
+}
+
+pub fn send_at(time: u64, kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
+    ring().is_some_and(|ring| ring.write(&Record { kind, time, thread: sys::thread_id(), numbers, text }))
+}
+
+/// Runs `describe` unless it has succeeded for this id before. Returns whether the collector knows the id.
+pub fn once(id: u64, describe: impl FnOnce() -> bool) -> bool {
+    let Some(local) = local() else { return false };
+    // Two slots to choose from, so that two ids in steady use do not evict each other at every step.
+    let slots = [id, id >> 32].map(|part| &local.seen[part as usize % SEEN_SLOTS]);
+    if slots.iter().any(|slot| slot.load(Acquire) == id) {
+        return true;
+    }
+    let described = describe();
+    if described {
+        slots[usize::from(slots[0].load(Relaxed) != 0)].store(id, Release);
+    }
+    described
+}
+
+impl Setting {
+    fn read() -> Option<Self> {
+        const PRIVATE_ANONYMOUS: u64 = 0x22;
+        const MADV_WIPEONFORK: u64 = 18;
+        const AF_UNIX: u16 = 1;
+        let variable = CString::new(SOCKET_VARIABLE).ok()?;
+        // SAFETY: `getenv` gives null or a C string. Zeroes are a valid `Local`, and the mapping is never unmapped.
+        unsafe {
+            let name = CStr::from_ptr(sys::getenv(variable.as_ptr()).as_ref()?).to_bytes();
+            let size = size_of::<Local>() as u64;
+            let local = sys::call(arch::MMAP, [0, size, READ_WRITE, PRIVATE_ANONYMOUS, u64::MAX])?;
+            Some(Self {
+                socket: [&AF_UNIX.to_ne_bytes()[..], &[0], name].concat(),
+                local: &*(local as *const Local),
+                wiped_on_fork: sys::call(arch::MADVISE, [local, size, MADV_WIPEONFORK]).is_some(),
+            })
+        }
+    }
+
+    /// Never waits: a collector that is gone, or too far behind to take the call, leaves this process untraced.
+    fn connect(&self) -> Option<u64> {
+        const STREAM_NONBLOCK_CLOEXEC: u64 = 1 | 0o4_000 | 0o2_000_000;
+        const SO_PEERCRED: u64 = 17;
+        const PR_SET_PTRACER: u64 = 0x5961_6d61;
+        const MADV_DONTFORK: u64 = 10;
+        const MAP_SHARED: u64 = 1;
+        // SAFETY: every address is that of a live value of the size passed with it.
+        unsafe {
+            let socket = Descriptor(sys::call(arch::SOCKET, [1, STREAM_NONBLOCK_CLOEXEC])?);
+            sys::call(arch::CONNECT, [socket.0, address(self.socket.as_ptr()), self.socket.len() as u64])?;
+            let (mut peer, mut size) = ([0u32; 3], 12u32);
+            sys::call(arch::GETSOCKOPT, [socket.0, 1, SO_PEERCRED, address(&raw mut peer), address(&raw mut size)])?;
+            // Anyone may take the name once our collector is gone.
+            let [collector, user, _] = peer.map(u64::from);
+            if user != 0 && Some(user) != sys::call(arch::GETEUID, []) {
+                return None;
+            }
+            // Under Yama, only this lets a collector that is not our ancestor read the main thread's line.
+            sys::call(arch::PRCTL, [PR_SET_PTRACER, collector]);
+            let file = sealed_file()?;
+            let mapping = sys::call(arch::MMAP, [0, RING_BYTES, READ_WRITE, MAP_SHARED, file.0])?;
+            if self.wiped_on_fork {
+                sys::call(arch::MADVISE, [mapping, RING_BYTES, MADV_DONTFORK]);
+            }
+            let ring = Ring(&*(mapping as *const _));
+            ring.control(crate::wire::Control::Heartbeat).store(sys::now(), Relaxed);
+            hand_over(&socket, &file).map(|_| mapping)
+        }
+    }
+}
+
+fn sealed_file() -> Option<Descriptor> {
+    const RLIMIT_FSIZE: u64 = 1;
+    const CLOEXEC_SEALABLE: u64 = 3;
+    const F_ADD_SEALS: u64 = 1033;
+    const SEAL_SHRINK_GROW: u64 = 7;
+    let mut limit = [0u64; 2];
+    // SAFETY: `limit` has the shape of an rlimit, and the name ends in NUL.
+    unsafe {
+        // Growing a file past this limit would kill the job with SIGXFSZ.
+        sys::call(arch::GETRLIMIT, [RLIMIT_FSIZE, address(&raw mut limit)]).filter(|_| limit[0] >= RING_BYTES)?;
+        let file = Descriptor(sys::call(arch::MEMFD_CREATE, [address(c"vramscope-ring".as_ptr()), CLOEXEC_SEALABLE])?);
+        sys::call(arch::FTRUNCATE, [file.0, RING_BYTES])?;
+        sys::call(arch::FCNTL, [file.0, F_ADD_SEALS, SEAL_SHRINK_GROW])?;
+        Some(file)
+    }
+}
+
+fn hand_over(socket: &Descriptor, file: &Descriptor) -> Option<u64> {
+    const SOL_SOCKET_SCM_RIGHTS: u64 = 1 << 32 | 1;
+    const MSG_NOSIGNAL: u64 = 0x4000;
+    let payload = [address(c"R".as_ptr()), 1];
+    let rights = [20, SOL_SOCKET_SCM_RIGHTS, file.0];
+    let message = [0, 0, address(&raw const payload), 1, address(&raw const rights), 24, 0];
+    // SAFETY: the arrays have the shapes of an iovec, a cmsghdr with one descriptor, and a msghdr.
+    unsafe { sys::call(arch::SENDMSG, [socket.0, address(&raw const message), MSG_NOSIGNAL]) }
+}

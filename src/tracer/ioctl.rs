@@ -1,0 +1,165 @@
+//! The driver's `ioctl` calls: a ledger of every physical allocation.
+//!
+//! Offsets follow NVIDIA's open kernel module headers, 515 to 595. A size that is not one of theirs is
+//! reported and left unread.
+
+use std::{ffi::c_int, mem, slice};
+
+use crate::{
+    agent, arch,
+    channel::{self, send, send_text},
+    harmless,
+    lookup::{self, Cached},
+    native_stack, python_stack, sys,
+    wire::Kind,
+};
+
+const ALLOCATE_MEMORY: u64 = 0x27;
+const FREE: u64 = 0x29;
+const CONTROL: u64 = 0x2a;
+const ALLOCATE: u64 = 0x2b;
+const VIDEO_HEAP: u64 = 0x4a;
+
+const GPU_MEMORY: u64 = 0x40;
+const DEVICE: u64 = 0x80;
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64) -> c_int {
+    static NEXT: Cached = Cached::new();
+    let number = request & 0xff;
+    let is_drivers = request >> 8 & 0xff == u64::from(b'F') && request >> 30 & 3 == 3 && argument != 0;
+    let counted = is_drivers && matches!(number, ALLOCATE_MEMORY | FREE | ALLOCATE | VIDEO_HEAP);
+    if counted {
+        harmless(|| send(Kind::Enter, &[]));
+    }
+    // SAFETY: the job's own arguments go to the function that they were meant for.
+    let result = unsafe {
+        match NEXT.get(|| lookup::symbol(sys::RTLD_NEXT, c"ioctl")) {
+            Some(next) => mem::transmute::<u64, unsafe extern "C-unwind" fn(c_int, u64, u64) -> c_int>(next)(
+                descriptor, request, argument,
+            ),
+            None => sys::call(arch::IOCTL, [descriptor as u64, request, argument]).map_or(-1, |result| result as c_int),
+        }
+    };
+    if is_drivers {
+        harmless(|| {
+            // SAFETY: the kernel has just read and written this many bytes there.
+            let fields = (result == 0).then(|| unsafe { Fields::at(argument, request >> 16 & 0x3fff) });
+            if fields.and_then(|fields| report(request, fields)).is_none() && counted {
+                send(Kind::Leave, &[]);
+            }
+        });
+    }
+    result
+}
+
+#[derive(Clone, Copy)]
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    unsafe fn at(address: u64, length: u64) -> Self {
+        // SAFETY: the caller's promise that so many bytes are readable.
+        Self(if address == 0 { &[] } else { unsafe { slice::from_raw_parts(address as *const u8, length as usize) } })
+    }
+
+    fn int(self, offset: usize) -> Option<u64> {
+        self.0.get(offset..)?.first_chunk().map(|bytes| u64::from(u32::from_ne_bytes(*bytes)))
+    }
+
+    fn long(self, offset: usize) -> Option<u64> {
+        self.0.get(offset..)?.first_chunk().map(|bytes| u64::from_ne_bytes(*bytes))
+    }
+
+    fn succeeded(self, status: usize) -> Option<()> {
+        (self.int(status)? == 0).then_some(())
+    }
+}
+
+/// `Some` if it sent an allocation or a free.
+fn report(request: u64, fields: Fields) -> Option<()> {
+    match (request & 0xff, fields.0.len()) {
+        (ALLOCATE, 32 | 40 | 48) => allocate(fields),
+        (ALLOCATE_MEMORY, 48 | 56) => {
+            fields.succeeded(40)?;
+            allocated(fields, fields.int(8)?, fields.long(32)?.wrapping_add(1), fields.int(12)? != GPU_MEMORY)
+        }
+        (FREE, 16) => fields.succeeded(12).and_then(|()| freed(fields, 8)),
+        (VIDEO_HEAP, 184) => video_heap(fields),
+        (CONTROL, 32) => control(fields).and(None),
+        (ALLOCATE | ALLOCATE_MEMORY | FREE | VIDEO_HEAP, _) => {
+            channel::once(request, || send(Kind::UnknownLayout, &[request]));
+            None
+        }
+        _ => None,
+    }
+}
+
+fn allocate(fields: Fields) -> Option<()> {
+    let class = fields.int(12).filter(|class| matches!(*class, GPU_MEMORY | DEVICE))?;
+    fields.succeeded(match (fields.0.len(), driver_major()) {
+        (32, ..535) => 24,
+        (32, _) => 28,
+        (40, ..525) => 32,
+        (40, _) => 36,
+        _ => 40,
+    })?;
+    // SAFETY: the call succeeded, so its parameters are those of its class, which are at least this long.
+    let parameters = unsafe { Fields::at(fields.long(16)?, if class == DEVICE { 4 } else { 72 }) };
+    if class == DEVICE {
+        send(Kind::DeviceHandle, &[fields.int(0)?, fields.int(8)?, parameters.int(0)?]);
+        return None;
+    }
+    allocated(fields, fields.int(8)?, parameters.long(64)?, false)
+}
+
+fn video_heap(fields: Fields) -> Option<()> {
+    const VIRTUAL_ONLY: u64 = 0x80000;
+    fields.succeeded(20)?;
+    match fields.int(8)? {
+        2 if fields.int(52)? & VIRTUAL_ONLY == 0 && fields.int(56)? >> 25 & 3 == 0 => {
+            allocated(fields, fields.int(44)?, fields.long(88)?, false)
+        }
+        3 => freed(fields, 44),
+        _ => None,
+    }
+}
+
+/// The answers that tie a device handle to a UUID.
+fn control(fields: Fields) -> Option<bool> {
+    const GPU_ID_INFO: [u64; 2] = [0x202, 0x205];
+    const UUID_FROM_GPU_ID: u64 = 0x275;
+    let command = fields.int(8).filter(|command| GPU_ID_INFO.contains(command) || *command == UUID_FROM_GPU_ID)?;
+    fields.succeeded(28)?;
+    // SAFETY: the call succeeded, so the kernel has copied parameters of the stated size.
+    let parameters = unsafe { Fields::at(fields.long(16)?, fields.int(24)?) };
+    let gpu = parameters.int(0)?;
+    Some(if command == UUID_FROM_GPU_ID {
+        send_text(Kind::GpuUuid, &[gpu], parameters.0.get(8..48)?)
+    } else {
+        send(Kind::GpuInstance, &[gpu, parameters.int(8)?])
+    })
+}
+
+fn allocated(fields: Fields, handle: u64, size: u64, pinned: bool) -> Option<()> {
+    let lead = [fields.int(0)?, fields.int(4)?, handle, size, u64::from(pinned), python_stack::capture()];
+    native_stack::send_with_callers(Kind::Allocate, &lead, native_stack::DEEP);
+    agent::driver_changed();
+    Some(())
+}
+
+fn freed(fields: Fields, handle: usize) -> Option<()> {
+    send(Kind::Free, &[fields.int(0)?, fields.int(handle)?]);
+    agent::driver_changed();
+    Some(())
+}
+
+/// Only where the status lies depends on it. A version that cannot be read is taken to be recent.
+fn driver_major() -> u64 {
+    static MAJOR: Cached = Cached::new();
+    let read = || {
+        let mut buffer = [0; 256];
+        let text = str::from_utf8(sys::read_file(c"/proc/driver/nvidia/version", &mut buffer)?).ok()?;
+        text.split_whitespace().find_map(|word| word.split_once('.')?.0.parse().ok())
+    };
+    MAJOR.get(|| read().or(Some(u64::MAX))).unwrap_or(u64::MAX)
+}

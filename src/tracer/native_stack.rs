@@ -1,0 +1,92 @@
+//! Return addresses, and the loaded objects that they lie in. The collector turns them into names.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_void},
+    slice,
+    sync::atomic::Ordering::Relaxed,
+};
+
+use crate::{channel, cpython::mix, wire::Kind};
+
+/// Enough to reach the outermost CUDA library.
+pub const DEEP: usize = 96;
+/// Enough to see past the CUDA runtime, for calls that come too often to afford more.
+pub const SHALLOW: usize = 12;
+const MOST_LEAD: usize = 8;
+
+#[repr(C)]
+struct Object {
+    bias: u64,
+    name: *const c_char,
+    segments: *const Segment,
+    count: u16,
+    loads: u64,
+}
+
+#[repr(C)]
+struct Segment {
+    kind: u32,
+    flags: u32,
+    offset: u64,
+    address: u64,
+    physical: u64,
+    file_size: u64,
+    size: u64,
+    align: u64,
+}
+
+#[repr(C)]
+struct Walk {
+    numbers: [u64; MOST_LEAD + DEEP],
+    length: usize,
+    limit: usize,
+}
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(each: extern "C" fn(*mut c_void, &mut Walk) -> c_int, walk: &mut Walk) -> c_int;
+    fn _Unwind_GetIP(context: *mut c_void) -> u64;
+    fn dl_iterate_phdr(each: extern "C" fn(&Object, usize, &mut u64) -> c_int, loads: &mut u64) -> c_int;
+}
+
+/// Sends `lead`, followed by up to `depth` return addresses of this thread.
+pub fn send_with_callers(kind: Kind, lead: &[u64], depth: usize) {
+    let Some(local) = channel::local().filter(|_| channel::ring().is_some()) else { return };
+    let mut walk = Walk { numbers: [0; MOST_LEAD + DEEP], length: lead.len(), limit: lead.len() + depth };
+    walk.numbers[..lead.len()].copy_from_slice(lead);
+    let mut loads = 0;
+    // SAFETY: the callbacks have the C signatures that these functions expect.
+    unsafe {
+        _Unwind_Backtrace(note_frame, &mut walk);
+        dl_iterate_phdr(note_object, &mut loads);
+    }
+    local.objects_listed.store(loads, Relaxed);
+    channel::send(kind, &walk.numbers[..walk.length]);
+}
+
+extern "C" fn note_frame(context: *mut c_void, walk: &mut Walk) -> c_int {
+    const END_OF_STACK: c_int = 5;
+    let Some(slot) = walk.numbers.get_mut(walk.length).filter(|_| walk.length < walk.limit) else {
+        return END_OF_STACK;
+    };
+    // SAFETY: the unwinder gave us this context.
+    *slot = unsafe { _Unwind_GetIP(context) };
+    walk.length += 1;
+    0
+}
+
+extern "C" fn note_object(object: &Object, _size: usize, loads: &mut u64) -> c_int {
+    const LOAD: u32 = 1;
+    *loads = object.loads;
+    if channel::local().is_none_or(|local| local.objects_listed.load(Relaxed) == object.loads) {
+        return 1;
+    }
+    // SAFETY: the loader describes a loaded object, and keeps it loaded during this call.
+    let (name, segments) =
+        unsafe { (CStr::from_ptr(object.name), slice::from_raw_parts(object.segments, object.count.into())) };
+    let loaded = || segments.iter().filter(|segment| segment.kind == LOAD);
+    let start = loaded().map(|segment| segment.address).min().unwrap_or(0).wrapping_add(object.bias);
+    let end = loaded().map(|segment| segment.address + segment.size).max().unwrap_or(0).wrapping_add(object.bias);
+    let id = name.to_bytes().iter().fold(mix(start, end << 1), |id, &byte| mix(id, byte.into()));
+    channel::once(id, || channel::send_text(Kind::Object, &[start, end, object.bias], name.to_bytes()));
+    0
+}

@@ -1,0 +1,110 @@
+//! The few functions of CPython that the tracer calls, found at run time in whichever interpreter the job has.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_void},
+    mem,
+    sync::atomic::{
+        AtomicPtr,
+        Ordering::{Acquire, Release},
+    },
+};
+
+use crate::{lookup, sys::RTLD_DEFAULT};
+
+pub type Object = *mut c_void;
+pub type Pending = unsafe extern "C-unwind" fn(Object) -> c_int;
+
+#[repr(C)]
+pub struct Method {
+    pub name: *const c_char,
+    pub function: unsafe extern "C-unwind" fn(Object, Object) -> Object,
+    pub flags: c_int,
+    pub doc: *const c_char,
+}
+
+// SAFETY: its pointers are to constants.
+unsafe impl Sync for Method {}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        /// "C-unwind", because a thread that wants the GIL at shutdown is ended by a forced unwind.
+        #[allow(non_snake_case)]
+        pub struct Api {
+            $(pub $name: unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Api {
+            fn find() -> Option<Self> {
+                Some(Self { $($name: {
+                    let name = CStr::from_bytes_until_nul(concat!(stringify!($name), "\0").as_bytes()).ok()?;
+                    let address = lookup::symbol(RTLD_DEFAULT, name)?;
+                    // SAFETY: the function of that name has had this signature since Python 3.9.
+                    unsafe { mem::transmute::<u64, unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?>(address) }
+                },)* })
+            }
+        }
+    };
+}
+
+functions! {
+    Py_IsInitialized() -> c_int;
+    Py_GetVersion() -> *const c_char;
+    Py_AddPendingCall(Pending, Object) -> c_int;
+    Py_CompileStringExFlags(*const c_char, *const c_char, c_int, Object, c_int) -> Object;
+    Py_DecRef(Object);
+    PyGILState_GetThisThreadState() -> Object;
+    PyGILState_Ensure() -> c_int;
+    PyGILState_Release(c_int);
+    PyInterpreterState_Get() -> Object;
+    PyInterpreterState_Main() -> Object;
+    PyImport_GetModuleDict() -> Object;
+    PyEval_GetBuiltins() -> Object;
+    PyEval_EvalCode(Object, Object, Object) -> Object;
+    PyDict_New() -> Object;
+    PyDict_GetItemString(Object, *const c_char) -> Object;
+    PyDict_SetItemString(Object, *const c_char, Object) -> c_int;
+    PyCFunction_NewEx(*const Method, Object, Object) -> Object;
+    PyObject_CallObject(Object, Object) -> Object;
+    PyBytes_AsStringAndSize(Object, *mut *const u8, *mut usize) -> c_int;
+    PyLong_FromUnsignedLongLong(u64) -> Object;
+    PyErr_Occurred() -> Object;
+    PyErr_Clear();
+    PyErr_ExceptionMatches(Object) -> c_int;
+    PyErr_Fetch(*mut Object, *mut Object, *mut Object);
+    PyErr_Restore(Object, Object, Object);
+}
+
+static API: AtomicPtr<Api> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Looks for an interpreter. This takes the loader's lock, so it is only for calls that come from the loader or a mark.
+pub fn discover() -> Option<&'static Api> {
+    if API.load(Acquire).is_null() {
+        API.store(Box::leak(Box::new(Api::find()?)), Release);
+    }
+    running()
+}
+
+pub fn found() -> Option<&'static Api> {
+    // SAFETY: the pointer is null or leaked.
+    unsafe { API.load(Acquire).as_ref() }
+}
+
+/// The interpreter, if one has been discovered and is between its start and its shutdown.
+pub fn running() -> Option<&'static Api> {
+    // SAFETY: this may be called at any time.
+    found().filter(|api| unsafe { (api.Py_IsInitialized)() } != 0)
+}
+
+impl Api {
+    /// Zero on a thread that Python has never run on.
+    pub fn this_thread(&self) -> u64 {
+        // SAFETY: it reads a thread-local value, and needs no GIL.
+        unsafe { (self.PyGILState_GetThisThreadState)() as u64 }
+    }
+
+    pub fn minor_version(&self) -> Option<u64> {
+        // SAFETY: it returns a static C string, and needs no GIL.
+        let version = unsafe { CStr::from_ptr((self.Py_GetVersion)()) }.to_str().ok()?;
+        version.strip_prefix("3.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    }
+}

@@ -1,0 +1,127 @@
+//! The calling thread's Python stack, as one id. Each new stack and frame is described to the collector once.
+
+use std::{
+    cell::Cell,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use crate::{
+    arch, channel,
+    cpython::{Frame, Interpreter, MOST_FRAMES, Memory, mix},
+    lookup, python_api,
+    sys::{self, RTLD_DEFAULT, address},
+    wire::Kind,
+};
+
+struct Python {
+    minor: u64,
+    /// `None` for a build whose layout we do not know.
+    readable: Option<Interpreter>,
+}
+
+static PYTHON: OnceLock<Python> = OnceLock::new();
+/// The state of the Python thread that allocated last, and a count of such allocations.
+static LAST_THREAD: AtomicU64 = AtomicU64::new(0);
+static CAPTURES: AtomicU64 = AtomicU64::new(1);
+
+/// The calling thread's own frames, which cannot change while it is in here.
+struct Own;
+
+impl Memory for Own {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        // SAFETY: the address is a field of a live object that a frame of this thread keeps alive.
+        (address >= 4096)
+            .then(|| unsafe { into.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, into.len()) })
+    }
+}
+
+/// Another thread's frames, read through the kernel so that a stale address is an error and no crash.
+struct Checked(u64);
+
+impl Memory for Checked {
+    fn read(&self, from: u64, into: &mut [u8]) -> Option<()> {
+        let length = into.len() as u64;
+        let (local, remote) = ([address(into.as_mut_ptr()), length], [from, length]);
+        let arguments = [self.0, address(&raw const local), 1, address(&raw const remote), 1];
+        // SAFETY: the arrays have the shape of an iovec, and the local one covers `into`.
+        (unsafe { sys::call(arch::PROCESS_VM_READV, arguments) }? == length).then_some(())
+    }
+}
+
+/// Tells the collector of the interpreter, so that it can sample the main thread's line.
+pub fn announce() {
+    let Some(api) = python_api::discover() else { return };
+    if PYTHON.get().is_none() {
+        let minor = api.minor_version().unwrap_or(0);
+        let types = lookup::symbol(RTLD_DEFAULT, c"PyCode_Type").zip(lookup::symbol(RTLD_DEFAULT, c"PyFloat_Type"));
+        let readable =
+            types.and_then(|(code, float)| Interpreter::new(minor, code).filter(|python| python.fits(&Own, float)));
+        PYTHON.get_or_init(|| Python { minor, readable });
+    }
+    announce_after_fork();
+}
+
+/// As `announce`, with no lookups.
+pub fn announce_after_fork() {
+    let (Some(python), Some(api), Some(local)) = (PYTHON.get(), python_api::running(), channel::local()) else {
+        return;
+    };
+    let is_main = sys::thread_id() == sys::process_id();
+    if is_main && api.this_thread() != 0 && !local.python_announced.swap(true, Relaxed) {
+        let [thread, code_type] = python.readable.map_or([0, 0], |readable| [api.this_thread(), readable.code_type]);
+        channel::send(Kind::Python, &[python.minor, thread, code_type]);
+    }
+}
+
+fn own_stack() -> Option<(u64, u64)> {
+    let python = PYTHON.get()?.readable.as_ref()?;
+    let thread = Some(python_api::running()?.this_thread()).filter(|&thread| thread != 0)?;
+    Some((thread, identify(python, &Own, thread)?))
+}
+
+/// Zero where there is no Python stack.
+pub fn capture() -> u64 {
+    let Some((thread, stack)) = own_stack() else { return 0 };
+    LAST_THREAD.store(thread, Relaxed);
+    CAPTURES.store(CAPTURES.load(Relaxed) + 1, Relaxed);
+    stack
+}
+
+/// Autograd's threads have no frames of their own: they work for the thread that waits in `backward()`.
+pub fn capture_for_backward() -> u64 {
+    thread_local!(static CALLER: Cell<(u64, u64)> = const { Cell::new((0, 0)) });
+    let captures = CAPTURES.load(Relaxed);
+    if CALLER.get().0 != captures {
+        let python = PYTHON.get().and_then(|python| python.readable.as_ref());
+        let stack = python.and_then(|python| identify(python, &Checked(sys::process_id()), LAST_THREAD.load(Relaxed)));
+        CALLER.set((captures, stack.unwrap_or(0)));
+    }
+    CALLER.get().1
+}
+
+fn identify(python: &Interpreter, memory: &impl Memory, thread: u64) -> Option<u64> {
+    let mut id = 0;
+    python.walk(memory, thread, |frame| id = mix(id, frame.id))?;
+    (id != 0 && channel::once(id, || describe(python, memory, thread, id))).then_some(id)
+}
+
+#[cold]
+fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) -> bool {
+    let mut ids = Vec::with_capacity(MOST_FRAMES + 1);
+    ids.push(id);
+    let describe_frame = |frame: Frame| {
+        python.source(memory, frame).is_some_and(|source| {
+            let text = format!("{}\0{}", source.file, source.function);
+            channel::send_text(Kind::Frame, &[frame.id, source.line.into()], text.as_bytes())
+        })
+    };
+    let mut whole = true;
+    python.walk(memory, thread, |frame| {
+        whole &= channel::once(frame.id, || describe_frame(frame));
+        ids.push(frame.id);
+    });
+    whole && channel::send(Kind::Stack, &ids)
+}

@@ -1,0 +1,124 @@
+//! The C library and the kernel. System calls go direct: the wrappers are cancellation points, and may be interposed.
+
+use std::{
+    cell::Cell,
+    ffi::{CStr, c_char, c_int, c_void},
+};
+
+use crate::arch;
+
+pub const RTLD_DEFAULT: u64 = 0;
+pub const RTLD_NEXT: u64 = u64::MAX;
+
+#[repr(C)]
+pub struct Found {
+    pub file: *const c_char,
+    pub rest: [u64; 3],
+}
+
+type ForkHandler = Option<extern "C" fn()>;
+
+unsafe extern "C" {
+    fn syscall(number: i64, ...) -> i64;
+    safe fn __errno_location() -> *mut c_int;
+    fn clock_gettime(clock: c_int, time: *mut [u64; 2]) -> c_int;
+    pub fn getenv(name: *const c_char) -> *const c_char;
+    pub safe fn getpagesize() -> c_int;
+    pub fn pthread_atfork(before: ForkHandler, parent: ForkHandler, child: ForkHandler) -> c_int;
+    pub fn free(pointer: *mut c_void);
+}
+
+#[link(name = "dl")]
+unsafe extern "C" {
+    pub fn dlvsym(handle: u64, name: *const c_char, version: *const c_char) -> u64;
+    pub fn dlopen(name: *const c_char, flags: c_int) -> u64;
+    pub fn dlclose(handle: u64) -> c_int;
+    pub fn dladdr(address: u64, found: *mut Found) -> c_int;
+    pub safe fn dlerror() -> *const c_char;
+}
+
+/// # Safety
+/// The arguments are valid for that system call.
+pub unsafe fn call<const N: usize>(number: i64, arguments: [u64; N]) -> Option<u64> {
+    let at = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    // SAFETY: the caller's promise.
+    let result = unsafe { syscall(number, at(0), at(1), at(2), at(3), at(4), at(5)) };
+    (result != -1).then_some(result as u64)
+}
+
+/// An address, as system calls take it.
+pub fn address<T: ?Sized>(pointer: *const T) -> u64 {
+    pointer.cast::<u8>() as u64
+}
+
+pub fn errno() -> c_int {
+    // SAFETY: the C library gives each thread a valid location.
+    unsafe { *__errno_location() }
+}
+
+pub fn set_errno(value: c_int) {
+    // SAFETY: as in `errno`.
+    unsafe { *__errno_location() = value };
+}
+
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+pub fn now() -> u64 {
+    let mut time = [0; 2];
+    // SAFETY: `time` has the shape of a timespec.
+    unsafe { clock_gettime(1, &raw mut time) };
+    time[0] * 1_000_000_000 + time[1]
+}
+
+pub fn sleep(nanoseconds: u64) {
+    // SAFETY: the array has the shape of a timespec.
+    unsafe { call(arch::NANOSLEEP, [address(&[0, nanoseconds])]) };
+}
+
+pub fn process_id() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { call(arch::GETPID, []) }.unwrap_or(0)
+}
+
+thread_local!(static THREAD_ID: Cell<u64> = const { Cell::new(0) });
+
+pub fn thread_id() -> u64 {
+    if THREAD_ID.get() == 0 {
+        // SAFETY: takes no arguments.
+        THREAD_ID.set(unsafe { call(arch::GETTID, []) }.unwrap_or(0));
+    }
+    THREAD_ID.get()
+}
+
+pub fn forget_thread_id() {
+    THREAD_ID.set(0);
+}
+
+pub fn thread_name() -> [u8; 16] {
+    const PR_GET_NAME: u64 = 16;
+    let mut name = [0; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { call(arch::PRCTL, [PR_GET_NAME, address(&raw mut name)]) };
+    name
+}
+
+/// A descriptor that is closed when dropped.
+pub struct Descriptor(pub u64);
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours.
+        unsafe { call(arch::CLOSE, [self.0]) };
+    }
+}
+
+/// The start of a small file.
+pub fn read_file<'a>(path: &CStr, into: &'a mut [u8]) -> Option<&'a [u8]> {
+    const AT_FDCWD: u64 = -100i64 as u64;
+    const O_CLOEXEC: u64 = 0o2_000_000;
+    // SAFETY: the path ends in NUL, and the length is the buffer's.
+    let length = unsafe {
+        let file = Descriptor(call(arch::OPENAT, [AT_FDCWD, address(path.as_ptr()), O_CLOEXEC])?);
+        call(arch::READ, [file.0, address(into.as_mut_ptr()), into.len() as u64])?
+    };
+    into.get(..length as usize)
+}

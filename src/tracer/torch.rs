@@ -1,0 +1,118 @@
+//! What PyTorch says of its pool: each block, each refusal, and the blocks that it lends to cuBLAS.
+
+use std::{
+    cell::Cell,
+    ffi::CStr,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use crate::{
+    agent,
+    arch::{Call, routed},
+    channel, harmless,
+    lookup::{self, Cached},
+    python_stack, sys,
+    wire::Kind,
+};
+
+routed!(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, on_block);
+routed!(_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE, on_refusal);
+routed!(cublasSetWorkspace_v2, on_workspace);
+routed!(cublasLtMatmul, on_matmul);
+
+/// The ordinal of a `c10::Device` that is a CUDA device.
+fn ordinal(device: u64) -> Option<u64> {
+    (device & 0xff == 1).then_some(device >> 8 & 0xff)
+}
+
+fn on_autograd_thread() -> bool {
+    thread_local!(static IS_AUTOGRAD: Cell<Option<bool>> = const { Cell::new(None) });
+    let known = IS_AUTOGRAD.get().unwrap_or_else(|| sys::thread_name().starts_with(b"pt_autograd"));
+    IS_AUTOGRAD.set(Some(known));
+    known
+}
+
+fn stack() -> u64 {
+    if on_autograd_thread() { python_stack::capture_for_backward() } else { python_stack::capture() }
+}
+
+fn in_c10(original: &Cached, name: &CStr, caller: u64) -> u64 {
+    let find = || lookup::symbol(sys::RTLD_NEXT, name).or_else(|| lookup::dependency(name, caller));
+    original.get(find).unwrap_or(lookup::nothing as *const () as u64)
+}
+
+unsafe extern "C" fn on_block(call: *const Call) -> u64 {
+    static ORIGINAL: Cached = Cached::new();
+    // SAFETY: the function takes an address, a signed size, two totals and a device.
+    let ([address, size, allocated, _, device], caller) =
+        unsafe { ([0, 1, 2, 3, 4].map(|index| Call::argument(call, index)), (*call).caller) };
+    if let Some(ordinal) = ordinal(device) {
+        harmless(|| {
+            let (now, stack) = (sys::now(), if size as i64 > 0 { stack() } else { 0 });
+            channel::send_at(
+                now,
+                Kind::Block,
+                &[address, size, allocated, ordinal, stack, on_autograd_thread().into()],
+                &[],
+            );
+            agent::tick(now);
+        });
+    }
+    in_c10(&ORIGINAL, c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", caller)
+}
+
+unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
+    static ORIGINAL: Cached = Cached::new();
+    // SAFETY: the function takes a size, two totals and a device.
+    let (size, device, caller) = unsafe { (Call::argument(call, 0), Call::argument(call, 3), (*call).caller) };
+    if let Some(ordinal) = ordinal(device) {
+        harmless(|| {
+            channel::send(Kind::Refused, &[size, ordinal, stack(), 1]);
+            agent::request();
+        });
+    }
+    in_c10(&ORIGINAL, c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", caller)
+}
+
+/// One process can hold two major versions of cuBLAS, so the original is found, and kept, for each call site.
+struct ByCaller([[AtomicU64; 2]; 64]);
+
+impl ByCaller {
+    const fn new() -> Self {
+        Self([const { [AtomicU64::new(0), AtomicU64::new(0)] }; 64])
+    }
+
+    fn original(&self, name: &CStr, sonames: [&CStr; 3], caller: u64) -> u64 {
+        extern "C" fn not_initialized() -> u32 {
+            1
+        }
+        let claim = |slot: &&[AtomicU64; 2]| {
+            let holder = slot[0].load(Relaxed);
+            holder == caller || holder == 0 && slot[0].compare_exchange(0, caller, Relaxed, Relaxed).is_ok()
+        };
+        let kept = self.0.iter().find(claim).map(|slot| &slot[1]);
+        kept.map(|kept| kept.load(Relaxed)).filter(|&address| address != 0).unwrap_or_else(|| {
+            let found = lookup::dependency(name, caller)
+                .or_else(|| lookup::symbol(sys::RTLD_NEXT, name))
+                .or_else(|| sonames.iter().find_map(|soname| lookup::symbol_in(soname, name)));
+            kept.zip(found).inspect(|(kept, found)| kept.store(*found, Relaxed));
+            found.unwrap_or(not_initialized as *const () as u64)
+        })
+    }
+}
+
+unsafe extern "C" fn on_workspace(call: *const Call) -> u64 {
+    static ORIGINALS: ByCaller = ByCaller::new();
+    // SAFETY: the function takes a handle, an address and a size.
+    let (address, caller) = unsafe { (Call::argument(call, 1), (*call).caller) };
+    harmless(|| channel::send(Kind::Workspace, &[address]));
+    ORIGINALS.original(c"cublasSetWorkspace_v2", [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so.11"], caller)
+}
+
+unsafe extern "C" fn on_matmul(call: *const Call) -> u64 {
+    static ORIGINALS: ByCaller = ByCaller::new();
+    // SAFETY: the workspace is the fourteenth of its sixteen arguments.
+    let (address, caller) = unsafe { (Call::argument(call, 13), (*call).caller) };
+    harmless(|| channel::send(Kind::Workspace, &[address]));
+    ORIGINALS.original(c"cublasLtMatmul", [c"libcublasLt.so.13", c"libcublasLt.so.12", c"libcublasLt.so.11"], caller)
+}

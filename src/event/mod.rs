@@ -1,7 +1,10 @@
 //! What sources tell the ledger: raw readings, with nothing yet attributed.
 
+mod trace;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::trace::*;
 use crate::{
     snapshot::{Device, Exit, Process},
     units::{Bytes, Time},
@@ -56,6 +59,12 @@ pub enum EventKind {
     Counters {
         pid: u32,
         pools: Vec<Counters>,
+    },
+    /// From inside a traced process.
+    Trace {
+        pid: u32,
+        thread: u32,
+        trace: Trace,
     },
     /// A mark from the screen.
     Mark(String),

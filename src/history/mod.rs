@@ -180,6 +180,10 @@ impl History {
                     Memory::Host => None,
                 };
                 let refusal = Refusal { time, process, failure, scene: self.scene_now(), load, retried: None };
+                // A framework that gives up does so right after the driver has refused it: that is one failure.
+                self.failures.retain(|earlier| {
+                    earlier.process != process || earlier.retried.is_some() || time - earlier.time > Time::seconds(1)
+                });
                 push_bounded(&mut self.failures, refusal, MOST_FAILURES);
             }
             (MomentKind::Retried, Some(process)) => {

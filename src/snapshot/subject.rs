@@ -42,6 +42,7 @@ pub struct Device {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[allow(clippy::struct_excessive_bools, reason = "independent facts, each a stored field")]
 pub struct Process {
     pub pid: u32,
     pub parent: Option<u32>,

@@ -1,0 +1,118 @@
+//! One process's resident set: the kernel's account of its mappings, kept current between surveys.
+
+use std::cmp::Reverse;
+
+use super::makeup::Makeup;
+use crate::{
+    bands::Band,
+    event::{Mapped, MappingKind, Mappings, Resident},
+    snapshot::{Detail, Series, owner},
+    units::{Bytes, Time},
+};
+
+/// Smaller files, and those past this many, share one owner.
+const NAMED_FROM: Bytes = Bytes::mib(8);
+const MOST_NAMED: usize = 16;
+
+/// What is known of the heap and of pinned memory beyond their sizes.
+#[derive(Clone, Copy, Default)]
+pub struct Inside {
+    pub start_up_heap: Bytes,
+    pub kernel_heap: Bytes,
+    pub context_pinned: Bytes,
+    pub library_pinned: Bytes,
+    pub pinned_cache: Bytes,
+    pub parameters: Bytes,
+    /// What `malloc`'s arenas would keep after a trim.
+    pub malloc_kept: Option<Bytes>,
+    /// For a watched process: what its contexts should have cost in all, by the baseline.
+    pub expected_context: Bytes,
+}
+
+#[derive(Default)]
+pub struct Host {
+    resident: Option<Resident>,
+    mappings: Option<Mappings>,
+}
+
+/// Takes parts out of a whole.
+fn take(whole: &mut Bytes, part: Bytes) -> Bytes {
+    let taken = part.min(*whole);
+    *whole -= taken;
+    taken
+}
+
+impl Host {
+    pub fn total(&self) -> Option<Bytes> {
+        self.resident.map(|resident| resident.total)
+    }
+
+    pub fn set_resident(&mut self, resident: Resident) {
+        self.resident = Some(resident);
+    }
+
+    pub fn set_mappings(&mut self, mut mappings: Mappings) {
+        mappings.parts.sort_by_key(|part| Reverse(part.bytes));
+        self.resident.get_or_insert(mappings.resident);
+        self.mappings = Some(mappings);
+    }
+
+    pub fn forget_mappings(&mut self) {
+        self.mappings = None;
+    }
+
+    pub fn mapped(&self, kind: MappingKind) -> Bytes {
+        self.parts(kind).map(|part| part.bytes).sum()
+    }
+
+    fn parts(&self, kind: MappingKind) -> impl Iterator<Item = &Mapped> {
+        self.mappings.iter().flat_map(|mappings| &mappings.parts).filter(move |part| part.kind == kind)
+    }
+
+    pub fn detail(&self, time: Time, series: Series, inside: &Inside) -> Option<Detail> {
+        let resident = self.resident?;
+        let mut makeup = Makeup::of(resident.total);
+        let Some(mappings) = &self.mappings else {
+            makeup.estimated(Band::Workspace, "heap", resident.anonymous);
+            return Some(makeup.into_detail(time, series));
+        };
+        // The kernel keeps the anonymous figure current. Any other growth waits for the next survey, unattributed.
+        let surveyed = self.mapped(MappingKind::Arena) + self.mapped(MappingKind::Anonymous);
+        let mut heap = surveyed + resident.anonymous - mappings.resident.anonymous;
+        let mut pinned = self.mapped(MappingKind::Pinned);
+        let driver = self.mapped(MappingKind::Driver);
+
+        let mut expected = inside.expected_context - driver;
+        let guessed = take(&mut pinned, expected);
+        expected -= guessed;
+        makeup.estimated(Band::Context, "start-up, by the baseline", guessed + take(&mut heap, expected));
+        makeup.estimated(Band::Context, "heap at start-up", take(&mut heap, inside.start_up_heap));
+        makeup.estimated(Band::Libraries, owner::KERNELS, take(&mut heap, inside.kernel_heap));
+        makeup.estimated(Band::Model, "parameters", take(&mut heap, inside.parameters));
+        let trimmable = inside.malloc_kept.map_or(Bytes::ZERO, |kept| self.mapped(MappingKind::Arena) - kept);
+        makeup.estimated(Band::Cached, owner::MALLOC_FREE, take(&mut heap, trimmable));
+        makeup.measured(Band::Workspace, "heap", heap);
+
+        // If the set has shrunk since the survey, the claims at the end give way: those that come and go.
+        makeup.measured(Band::Context, "driver", driver);
+        self.claim_files(&mut makeup, MappingKind::Library, Band::Libraries, "", "other libraries");
+        makeup.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));
+        makeup.measured(Band::Context, "driver's pinned memory", take(&mut pinned, inside.context_pinned));
+        makeup.measured(Band::Libraries, "libraries' pinned memory", take(&mut pinned, inside.library_pinned));
+        makeup.measured(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
+        makeup.measured(Band::Workspace, "pinned", pinned);
+        makeup.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
+        self.claim_files(&mut makeup, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");
+        makeup.measured(Band::Workspace, "mapped files", self.mapped(MappingKind::File));
+        Some(Detail { pss: mappings.pss, high_water: mappings.high_water, ..makeup.into_detail(time, series) })
+    }
+
+    fn claim_files(&self, makeup: &mut Makeup, kind: MappingKind, band: Band, prefix: &str, rest: &str) {
+        let worth_a_name = |part: &&Mapped| part.bytes >= NAMED_FROM || kind == MappingKind::Weights;
+        let mut others = self.mapped(kind);
+        for part in self.parts(kind).take(MOST_NAMED).filter(worth_a_name) {
+            makeup.measured(band, format!("{prefix}{}", part.name), take(&mut others, part.bytes));
+        }
+        makeup.measured(band, format!("{prefix}{rest}"), others);
+    }
+}

@@ -1,0 +1,110 @@
+//! Decides what of one series is written, and when. It thins what it sees, but keeps every extreme.
+
+use super::Urgency;
+use crate::{
+    snapshot::{Detail, Sample, Snapshot},
+    units::{Bytes, Time},
+};
+
+const WINDOW: Time = Time::millis(50);
+const BETWEEN_DETAILS: Time = Time::seconds(1);
+
+/// The extremes of one short stretch, each with its place in the order seen.
+struct Window {
+    start: Time,
+    /// The highest; the most in use; the least in use; the last.
+    kept: [(u64, Sample); 4],
+}
+
+#[derive(Default)]
+pub struct Pen {
+    window: Option<Window>,
+    seen: u64,
+    last: Option<Sample>,
+    highest: Option<(Bytes, Bytes)>,
+    /// Something that a detail would show has changed.
+    changed: bool,
+    next_detail: Time,
+    written: Option<Detail>,
+    peak: Option<Detail>,
+}
+
+impl Pen {
+    /// No sample may be earlier than the one before: sources stamp their events on different threads.
+    pub fn not_before(&self, time: Time) -> Time {
+        time.max(self.last.map_or(Time::ZERO, |last| last.time))
+    }
+
+    pub fn observe(&mut self, mut sample: Sample, out: &mut Vec<Snapshot>) {
+        self.changed = true;
+        if self.last.is_some_and(|last| (last.bands, last.estimated) == (sample.bands, sample.estimated)) {
+            return;
+        }
+        sample.time = self.not_before(sample.time);
+        self.write_samples(sample.time, Urgency::WhenDue, out);
+        self.seen += 1;
+        self.last = Some(sample);
+        let entry = (self.seen, sample);
+        let [highest, most, least, last] =
+            &mut self.window.get_or_insert(Window { start: sample.time, kept: [entry; 4] }).kept;
+        if sample.bands.rank() > highest.1.bands.rank() {
+            *highest = entry;
+        }
+        if sample.bands.in_use() > most.1.bands.in_use() {
+            *most = entry;
+        }
+        if sample.bands.in_use() < least.1.bands.in_use() {
+            *least = entry;
+        }
+        *last = entry;
+    }
+
+    /// For a series whose details are cheap: observes one, and keeps it if it is the peak.
+    pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Snapshot>) {
+        detail.sample.time = self.not_before(detail.sample.time);
+        self.observe(detail.sample, out);
+        if Some(detail.sample.bands.rank()) > self.highest {
+            self.highest = Some(detail.sample.bands.rank());
+            self.peak = Some(detail);
+        }
+    }
+
+    pub fn touch(&mut self) {
+        self.changed = true;
+    }
+
+    pub fn write_samples(&mut self, now: Time, urgency: Urgency, out: &mut Vec<Snapshot>) {
+        if let Some(mut window) = self.window.take_if(|window| urgency == Urgency::Now || now - window.start >= WINDOW)
+        {
+            window.kept.sort_by_key(|(order, _)| *order);
+            out.extend(window.kept.chunk_by(|a, b| a.0 == b.0).map(|same| Snapshot::Sample(same[0].1)));
+        }
+    }
+
+    pub fn wants_detail(&self, now: Time, urgency: Urgency) -> bool {
+        self.changed && (urgency == Urgency::Now || now >= self.next_detail)
+    }
+
+    pub fn write_detail(&mut self, mut detail: Detail, out: &mut Vec<Snapshot>) {
+        let time = self.not_before(detail.sample.time);
+        self.write_samples(time, Urgency::Now, out);
+        self.changed = false;
+        out.extend(self.peak.take().map(|peak| Snapshot::Peak(Box::new(peak))));
+        detail.sample.time = Time::ZERO;
+        if self.written.as_ref() != Some(&detail) {
+            self.next_detail = time + BETWEEN_DETAILS;
+            self.written = Some(detail.clone());
+            detail.sample.time = time;
+            out.push(Snapshot::Detail(Box::new(detail)));
+        }
+    }
+
+    /// The process is gone, and its memory with it.
+    pub fn close(&mut self, time: Time, out: &mut Vec<Snapshot>) {
+        if let Some(last) = self.last {
+            let sample = Sample { time, series: last.series, ..Sample::default() };
+            self.observe(sample, out);
+            self.write_detail(Detail { sample, ..Detail::default() }, out);
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! One process: its description, and each of its series, watched or traced.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Machine, Urgency,
+    host::{Host, Inside},
+    pen::Pen,
+    traced::{Scope, Traced},
+    watched::Watched,
+};
+use crate::{
+    event::{Baseline, EventKind, Holder, MappingKind, Trace},
+    snapshot::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Series, Snapshot},
+    units::{Bytes, Time},
+};
+
+/// Readings this close together are one look at the process, and give one sample.
+const ONE_LOOK: Time = Time::millis(3);
+
+pub struct Subject {
+    id: ProcessId,
+    process: Process,
+    host: Host,
+    watched: BTreeMap<u32, Watched>,
+    traced: Option<Box<Traced>>,
+    /// Outlive an `exec`, as the row does.
+    pens: BTreeMap<Memory, Pen>,
+    /// Series with readings that have not been made into a sample yet, and when the first came.
+    unseen: BTreeMap<Memory, Time>,
+}
+
+impl Subject {
+    pub fn new(id: ProcessId) -> Self {
+        Self {
+            id,
+            process: Process::default(),
+            host: Host::default(),
+            watched: BTreeMap::new(),
+            traced: None,
+            pens: BTreeMap::new(),
+            unseen: BTreeMap::new(),
+        }
+    }
+
+    pub fn describe(&mut self, process: Process, out: &mut Vec<Snapshot>) {
+        let mut process = Process { traced: self.traced.is_some(), ..process };
+        // The tracer's ledger needs no figure from the driver.
+        process.unmeasured.retain(|_| !process.traced);
+        process.unreadable &= !process.traced;
+        if process != self.process {
+            self.process = process;
+            out.push(Snapshot::Process(self.id, Box::new(self.process.clone())));
+        }
+    }
+
+    pub fn uses(&self, device: u32) -> bool {
+        self.pens.contains_key(&Memory::Gpu(device)) || self.watched.contains_key(&device)
+    }
+
+    /// Takes the driver's list for a device, in which `holder` is this process's entry.
+    pub fn listed(
+        &mut self,
+        device: u32,
+        holder: Option<&Holder>,
+        began: Time,
+        time: Time,
+        machine: &Machine,
+        out: &mut Vec<Snapshot>,
+    ) {
+        if holder.is_none() && !self.uses(device) {
+            return;
+        }
+        if let Some(traced) = &mut self.traced {
+            traced.listed(device, holder, began, time);
+        } else if let Some(total) = holder.map_or(Some(Bytes::ZERO), |holder| holder.bytes) {
+            self.look(time, Urgency::WhenDue, machine, out);
+            if self.watched.entry(device).or_default().set_total(total) {
+                self.unseen.entry(Memory::Gpu(device)).or_insert(time);
+            }
+        }
+    }
+
+    /// Returns a moment that is to hold every process.
+    pub fn apply(
+        &mut self,
+        time: Time,
+        event: EventKind,
+        machine: &Machine,
+        out: &mut Vec<Snapshot>,
+    ) -> Option<Moment> {
+        if let EventKind::Trace { thread, trace, .. } = event {
+            return self.trace(time, thread, trace, machine, out);
+        }
+        self.look(time, Urgency::WhenDue, machine, out);
+        match event {
+            EventKind::Resident { resident, .. } => {
+                self.host.set_resident(resident);
+                self.traced.iter_mut().for_each(|traced| traced.host.resident_is(resident.total));
+                self.unseen.entry(Memory::Host).or_insert(time);
+            }
+            EventKind::Mappings { mappings, .. } => {
+                self.host.set_mappings(*mappings);
+                self.unseen.entry(Memory::Host).or_insert(time);
+            }
+            EventKind::Counters { pools, .. } if self.traced.is_none() => {
+                for pool in pools.iter().filter(|pool| pool.reserved > Bytes::ZERO) {
+                    self.watched.entry(pool.device).or_default();
+                }
+                for (&device, watched) in &mut self.watched {
+                    let with_total = self.unseen.contains_key(&Memory::Gpu(device));
+                    watched.set_counters(time, pools.iter().find(|pool| pool.device == device).copied(), with_total);
+                    if watched.holds_memory() {
+                        self.unseen.entry(Memory::Gpu(device)).or_insert(time);
+                    }
+                }
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn trace(
+        &mut self,
+        time: Time,
+        thread: u32,
+        trace: Trace,
+        machine: &Machine,
+        out: &mut Vec<Snapshot>,
+    ) -> Option<Moment> {
+        if matches!(trace, Trace::Attached | Trace::Detached) {
+            if self.traced.is_some() {
+                self.write(time, Urgency::Now, machine, out);
+                self.pens.range_mut(..Memory::Host).for_each(|(_, pen)| pen.close(time, out));
+                self.host.forget_mappings();
+            }
+            self.watched.clear();
+            self.traced = (trace == Trace::Attached).then(Box::default);
+            self.describe(self.process.clone(), out);
+            return None;
+        }
+        let traced = self.traced.as_mut()?;
+        if Traced::concerns_host(&trace) {
+            self.unseen.entry(Memory::Host).or_insert(time);
+        }
+        let mut scope = Scope { id: self.id, pid: self.process.pid, time, machine, pens: &mut self.pens, out };
+        let kind = traced.apply(thread, trace, &mut scope);
+        if traced.has_last_word() {
+            self.write(time, Urgency::Now, machine, out);
+            self.traced.iter_mut().for_each(|traced| traced.fall_silent());
+        }
+        kind.map(|kind| Moment { time, process: Some(self.id), kind })
+    }
+
+    /// Something outside the process that its estimates rest on has changed.
+    pub fn reconsider(&mut self, time: Time) {
+        for memory in self.watched.keys().map(|&device| Memory::Gpu(device)).chain([Memory::Host]) {
+            self.unseen.entry(memory).or_insert(time);
+        }
+    }
+
+    pub fn write(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Snapshot>) {
+        for (&device, watched) in &mut self.watched {
+            if watched.age(now) {
+                self.unseen.entry(Memory::Gpu(device)).or_insert(now);
+            }
+        }
+        self.look(now, urgency, machine, out);
+        let mut silent = false;
+        if let Some(traced) = &mut self.traced {
+            let mut scope = Scope { id: self.id, pid: self.process.pid, time: now, machine, pens: &mut self.pens, out };
+            traced.write(urgency, &mut scope);
+            silent = traced.is_silent();
+        }
+        let mut pens = std::mem::take(&mut self.pens);
+        for (&memory, pen) in &mut pens {
+            pen.write_samples(now, urgency, out);
+            if let Some(detail) =
+                (!silent && pen.wants_detail(now, urgency)).then(|| self.detail(memory, now, machine)).flatten()
+            {
+                pen.write_detail(detail, out);
+            }
+        }
+        self.pens = pens;
+    }
+
+    pub fn start_stretch(&mut self, time: Time) {
+        self.traced.iter_mut().for_each(|traced| traced.start_stretch(time));
+    }
+
+    pub fn end(mut self, time: Time, exit: Exit, machine: &Machine, out: &mut Vec<Snapshot>) {
+        self.write(time, Urgency::Now, machine, out);
+        self.pens.values_mut().for_each(|pen| pen.close(time, out));
+        out.push(Snapshot::Moment(Moment { time, process: Some(self.id), kind: MomentKind::Exit(exit) }));
+    }
+
+    pub fn measured_baselines(&self) -> Vec<(u32, Baseline)> {
+        // Eager loading puts every kernel in the context, which no other process would pay.
+        let traced = self.traced.as_ref().filter(|_| !self.process.eager_loading);
+        traced.map(|traced| traced.baselines(self.host.mapped(MappingKind::Driver))).unwrap_or_default()
+    }
+
+    /// Makes samples of the readings that no more will join.
+    fn look(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Snapshot>) {
+        let ready = |&(memory, &time): &(&Memory, &Time)| {
+            let whole = match memory {
+                Memory::Gpu(device) => self.watched.get(device).is_none_or(Watched::is_consistent),
+                Memory::Host => true,
+            };
+            urgency == Urgency::Now || whole && now - time > ONE_LOOK
+        };
+        while let Some((&memory, &time)) = self.unseen.iter().find(ready) {
+            self.unseen.remove(&memory);
+            if let Some(detail) = self.detail(memory, time, machine) {
+                self.pens.entry(memory).or_default().observe_detail(detail, out);
+            }
+        }
+    }
+
+    /// `None` for a traced process's GPUs, which write their own.
+    fn detail(&self, memory: Memory, time: Time, machine: &Machine) -> Option<Detail> {
+        let series = Series { process: self.id, memory };
+        match (memory, &self.traced) {
+            (Memory::Gpu(device), _) => Some(self.watched.get(&device)?.detail(time, series, machine.baseline(device))),
+            (Memory::Host, Some(traced)) => {
+                Some(Detail { lines: traced.host_lines(), ..self.host.detail(time, series, &traced.host.inside)? })
+            }
+            (Memory::Host, None) => {
+                let in_use = self.watched.iter().filter(|(_, watched)| watched.holds_memory());
+                let expected_context =
+                    in_use.filter_map(|(&device, _)| machine.baseline(device)).map(|cost| cost.host).sum();
+                self.host.detail(time, series, &Inside { expected_context, ..Inside::default() })
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Names the driver's events that explain a step in the timeline.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{
+    Scope,
+    owners::{Charge, Name, Owner, PoolKind},
+};
+use crate::{
+    bands::Band,
+    snapshot::owner,
+    units::{Bytes, Time},
+};
+
+/// Frees that follow each other this closely are one emptying of a cache.
+const ONE_GO: Time = Time::millis(200);
+
+#[derive(Default)]
+pub struct Labels {
+    /// The contexts and libraries that have had their label, by device.
+    started: HashSet<(u32, Name)>,
+    /// By device: the first and the latest free, and their sum.
+    emptying: BTreeMap<u32, (Time, Time, Bytes)>,
+}
+
+impl Labels {
+    pub fn note_allocation(&mut self, device: u32, charge: &Charge, scope: &mut Scope) {
+        let Charge::Owner(charged) = charge else { return };
+        let text = match charged {
+            _ if *charged == Owner::BASE => "context made".to_owned(),
+            Owner { band: Band::Libraries, name, .. } if *name != Name::Known(owner::KERNELS) => {
+                format!("{} started", name.text())
+            }
+            _ => return,
+        };
+        if self.started.insert((device, charged.name.clone())) {
+            scope.label(scope.time, device, text);
+        }
+    }
+
+    pub fn note_free(&mut self, device: u32, charge: &Charge, size: Bytes, all_gone: bool, scope: &mut Scope) {
+        if all_gone {
+            self.started.retain(|(started_on, _)| *started_on != device);
+            self.emptying.remove(&device);
+            scope.label(scope.time, device, "context destroyed".to_owned());
+        } else if matches!(charge, Charge::Pool(PoolKind::PyTorch | PoolKind::CuPy | PoolKind::Async)) {
+            let (_, latest, bytes) = self.emptying.entry(device).or_insert((scope.time, scope.time, Bytes::ZERO));
+            *latest = scope.time;
+            *bytes += size;
+        }
+    }
+
+    pub fn write(&mut self, at_once: bool, scope: &mut Scope) {
+        let now = scope.time;
+        for (device, (first, _, bytes)) in self.emptying.extract_if(.., |_, go| at_once || now - go.1 >= ONE_GO) {
+            scope.label(first, device, format!("cache emptied, {bytes}"));
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! One traced process: takes each of the tracer's events to the part of the account that it concerns.
+
+mod blocks;
+mod buffers;
+mod gpu;
+mod host;
+mod labels;
+mod owners;
+mod peaks;
+mod physical;
+mod pools;
+mod releases;
+mod roles;
+mod sites;
+mod tally;
+mod trust;
+
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::{
+    blocks::Block,
+    buffers::{Lost, Request},
+    gpu::Gpu,
+    host::TracedHost,
+    labels::Labels,
+    owners::{Owner, PoolKind},
+    physical::Physical,
+    sites::Sites,
+    trust::Activity,
+};
+use super::{Machine, Urgency, pen::Pen};
+use crate::{
+    event::{Agent, Baseline, Holder, Trace},
+    snapshot::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Snapshot},
+    units::{Bytes, Time},
+};
+
+/// What an event is handled with, and where its snapshots go.
+pub struct Scope<'a> {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub time: Time,
+    pub machine: &'a Machine,
+    pub pens: &'a mut BTreeMap<Memory, Pen>,
+    pub out: &'a mut Vec<Snapshot>,
+}
+
+impl Scope<'_> {
+    fn label(&mut self, time: Time, device: u32, text: String) {
+        let kind = MomentKind::Label { memory: Memory::Gpu(device), text };
+        self.out.push(Snapshot::Moment(Moment { time, process: Some(self.id), kind }));
+    }
+
+    fn notice(&mut self, topic: &str, text: &str) {
+        let text = if text.is_empty() { String::new() } else { format!("In process {}, {text}.", self.pid) };
+        self.out.push(Snapshot::Notice { topic: format!("tracer {} {topic}", self.pid), text });
+    }
+}
+
+/// Once Python shuts down it frees everything, which says nothing of the job: details end there, and samples go on.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Speech {
+    #[default]
+    Free,
+    LastWord,
+    Silent,
+}
+
+#[derive(Clone, Copy)]
+struct Refusal {
+    time: Time,
+    size: Bytes,
+    by_pytorch: bool,
+}
+
+#[derive(Default)]
+pub struct Traced {
+    pub host: TracedHost,
+    gpus: BTreeMap<u32, Gpu>,
+    sites: Sites,
+    physical: Physical,
+    activity: Activity,
+    labels: Labels,
+    /// UUIDs, by CUDA's ordinal.
+    ordinals: BTreeMap<u32, String>,
+    unmapped: FxHashMap<u64, Request>,
+    gradient_sizes: FxHashSet<Bytes>,
+    first_contexts: BTreeMap<u32, Bytes>,
+    refusal: Option<Refusal>,
+    dropped: u64,
+    lost: Option<Lost>,
+    /// A PyTorch pool that has had a segment since this time, and no block, is one whose reports do not reach us.
+    first_segment: Option<Time>,
+    blocks_reported: bool,
+    ledger_broken: bool,
+    speech: Speech,
+}
+
+impl Traced {
+    pub fn concerns_host(trace: &Trace) -> bool {
+        use Agent::{Cell, HostParameters, PinnedCache};
+        matches!(
+            trace,
+            Trace::HostCost { .. }
+                | Trace::Running { .. }
+                | Trace::Malloc { .. }
+                | Trace::Agent(HostParameters(_) | PinnedCache(_) | Cell { .. })
+        )
+    }
+
+    /// Returns a moment that is to hold every process.
+    pub fn apply(&mut self, thread: u32, trace: Trace, scope: &mut Scope) -> Option<MomentKind> {
+        match trace {
+            Trace::Attached | Trace::Detached => {}
+            Trace::Stack { id, frames } => self.sites.learn(id, &frames),
+            Trace::Driver(event) => self.driver(thread, event, scope),
+            Trace::Ordinal { ordinal, uuid } => drop(self.ordinals.insert(ordinal, uuid)),
+            Trace::Buffer { via, address, size, ordinal, stack, callers } => {
+                let request = self.request(ordinal, stack, &callers, scope);
+                self.buffer(via, address, size, request, scope);
+            }
+            Trace::Release { address } if self.unmapped.remove(&address).is_some() => {}
+            Trace::Release { address } => self.release(address, Bytes(1), scope),
+            Trace::Map { address, size, handle } => self.map(address, size, handle, scope),
+            Trace::Unmap { address, size } => self.release(address, size, scope),
+            Trace::Upload { address, size, source } => self.upload(address, size, source, scope),
+            Trace::Refused { size, ordinal, stack, by_pytorch } => {
+                let refusal = Refusal { time: scope.time, size, by_pytorch };
+                // A loop that keeps asking would fill the recording.
+                let repeated =
+                    |last: Refusal| last.by_pytorch == by_pytorch && scope.time - last.time < Time::millis(100);
+                if self.refusal.is_some_and(|last| last.size == size && repeated(last)) {
+                    return None;
+                }
+                self.refusal = Some(refusal);
+                return Some(MomentKind::Failure(Failure {
+                    memory: Memory::Gpu(self.device_at(ordinal, scope.machine)),
+                    asked: size,
+                    by: if by_pytorch { "PyTorch" } else { "the driver" }.to_owned(),
+                    place: self.sites.shown_line(self.sites.of(stack)),
+                }));
+            }
+            Trace::Take { address, size, allocated, ordinal, stack, backward } => {
+                let site = self.sites.of(stack);
+                let owner = if backward { Owner::BACKWARD } else { self.sites.owner(site) };
+                self.take(
+                    address,
+                    Block::new(size, PoolKind::PyTorch, owner, site, scope.time),
+                    allocated,
+                    ordinal,
+                    scope,
+                );
+            }
+            Trace::Give { address, allocated, ordinal } => self.give(address, allocated, ordinal, scope),
+            Trace::Workspace { address } => self.lend_to_cublas(address, scope),
+            Trace::HostCost { start_up, change } => self.host.cost(start_up, change),
+            Trace::Running { stack } => self.host.running(self.sites.of(stack)),
+            Trace::Malloc { kept } => self.host.inside.malloc_kept = Some(kept),
+            Trace::Agent(message) => self.agent(message, scope),
+            Trace::Mark(name) => {
+                self.finish_contexts(true, scope);
+                self.judge(true, scope);
+                return Some(MomentKind::Mark(name));
+            }
+            Trace::Dropped { plentiful, vital } => {
+                self.dropped = self.dropped.saturating_add(plentiful).saturating_add(vital);
+                self.lose_track(scope);
+                self.say_drops(scope);
+                if vital > 0 {
+                    self.activity.under_way.clear();
+                    self.distrust("some of the driver's calls were dropped", scope);
+                }
+            }
+        }
+        None
+    }
+
+    pub fn listed(&mut self, device: u32, holder: Option<&Holder>, began: Time, time: Time) {
+        // A device that gives no figure leaves the ledger as the only account.
+        if holder.is_none_or(|holder| holder.bytes.is_some()) {
+            let gpu = self.gpu(device);
+            if !gpu.trust.is_trusted() {
+                gpu.before_change();
+            }
+            gpu.trust.read(began, time, holder.and_then(|holder| holder.bytes));
+        }
+    }
+
+    pub fn write(&mut self, urgency: Urgency, scope: &mut Scope) {
+        let at_once = urgency == Urgency::Now;
+        self.finish_contexts(false, scope);
+        self.judge(false, scope);
+        self.labels.write(at_once, scope);
+        let unreported =
+            !self.blocks_reported && self.first_segment.is_some_and(|time| scope.time - time > Time::seconds(1));
+        for gpu in self.gpus.values_mut() {
+            if unreported && gpu.pools.account(PoolKind::PyTorch).unseen == Bytes::ZERO {
+                gpu.before_change();
+                gpu.pools.account(PoolKind::PyTorch).unseen = Bytes(u64::MAX);
+                gpu.observe(scope);
+            }
+            let speaks = self.speech != Speech::Silent;
+            if let Some((time, bytes)) = gpu.releases.confirm(scope.time, at_once, &gpu.blocks).filter(|_| speaks) {
+                scope.label(time, gpu.index, format!("released {bytes}"));
+                scope.pens.entry(Memory::Gpu(gpu.index)).or_default().touch();
+            }
+            gpu.write(urgency, speaks, &self.sites, scope);
+        }
+    }
+
+    pub fn has_last_word(&self) -> bool {
+        self.speech == Speech::LastWord
+    }
+
+    pub fn fall_silent(&mut self) {
+        self.speech = Speech::Silent;
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.speech == Speech::Silent
+    }
+
+    pub fn start_stretch(&mut self, time: Time) {
+        self.gpus.values_mut().for_each(|gpu| gpu.start_stretch(time));
+    }
+
+    pub fn host_lines(&self) -> Vec<Line> {
+        self.host.lines(&self.sites)
+    }
+
+    pub fn baselines(&self, driver_mapped: Bytes) -> Vec<(u32, Baseline)> {
+        let all = driver_mapped + self.host.inside.start_up_heap + self.host.inside.context_pinned;
+        let host = Bytes(all.0 / self.first_contexts.len().max(1) as u64);
+        let trusted = |device: &u32| self.gpus.get(device).is_some_and(|gpu| gpu.trust.is_trusted());
+        self.first_contexts
+            .iter()
+            .filter(|(device, _)| trusted(device))
+            .map(|(&device, &gpu)| (device, Baseline { gpu, host }))
+            .collect()
+    }
+
+    fn judge(&mut self, at_once: bool, scope: &mut Scope) {
+        for gpu in self.gpus.values_mut() {
+            let (ledger, misses_buffers) = (gpu.ledger_total(), gpu.misses_buffers());
+            let before = (gpu.trust.is_trusted(), gpu.trust.total(ledger));
+            gpu.before_change();
+            gpu.baseline = scope.machine.baseline(gpu.index);
+            gpu.trust.judge(scope.time, at_once, &self.activity, ledger, misses_buffers);
+            let trusted = gpu.trust.is_trusted();
+            if trusted != before.0 {
+                let text =
+                    if trusted { String::new() } else { fallback("the driver's calls do not add up to NVML's figure") };
+                scope.notice("ledger", &text);
+            }
+            if !trusted || before != (trusted, gpu.trust.total(ledger)) {
+                gpu.observe(scope);
+            }
+        }
+    }
+
+    fn distrust(&mut self, reason: &str, scope: &mut Scope) {
+        if !std::mem::replace(&mut self.ledger_broken, true) {
+            scope.notice("ledger", &fallback(reason));
+            for gpu in self.gpus.values_mut() {
+                gpu.before_change();
+                gpu.trust.broken = true;
+            }
+        }
+    }
+
+    fn say_drops(&self, scope: &mut Scope) {
+        let state = if self.lost.is_some() {
+            "are estimates until the agent has listed them"
+        } else {
+            "have been listed again since"
+        };
+        scope.notice(
+            "drops",
+            &format!("{} events came too fast and were dropped; the pool's blocks {state}", self.dropped),
+        );
+    }
+
+    /// A request of at least the refused size has succeeded, from the same allocator.
+    fn granted(&mut self, size: Bytes, by_pytorch: bool, scope: &mut Scope) {
+        if self.refusal.take_if(|refusal| refusal.by_pytorch == by_pytorch && size >= refusal.size).is_some() {
+            scope.out.push(Snapshot::Moment(Moment {
+                time: scope.time,
+                process: Some(scope.id),
+                kind: MomentKind::Retried,
+            }));
+        }
+    }
+
+    fn gpu(&mut self, device: u32) -> &mut Gpu {
+        let gpu = self.gpus.entry(device).or_insert_with(|| Gpu::new(device));
+        gpu.trust.broken |= self.ledger_broken;
+        gpu
+    }
+
+    fn device_at(&self, ordinal: u32, machine: &Machine) -> u32 {
+        let by_uuid = self.ordinals.get(&ordinal).and_then(|uuid| machine.index_of(uuid));
+        by_uuid.or_else(|| self.only_device(machine)).unwrap_or(ordinal)
+    }
+
+    /// Where there is one device that the process can use, everything is on it.
+    fn only_device(&self, machine: &Machine) -> Option<u32> {
+        let visible = (self.ordinals.len() == 1).then(|| machine.index_of(self.ordinals.values().next()?)).flatten();
+        let alone = machine.0.len() == 1 || machine.0.is_empty() && self.ordinals.len() <= 1;
+        visible.or_else(|| alone.then(|| machine.0.keys().next().copied().unwrap_or(0)))
+    }
+}
+
+fn fallback(reason: &str) -> String {
+    format!("{reason}: its total is NVML's, and its context and libraries are estimates")
+}

@@ -1,0 +1,186 @@
+//! The driver's physical allocations: its tree of handles, which device each is on, and who pays for it.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Scope, Traced,
+    gpu::Gpu,
+    owners::{self, Charge, Owner, PoolKind},
+    pools::Pools,
+    sites::SiteId,
+};
+use crate::{
+    bands::Band,
+    event::{Callers, Driver},
+    ledger::Machine,
+    units::{Bytes, Time},
+};
+
+/// The stack block holds at least 1 KiB for each resident thread: tens of MiB on the smallest GPU.
+const SMALLEST_STACK: Bytes = Bytes::mib(8);
+
+type Handle = (u32, u32);
+
+struct Allocation {
+    parent: u32,
+    size: Bytes,
+    /// `None` for pinned host memory.
+    device: Option<u32>,
+    charge: Charge,
+}
+
+#[derive(Default)]
+pub struct Physical {
+    live: BTreeMap<Handle, Allocation>,
+    /// From a device's handle to its instance number, and from there by the GPU's id to its UUID.
+    instances: BTreeMap<Handle, u32>,
+    ids: BTreeMap<u32, u32>,
+    uuids: BTreeMap<u32, String>,
+    /// For each device whose context is being made, its largest allocation so far: that will be the stack block.
+    making: BTreeMap<u32, Handle>,
+    /// The device and thread of a stack block that was freed, and whose replacement is to come.
+    replacing: Option<(u32, u32)>,
+}
+
+impl Physical {
+    fn device_of(&self, parent: Handle, machine: &Machine) -> Option<u32> {
+        machine.index_of(self.uuids.get(self.ids.get(self.instances.get(&parent)?)?)?)
+    }
+}
+
+impl Traced {
+    pub(super) fn driver(&mut self, thread: u32, event: Driver, scope: &mut Scope) {
+        self.activity.under_way.retain(|&busy| busy != thread);
+        match event {
+            Driver::Enter => self.activity.under_way.push(thread),
+            Driver::Leave => {}
+            Driver::Allocate { root, parent, handle, size, pinned: true, callers, .. } => {
+                let charge = if owners::asks_for_memory(&callers)
+                    && !matches!(owners::user(&callers), owners::User::Library(_))
+                {
+                    Charge::Pool(PoolKind::Direct)
+                } else {
+                    owners::charge(&callers)
+                };
+                self.host.pinned_by(&charge).into_iter().for_each(|pinned| *pinned += size);
+                self.physical.live.insert((root, handle), Allocation { parent, size, device: None, charge });
+            }
+            Driver::Allocate { root, parent, handle, size, stack, callers, .. } => {
+                self.activity.latest = scope.time;
+                let Some(device) =
+                    self.physical.device_of((root, parent), scope.machine).or_else(|| self.only_device(scope.machine))
+                else {
+                    return self.distrust("the driver did not say which GPU an allocation is on", scope);
+                };
+                let site = self.sites.of(stack);
+                let charge = self.charge_for((root, handle), device, thread, size, site, &callers, scope);
+                let gpu = self.gpu(device);
+                gpu.charge(&charge, size);
+                gpu.observe(scope);
+                self.labels.note_allocation(device, &charge, scope);
+                self.physical.live.insert((root, handle), Allocation { parent, size, device: Some(device), charge });
+            }
+            Driver::Free { root, handle } => self.free((root, handle), thread, scope),
+            Driver::DeviceHandle { root, handle, instance } => {
+                drop(self.physical.instances.insert((root, handle), instance))
+            }
+            Driver::GpuInstance { gpu, instance } => drop(self.physical.ids.insert(instance, gpu)),
+            Driver::GpuUuid { gpu, uuid } => drop(self.physical.uuids.insert(gpu, uuid)),
+            Driver::UnknownLayout { request } => {
+                self.distrust(&format!("this driver lays out its call {request:#x} in a way that is not known"), scope);
+            }
+        }
+    }
+
+    #[allow(clippy::too_many_arguments, reason = "the fields of one event")]
+    fn charge_for(
+        &mut self,
+        handle: Handle,
+        device: u32,
+        thread: u32,
+        size: Bytes,
+        site: SiteId,
+        callers: &Callers,
+        scope: &mut Scope,
+    ) -> Charge {
+        if owners::makes_a_context(callers) {
+            self.physical.replacing = None;
+            let largest = self.physical.making.get(&device).and_then(|handle| self.physical.live.get(handle));
+            // Eager loading puts kernels here too, but only after the stack block, and in smaller pieces.
+            if largest.is_none_or(|largest| size > largest.size) {
+                self.physical.making.insert(device, handle);
+            }
+            return Charge::Owner(Owner::BASE);
+        }
+        self.finish_context(device, scope);
+        let replaces = size >= SMALLEST_STACK && !owners::asks_for_memory(callers);
+        if self.physical.replacing.take_if(|freed| replaces && *freed == (device, thread)).is_some() {
+            self.gpu(device).stack_site = site;
+            return Charge::Owner(Owner::STACK);
+        }
+        owners::charge(callers)
+    }
+
+    /// The context is made, so its largest allocation is known.
+    fn finish_context(&mut self, device: u32, scope: &mut Scope) {
+        let Some(handle) = self.physical.making.remove(&device) else { return };
+        let Some(block) = self.physical.live.get_mut(&handle).filter(|block| block.size >= SMALLEST_STACK) else {
+            return;
+        };
+        let gpu = self.gpus.entry(device).or_insert_with(|| Gpu::new(device));
+        block.charge = Charge::Owner(Owner::STACK);
+        gpu.outside.transfer(&Owner::BASE, &Owner::STACK, SiteId::default(), block.size);
+        gpu.first_stack = gpu.outside.held_by(&Owner::STACK);
+        self.first_contexts.entry(device).or_insert(gpu.outside.band(Band::Context));
+        gpu.observe(scope);
+    }
+
+    pub(super) fn finish_contexts(&mut self, at_once: bool, scope: &mut Scope) {
+        if self.activity.under_way.is_empty() && (at_once || scope.time - self.activity.latest >= Time::millis(500)) {
+            while let Some(&device) = self.physical.making.keys().next() {
+                self.finish_context(device, scope);
+            }
+        }
+    }
+
+    fn free(&mut self, (root, handle): Handle, thread: u32, scope: &mut Scope) {
+        let has_children = handle == root || self.physical.instances.remove(&(root, handle)).is_some();
+        let doomed: Vec<Handle> = if has_children {
+            let under_root = self.physical.live.range((root, 0)..=(root, u32::MAX));
+            under_root.filter(|(_, child)| handle == root || child.parent == handle).map(|(&key, _)| key).collect()
+        } else {
+            vec![(root, handle)]
+        };
+        for key in doomed {
+            if let Some(device) =
+                self.physical.making.iter().find(|(_, largest)| **largest == key).map(|(&device, _)| device)
+            {
+                self.finish_context(device, scope);
+            }
+            let Some(Allocation { size, device, charge, .. }) = self.physical.live.remove(&key) else { continue };
+            let Some(device) = device else {
+                self.host.pinned_by(&charge).into_iter().for_each(|pinned| *pinned -= size);
+                continue;
+            };
+            self.activity.latest = scope.time;
+            if charge == Charge::Owner(Owner::STACK) {
+                self.physical.replacing = Some((device, thread));
+            }
+            let gpu = self.gpu(device);
+            gpu.discharge(&charge, size);
+            let gone = gpu.ledger_total() == Bytes::ZERO;
+            if gone {
+                // Destroying a context frees its buffers with no call for each.
+                for start in gpu.blocks.starts_of(|_| true) {
+                    gpu.blocks.remove(start);
+                }
+                gpu.pools = Pools::default();
+            }
+            if matches!(charge, Charge::Pool(PoolKind::PyTorch | PoolKind::CuPy)) {
+                gpu.releases.cache_emptied();
+            }
+            gpu.observe(scope);
+            self.labels.note_free(device, &charge, size, gone, scope);
+        }
+    }
+}

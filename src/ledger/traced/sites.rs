@@ -1,0 +1,177 @@
+//! Reduces each stack to what is shown of it: the user's line, the frame inside packages, and a hint at the purpose.
+
+use rustc_hash::FxHashMap;
+
+use super::owners::Owner;
+use crate::{
+    bands::Band,
+    event::{Role, StackId},
+    snapshot::Place,
+    text::file_name,
+};
+
+/// An index into `Sites`. The default is "unknown".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SiteId(u32);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Site {
+    line: Option<Place>,
+    inner: Option<Place>,
+    /// The owner of a PyTorch block allocated here, until the agent knows better.
+    owner: Owner,
+}
+
+pub struct Sites {
+    all: Vec<Site>,
+    by_content: FxHashMap<Site, SiteId>,
+    by_stack: FxHashMap<StackId, SiteId>,
+    /// IPython's cells, by the file names that it made up for them.
+    cells: FxHashMap<String, u32>,
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        Self {
+            all: vec![Site { line: None, inner: None, owner: Owner::TENSORS }],
+            by_content: FxHashMap::default(),
+            by_stack: FxHashMap::default(),
+            cells: FxHashMap::default(),
+        }
+    }
+}
+
+impl Sites {
+    pub fn learn(&mut self, stack: StackId, frames: &[Place]) {
+        let user = frames.iter().position(is_users);
+        let inside = &frames[..user.unwrap_or(frames.len())];
+        // A model's own code says more than the layer of PyTorch that it called.
+        let telling = inside.iter().find(|frame| !frame.file.contains("/torch/") && !frame.file.starts_with('<'));
+        let inner = telling.or(inside.first()).cloned();
+        let (line, inner) = user.map_or((inner.clone(), None), |user| (Some(frames[user].clone()), inner));
+        let site = Site { line, inner, owner: purpose(frames) };
+        let id = *self.by_content.entry(site).or_insert_with_key(|site| {
+            self.all.push(site.clone());
+            SiteId(self.all.len() as u32 - 1)
+        });
+        self.by_stack.insert(stack, id);
+    }
+
+    pub fn name_cell(&mut self, file: String, number: u32) {
+        self.cells.insert(file, number);
+    }
+
+    pub fn of(&self, stack: StackId) -> SiteId {
+        self.by_stack.get(&stack).copied().unwrap_or_default()
+    }
+
+    pub fn owner(&self, site: SiteId) -> Owner {
+        self.all[site.0 as usize].owner.clone()
+    }
+
+    pub fn line(&self, site: SiteId) -> Option<&Place> {
+        self.all[site.0 as usize].line.as_ref()
+    }
+
+    pub fn inner(&self, site: SiteId) -> Option<&Place> {
+        self.all[site.0 as usize].inner.as_ref()
+    }
+
+    /// A line as it is shown: one in an IPython cell is in `In[3]`.
+    pub fn shown(&self, place: &Place) -> Place {
+        let in_name = || place.file.strip_prefix("<ipython-input-")?.split('-').next()?.parse().ok();
+        match self.cells.get(&place.file).copied().or_else(in_name) {
+            Some(number) => Place { file: format!("In[{number}]"), ..place.clone() },
+            None => place.clone(),
+        }
+    }
+
+    pub fn shown_line(&self, site: SiteId) -> Option<Place> {
+        self.line(site).map(|place| self.shown(place))
+    }
+}
+
+/// Whether a frame is outside installed packages, the standard library and generated code.
+fn is_users(frame: &Place) -> bool {
+    const INSTALLED: [&str; 8] = [
+        "/site-packages/",
+        "/dist-packages/",
+        "/lib/python3",
+        "/lib64/python3",
+        "/torchinductor_",
+        "/usr/include/",
+        "/usr/local/cuda",
+        "/rustc/",
+    ];
+    let file = frame.file.as_str();
+    if file.starts_with('<') {
+        return ["<ipython-input-", "<stdin", "<string>", "<python-input-"].iter().any(|typed| file.starts_with(typed))
+            && frame.function != "__init__";
+    }
+    let shared_object = frame.line == 0 && file_name(file).contains(".so");
+    !shared_object && !INSTALLED.iter().any(|folder| file.contains(folder))
+}
+
+/// What the innermost frame that says anything says. The model's owners are guesses until the agent confirms them.
+fn purpose(frames: &[Place]) -> Owner {
+    let says = |(depth, frame): (usize, &Place)| {
+        let (file, function) = (frame.file.as_str(), frame.function.as_str());
+        let within = |folder: &str| file.contains(folder);
+        let loads_weights = within("/torch/nn/modules/") && matches!(function, "_apply" | "__init__")
+            || within("/torch/nn/parameter.py")
+            || within("/transformers/") && (function == "from_pretrained" || file.ends_with("model_loading.py"));
+        if loads_weights {
+            Some(Owner::of(Role::Parameters).guessed())
+        } else if within("/torch/optim/") && function == "_init_group" {
+            Some(Owner::of(Role::OptimizerState).guessed())
+        } else if within("/torch/optim/") {
+            Some(Owner::new(Band::Workspace, "optimizer step"))
+        } else if depth == 0 && within("/torch/nn/parallel/") && matches!(function, "_ddp_init_helper" | "_pre_forward")
+        {
+            Some(Owner::BUCKETS)
+        } else if file.ends_with("/cache_utils.py") || function.contains("kv_cache") {
+            Some(Owner::of(Role::KvCache))
+        } else if within("/torch/autograd/") && matches!(function, "backward" | "grad") {
+            Some(Owner::BACKWARD)
+        } else {
+            matches!(function, "forward" | "_call_impl").then_some(Owner::FORWARD)
+        }
+    };
+    frames.iter().enumerate().find_map(says).unwrap_or(Owner::TENSORS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn learnt(frames: &[(&str, u32, &str)]) -> (Sites, SiteId) {
+        let place =
+            |&(file, line, function): &(&str, u32, &str)| Place { file: file.into(), line, function: function.into() };
+        let mut sites = Sites::default();
+        sites.learn(7, &frames.iter().map(place).collect::<Vec<_>>());
+        let site = sites.of(7);
+        (sites, site)
+    }
+
+    #[test]
+    fn the_line_is_the_innermost_outside_packages() {
+        let (sites, site) = learnt(&[
+            ("/venv/lib/python3.12/site-packages/torch/nn/modules/linear.py", 134, "forward"),
+            ("/venv/lib/python3.12/site-packages/transformers/models/gpt2.py", 300, "forward"),
+            ("/home/me/train.py", 12, "main"),
+            ("/home/me/train.py", 40, "<module>"),
+        ]);
+        assert_eq!(sites.shown_line(site).unwrap().to_string(), "train.py:12");
+        assert_eq!(sites.inner(site).unwrap().to_string(), "gpt2.py:300");
+        assert_eq!(sites.owner(site), Owner::FORWARD);
+    }
+
+    #[test]
+    fn a_line_in_a_notebook_names_its_cell() {
+        let (mut sites, site) = learnt(&[("/tmp/ipykernel_9/1234.py", 2, "<module>")]);
+        sites.name_cell("/tmp/ipykernel_9/1234.py".into(), 5);
+        assert_eq!(sites.shown_line(site).unwrap().to_string(), "In[5]:2");
+        let (sites, site) = learnt(&[("<ipython-input-3-abcdef>", 1, "<module>")]);
+        assert_eq!(sites.shown_line(site).unwrap().to_string(), "In[3]:1");
+    }
+}

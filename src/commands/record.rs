@@ -1,8 +1,91 @@
-use std::process::ExitCode;
+//! `vramscope record`: watches with no screen, into a file or a pipe.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Write},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{bail, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::live::{Filters, Live};
+use crate::{recording::Writer, snapshot::Snapshot, source::topic, text::printable, units::Time};
+
+const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(mut_args = one_value_each)]
+pub struct Args {
+    #[command(flatten)]
+    filters: Filters,
+    /// Stop after this long, such as 10s or 2h; otherwise at Ctrl-C
+    #[arg(long, value_name = "TIME")]
+    duration: Option<Time>,
+    /// Replace a file that exists
+    #[arg(long)]
+    force: bool,
+    /// Where to record; - is standard output
+    file: PathBuf,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+/// A filter that took several words would take the file's name too. Here they are written `-p 1,2` or `-p 1 -p 2`.
+fn one_value_each(arg: clap::Arg) -> clap::Arg {
+    if arg.get_value_delimiter().is_some() { arg.num_args(1) } else { arg }
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    args.filters.checked()?;
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal)) {
+        // A second signal ends it even while a reader holds up the pipe.
+        signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupted))?;
+        signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
+    }
+    let mut writer = if args.file == Path::new("-") {
+        ensure!(!io::stdout().is_terminal(), "a recording is not text; pipe it into `vramscope replay -`, or name a file");
+        Writer::new(File::from(io::stdout().as_fd().try_clone_to_owned()?))
+    } else {
+        Writer::create(&args.file, args.force)?
+    };
+    if args.duration.is_none() && io::stdout().is_terminal() {
+        let _ = writeln!(io::stderr(), "Recording to {}. Ctrl-C stops.", printable(&args.file.to_string_lossy()));
+    }
+
+    let (sender, batches) = mpsc::channel();
+    let live = Live::start(&args.filters, move |batch| drop(sender.send(batch)))?;
+    let (began, duration) = (Instant::now(), Duration::from(args.duration.unwrap_or(Time::MAX)));
+    let mut write = |snapshot: Snapshot| match snapshot {
+        Snapshot::Notice { topic, text } if topic == topic::FILTER => bail!("{text}"),
+        _ => writer.write(&snapshot).map_err(cannot_write),
+    };
+    while let Some(left) = duration.checked_sub(began.elapsed()).filter(|_| !interrupted.load(Ordering::Relaxed)) {
+        match batches.recv_timeout(left.min(LOOK_FOR_SIGNALS)) {
+            Ok(batch) => batch.into_iter().try_for_each(&mut write)?,
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => bail!("watching stopped unexpectedly; the recording ends here"),
+        }
+    }
+    live.stop();
+    batches.into_iter().flatten().try_for_each(write)?;
+    writer.finish().map_err(cannot_write)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn cannot_write(error: io::Error) -> anyhow::Error {
+    anyhow::Error::new(error).context("cannot write the recording, which ends here but can still be opened")
+}
+
+/// As `nohup` arranges for a hang-up, which must then not stop the recording.
+fn is_ignored(signal: i32) -> bool {
+    let status = procfs::process::Process::myself().and_then(|process| process.status());
+    status.is_ok_and(|status| status.sigign & (1 << (signal - 1)) != 0)
 }

@@ -1,8 +1,48 @@
-use std::process::ExitCode;
+//! `vramscope` with no command: the live view, or one reading where there is no terminal for it.
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::ensure;
+
+use super::{
+    live::Filters,
+    once,
+    screen::{self, Looks},
+};
+use crate::recording::Writer;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    filters: Filters,
+    /// Print one reading and exit, as happens when the output is piped
+    #[arg(short = '1', long)]
+    once: bool,
+    /// Print one reading as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also record what is seen into this file
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    /// Let --record replace a file that exists
+    #[arg(long, requires = "record")]
+    force: bool,
+    #[command(flatten)]
+    looks: Looks,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    // Before the recording is made, so that a mistyped PID leaves no file behind.
+    args.filters.checked()?;
+    ensure!(args.record.as_deref() != Some(Path::new("-")), "--record needs a file; `vramscope record -` writes to a pipe");
+    let record = args.record.as_ref().map(|path| Writer::create(path, args.force)).transpose()?;
+    if args.once || args.json || !screen::usable() {
+        once::run(&args.filters, args.json, record)?;
+    } else {
+        screen::watch(&args.filters, record, &args.looks)?;
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -109,13 +109,15 @@ impl Roster {
         }
         match self.entries.get_mut(&pid) {
             Some(entry) if entry.started() == Some(identity.started) => {
-                let adopted = entry.process.parent != identity.process.parent;
+                let adopted = entry.identity.as_ref().is_some_and(|old| old.process.parent != identity.process.parent);
                 // A daemon's first parent leaves at once; a forked worker's had stayed.
                 let was_worker = identity.worker || (identity.forked && entry.checked.1 > 1);
                 identity.process.orphan |= entry.process.orphan || (adopted && was_worker);
                 entry.survey.asked |= entry.process.command != identity.process.command;
                 entry.reason = entry.reason.max(reason);
-                entry.describe(identity.process.clone(), outbox);
+                // An orphan keeps its launcher's PID, whose exit then tells when it became one.
+                let parent = if identity.process.orphan { entry.process.parent } else { identity.process.parent };
+                entry.describe(Process { parent, ..identity.process.clone() }, outbox);
                 entry.identity = Some(identity);
                 return;
             }

@@ -1,27 +1,94 @@
 //! Says why memory is held and how to get it back. Each rule is a pure function of the history.
 
+mod case;
+mod driver;
+mod failure;
 mod finding;
+#[cfg(test)]
+mod fixture;
+mod growth;
+mod host;
+mod pool;
+mod referenced;
+mod waste;
 
+use std::cmp::Reverse;
+
+use self::case::{Case, Claim};
 pub use self::finding::{Finding, Kind, Level};
 use crate::{
-    bands::Band,
     history::{History, Scene},
-    snapshot::{Memory, ProcessId},
+    snapshot::{Memory, ProcessId, Series},
     units::{Bytes, Time},
 };
 
+type Rule = fn(&Case) -> Option<Claim>;
+
+/// Each rule, for a GPU and for the host. `failed-allocation` is apart: it needs no memory to be held.
+const RULES: [(Kind, Option<Rule>, Option<Rule>); 15] = [
+    (Kind::Context, Some(driver::context), None),
+    (Kind::LibraryState, Some(driver::library_state), None),
+    (Kind::StackReservation, Some(driver::stack_reservation), None),
+    (Kind::EagerLoading, Some(driver::eager_loading), Some(driver::eager_loading)),
+    (Kind::AllocatorCache, Some(pool::allocator_cache), None),
+    (Kind::Fragmentation, Some(pool::fragmentation), None),
+    (Kind::CublasWorkspace, Some(pool::cublas_workspace), None),
+    (Kind::PreallocatedPool, Some(pool::preallocated_pool), None),
+    (Kind::StillReferenced, Some(referenced::still_referenced), Some(referenced::still_referenced)),
+    (Kind::Growth, Some(growth::growth), Some(growth::growth)),
+    (Kind::PinnedCache, None, Some(host::pinned_cache)),
+    (Kind::MallocRetained, None, Some(host::malloc_retained)),
+    (Kind::MappedWeights, None, Some(host::mapped_weights)),
+    (Kind::IdleContext, Some(waste::idle_context), None),
+    (Kind::OrphanHolder, Some(waste::orphan_holder), Some(waste::orphan_holder)),
+];
+
 /// The findings of one process in `scene`, which is the moment `at`: alarms first, then largest first.
-pub fn of(_history: &History, scene: &Scene, process: ProcessId, _at: Time) -> Vec<Finding> {
-    let gpus = scene.iter().filter(|(series, _)| series.process == process && series.memory != Memory::Host);
-    gpus.map(|(series, usage)| (series.memory, usage.detail.sample.bands.get(Band::Context)))
-        .filter(|&(_, bytes)| bytes > Bytes::ZERO)
-        .map(|(memory, bytes)| Finding {
-            kind: Kind::Context,
-            level: Level::Note,
-            memory,
-            bytes,
-            text: format!("{bytes} is the CUDA context: it goes only when the process exits."),
-            remedy: "Do the GPU work in a child process.".into(),
-        })
-        .collect()
+///
+/// A kind gives at most one for all its GPUs, and one for the host. Nothing after `at` counts.
+pub fn of(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec<Finding> {
+    let Some(life) = history.processes.get(&process) else { return Vec::new() };
+    let own = scene.range(Series { process, memory: Memory::Gpu(0) }..=Series { process, memory: Memory::Host });
+    let cases: Vec<_> = own.map(|(&series, usage)| Case { history, scene, life, series, usage, at }).collect();
+    let (gpus, host) = cases.split_at(cases.partition_point(|case| case.series.memory != Memory::Host));
+    let apply = |kind, rule: Option<Rule>, cases: &[Case]| {
+        gather(kind, cases.iter().filter_map(|case| Some((case.series.memory, rule?(case)?))).collect())
+    };
+    let held =
+        RULES.iter().flat_map(|&(kind, on_gpu, on_host)| [apply(kind, on_gpu, gpus), apply(kind, on_host, host)]);
+    let refused = [false, true].map(|on_host| {
+        gather(Kind::FailedAllocation, Vec::from_iter(failure::failed_allocation(history, process, on_host, at)))
+    });
+    let mut findings: Vec<_> = held.chain(refused).flatten().collect();
+    findings.sort_by_key(|finding| Reverse((finding.level, finding.bytes)));
+    findings
+}
+
+/// One finding from the claims on several GPUs: the words of the largest, and the bytes of all.
+fn gather(kind: Kind, claims: Vec<(Memory, Claim)>) -> Option<Finding> {
+    let (count, bytes) = (claims.len(), claims.iter().map(|(_, claim)| claim.bytes).sum::<Bytes>());
+    let estimated = claims.iter().any(|(_, claim)| claim.text.contains('~'));
+    let (memory, Claim { mut text, remedy, .. }) = claims.into_iter().rev().max_by_key(|(_, claim)| claim.bytes)?;
+    if let (Memory::Gpu(index), 2..) = (memory, count) {
+        text = format!("On GPU {index}, {text} Over {count} GPUs: {}.", case::figure(bytes, estimated));
+    }
+    Some(Finding { kind, level: kind.level(), memory, bytes, text, remedy })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{fixture::*, *};
+    use crate::{bands::Band, snapshot::Process};
+
+    #[test]
+    fn alarms_come_first_and_a_kind_sums_over_gpus() {
+        let mut job = Job::of(Process { orphan: true, ..Process::default() });
+        job.set(0.0, Memory::Gpu(0), &[(Band::Context, 500), (Band::Libraries, 100)], |_| {});
+        job.set(0.0, Memory::Gpu(1), &[(Band::Context, 600), (Band::Libraries, 100)], |_| {});
+        let found = job.findings(1.0);
+        let ranked: Vec<_> = found.iter().map(|finding| (finding.kind, finding.bytes.0 >> 20)).collect();
+        assert_eq!(ranked, [(Kind::OrphanHolder, 1300), (Kind::Context, 1100), (Kind::LibraryState, 200)]);
+        assert_eq!(found[1].memory, Memory::Gpu(1));
+        assert!(found[1].text.starts_with("On GPU 1, 600 MiB") && found[1].text.ends_with("Over 2 GPUs: 1.1 GiB."));
+    }
 }

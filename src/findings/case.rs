@@ -1,0 +1,84 @@
+//! What a rule is given, what it gives back, and the phrases that rules share.
+
+use crate::{
+    bands::{Band, Bands},
+    history::{History, ProcessHistory, Scene, Usage},
+    snapshot::{Detail, Memory, Series},
+    units::{Bytes, Time},
+};
+
+/// One process's use of one memory, at one moment.
+pub struct Case<'a> {
+    pub history: &'a History,
+    pub scene: &'a Scene,
+    pub life: &'a ProcessHistory,
+    pub series: Series,
+    pub usage: &'a Usage,
+    pub at: Time,
+}
+
+pub struct Claim {
+    pub bytes: Bytes,
+    pub text: String,
+    pub remedy: String,
+}
+
+impl Claim {
+    pub fn new(bytes: Bytes, text: String, remedy: impl Into<String>) -> Self {
+        Self { bytes, text, remedy: remedy.into() }
+    }
+}
+
+impl Case<'_> {
+    pub fn detail(&self) -> &Detail {
+        &self.usage.detail
+    }
+
+    pub fn bands(&self) -> Bands {
+        self.detail().sample.bands
+    }
+
+    pub fn is_estimated(&self, band: Band) -> bool {
+        self.detail().sample.estimated.contains(band)
+    }
+
+    /// Some bytes of `band`, marked if that band is an estimate.
+    pub fn figure(&self, bytes: Bytes, band: Band) -> String {
+        figure(bytes, self.is_estimated(band))
+    }
+
+    pub fn on_host(&self) -> bool {
+        self.series.memory == Memory::Host
+    }
+
+    /// The bytes of the owners in `band` whose names start with `name`.
+    pub fn owned(&self, band: Band, name: &str) -> Bytes {
+        self.detail().owners_of(band).filter(|owner| owner.name.starts_with(name)).map(|owner| owner.bytes).sum()
+    }
+
+    /// The same process's use of each GPU, this one included.
+    pub fn gpus(&self) -> impl Iterator<Item = (u32, &Usage)> {
+        self.life.gpus().filter_map(|(index, _)| {
+            Some((index, self.scene.get(&Series { memory: Memory::Gpu(index), ..self.series })?))
+        })
+    }
+}
+
+pub fn figure(bytes: Bytes, estimated: bool) -> String {
+    format!("{}{bytes}", if estimated { "~" } else { "" })
+}
+
+/// `None` for a size too small to be worth a finding.
+pub fn at_least(bytes: Bytes, least_mib: u64) -> Option<Bytes> {
+    (bytes >= Bytes::mib(least_mib)).then_some(bytes)
+}
+
+/// The first three, and how many more there are.
+pub fn first_few(items: impl Iterator<Item = String>, separator: &str) -> String {
+    let mut items: Vec<_> = items.collect();
+    if items.len() > 3 {
+        let more = items.split_off(3).len();
+        items.push(format!("and {more} more"));
+    }
+    items.join(separator)
+}

@@ -1,0 +1,151 @@
+//! What the driver and the CUDA libraries take for themselves.
+
+use super::case::{Case, Claim, at_least, first_few};
+use crate::{bands::Band, snapshot::owner, units::Bytes};
+
+/// By the start of an owner's name.
+const LIBRARY_REMEDIES: [(&str, &str); 8] = [
+    ("cuFFT", "torch.backends.cuda.cufft_plan_cache.clear(), or cufftDestroy, frees cuFFT's plans."),
+    ("NCCL", "torch.distributed.destroy_process_group(), or ncclCommDestroy, frees most of NCCL's part."),
+    ("cuBLAS", "cublasDestroy frees a handle; PyTorch keeps one for each thread."),
+    ("cuDNN", "cudnnDestroy frees a handle; PyTorch keeps one for each thread."),
+    ("cuSOLVER", "cusolverDnDestroy frees a handle; PyTorch keeps one for each thread."),
+    ("cuSPARSE", "cusparseDestroy frees a handle; PyTorch keeps one for each thread."),
+    ("TensorRT", "Destroy TensorRT's execution contexts, engine and builder."),
+    ("ONNX Runtime", "Release the ONNX Runtime session."),
+];
+
+pub fn context(case: &Case) -> Option<Claim> {
+    let bytes = Some(case.bands().get(Band::Context)).filter(|&bytes| bytes > Bytes::ZERO)?;
+    let text = format!(
+        "{} is the CUDA context: it goes only with the context or the process.",
+        case.figure(bytes, Band::Context)
+    );
+    Some(Claim::new(
+        bytes,
+        text,
+        "A framework never destroys its context. Do the GPU work in a child process, and let it exit.",
+    ))
+}
+
+pub fn library_state(case: &Case) -> Option<Claim> {
+    let bytes = at_least(case.bands().get(Band::Libraries) - case.detail().cublas_workspaces, 4)?;
+    let figure = case.figure(bytes, Band::Libraries);
+    let mut owners: Vec<_> =
+        case.detail().owners_of(Band::Libraries).map(|owner| (owner.bytes, owner.name.as_str())).collect();
+    let mut in_pool = case.detail().cublas_workspaces;
+    owners.sort_by_key(|(_, name)| !name.contains("workspace"));
+    for (bytes, _) in owners.iter_mut().filter(|(_, name)| name.starts_with("cuBLAS")) {
+        (*bytes, in_pool) = (*bytes - in_pool, in_pool - *bytes);
+    }
+    owners.retain(|&(bytes, name)| bytes > Bytes::ZERO && name != owner::OUTSIDE_POOL);
+    owners.sort_by(|a, b| b.cmp(a));
+    if owners.is_empty() {
+        let text =
+            format!("{figure} is outside the pool and the context: most likely libraries' handles, plans and kernels.");
+        return Some(Claim::new(bytes, text, "`vramscope run` names each library, and the call that frees it."));
+    }
+    let parts = first_few(owners.iter().map(|(bytes, name)| format!("{name} {bytes}")), ", ");
+    let has = |library: &str| owners.iter().position(|(_, name)| name.starts_with(library));
+    let largest = LIBRARY_REMEDIES.iter().filter_map(|&(library, remedy)| Some((has(library)?, remedy))).min();
+    let remedy = largest.map(|(_, remedy)| format!("{remedy} ")).unwrap_or_default();
+    let text = format!("{figure} is held by libraries, outside any pool: {parts}.");
+    Some(Claim::new(bytes, text, format!("{remedy}Loaded kernels stay until the context goes.")))
+}
+
+pub fn stack_reservation(case: &Case) -> Option<Claim> {
+    let growth = case.detail().stack_growth.as_ref()?;
+    let bytes = at_least(growth.bytes, 1)?;
+    let launch = growth.place.as_ref().map(|place| format!(" launched at {place}")).unwrap_or_default();
+    let text =
+        format!("{bytes} of the context is thread stack: a kernel{launch} needed more, and the driver keeps it.");
+    let remedy = "cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 1024) returns it, until such a kernel runs again.";
+    Some(Claim::new(bytes, text, remedy))
+}
+
+pub fn eager_loading(case: &Case) -> Option<Claim> {
+    if !case.life.process.eager_loading || case.gpus().next().is_none() {
+        return None;
+    }
+    let kernels = at_least(case.owned(Band::Libraries, owner::KERNELS), 1);
+    // Kernels that load while the context is made cannot be told from the rest of it.
+    let bound = || at_least(case.bands().get(Band::Libraries) - case.detail().cublas_workspaces, 1);
+    let bytes = kernels.or_else(bound)?;
+    let figure = if kernels.is_some() { case.figure(bytes, Band::Libraries) } else { format!("Up to ~{bytes}") };
+    let text = format!("{figure} is kernels loaded up front, used or not, because CUDA_MODULE_LOADING is EAGER.");
+    Some(Claim::new(bytes, text, "Start the job with CUDA_MODULE_LOADING=LAZY: only the kernels that run are loaded."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        findings::{Kind, fixture::*},
+        snapshot::{Detail, Memory, Process, StackGrowth},
+    };
+
+    #[test]
+    fn context_is_exactly_its_band_and_says_when_that_is_estimated() {
+        let sizes = [(Band::Context, 610), (Band::Model, 9)];
+        let found = Job::watched().holding(GPU, &sizes, Kind::Context, |it| it.sample.estimated.insert(Band::Context));
+        assert_says(found, 610, &["~610 MiB", "child process"]);
+    }
+
+    #[test]
+    fn context_is_quiet_without_a_baseline_and_on_the_host() {
+        assert_eq!(Job::watched().holding(GPU, &[(Band::Unattributed, 610)], Kind::Context, |_| {}), None);
+        assert_eq!(Job::traced().holding(Memory::Host, &[(Band::Context, 100)], Kind::Context, |_| {}), None);
+    }
+
+    #[test]
+    fn library_state_leaves_out_the_workspaces_and_gives_the_largest_librarys_call() {
+        let found = Job::traced().holding(GPU, &[(Band::Libraries, 230)], Kind::LibraryState, |it| {
+            it.owners = vec![owner(Band::Libraries, "cuBLAS", 130), owner(Band::Libraries, "cuFFT", 100)];
+            it.cublas_workspaces = Bytes::mib(64);
+        });
+        assert_says(found, 166, &["cuFFT 100 MiB, cuBLAS 66 MiB.", "cufft_plan_cache"]);
+    }
+
+    #[test]
+    fn library_state_is_quiet_when_all_of_it_is_in_the_pool() {
+        let fill = |it: &mut Detail| it.cublas_workspaces = Bytes::mib(64);
+        assert_eq!(Job::traced().holding(GPU, &[(Band::Libraries, 64)], Kind::LibraryState, fill), None);
+    }
+
+    fn stack(size: u64) -> Option<crate::findings::Finding> {
+        let growth = StackGrowth { bytes: Bytes::mib(size), place: Some(place("deep.cu", 31)) };
+        Job::traced()
+            .holding(GPU, &[(Band::Context, 1400)], Kind::StackReservation, |it| it.stack_growth = Some(growth))
+    }
+
+    #[test]
+    fn stack_reservation_names_the_launch() {
+        assert_says(stack(792), 792, &["deep.cu:31", "cuCtxSetLimit"]);
+    }
+
+    #[test]
+    fn stack_reservation_is_quiet_until_the_block_grows() {
+        assert_eq!(stack(0), None);
+    }
+
+    fn eager(eager_loading: bool, uses_gpu: bool) -> Vec<(Memory, Bytes)> {
+        let mut job = Job::of(Process { eager_loading, ..Process::default() });
+        let kernels = |it: &mut Detail| it.owners = vec![owner(Band::Libraries, owner::KERNELS, 2500)];
+        job.set(0.0, Memory::Host, &[(Band::Libraries, 3000)], kernels);
+        if uses_gpu {
+            job.set(0.0, GPU, &[(Band::Libraries, 700)], |_| {});
+        }
+        let found = job.findings(1.0).into_iter().filter(|finding| finding.kind == Kind::EagerLoading);
+        found.map(|finding| (finding.memory, finding.bytes)).collect()
+    }
+
+    #[test]
+    fn eager_loading_is_found_in_both_memories() {
+        assert_eq!(eager(true, true), [(Memory::Host, Bytes::mib(2500)), (GPU, Bytes::mib(700))]);
+    }
+
+    #[test]
+    fn eager_loading_is_quiet_when_lazy_or_before_cuda_starts() {
+        assert_eq!([eager(false, true), eager(true, false)], [[], []]);
+    }
+}

@@ -1,0 +1,96 @@
+//! Histories made by hand, for the rules' tests. Times are in seconds and sizes in MiB.
+
+use super::{Finding, Kind};
+use crate::{
+    bands::{Band, Bands},
+    history::History,
+    snapshot::{
+        Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Sample, Series, Snapshot,
+    },
+    units::{Bytes, Time},
+};
+
+pub const GPU: Memory = Memory::Gpu(0);
+pub const JOB: ProcessId = ProcessId(1);
+
+pub struct Job {
+    pub history: History,
+}
+
+impl Job {
+    pub fn of(process: Process) -> Self {
+        let mut history = History::default();
+        history.apply(Snapshot::Device(Device { total: Some(Bytes::gib(80)), ..Device::default() }));
+        history.apply(Snapshot::Process(JOB, Box::new(Process { pid: 77, ..process })));
+        Self { history }
+    }
+
+    pub fn traced() -> Self {
+        Self::of(Process { traced: true, ..Process::default() })
+    }
+
+    pub fn watched() -> Self {
+        Self::of(Process::default())
+    }
+
+    pub fn sample(&mut self, second: f64, memory: Memory, sizes: &[(Band, u64)]) -> Sample {
+        let mut bands = Bands::default();
+        sizes.iter().for_each(|&(band, size)| bands.add(band, Bytes::mib(size)));
+        let sample = Sample { time: time(second), series: Series { process: JOB, memory }, bands, ..Sample::default() };
+        self.history.apply(Snapshot::Sample(sample));
+        sample
+    }
+
+    pub fn set(&mut self, second: f64, memory: Memory, sizes: &[(Band, u64)], fill: impl FnOnce(&mut Detail)) {
+        let mut detail = Detail { sample: self.sample(second, memory, sizes), ..Detail::default() };
+        fill(&mut detail);
+        self.history.apply(Snapshot::Detail(Box::new(detail)));
+    }
+
+    /// The finding of `kind` when this is all that the job has ever held.
+    pub fn holding(
+        mut self,
+        memory: Memory,
+        sizes: &[(Band, u64)],
+        kind: Kind,
+        fill: impl FnOnce(&mut Detail),
+    ) -> Option<Finding> {
+        self.set(0.0, memory, sizes, fill);
+        self.finding(1.0, kind)
+    }
+
+    pub fn moment(&mut self, second: f64, kind: MomentKind) {
+        self.history.apply(Snapshot::Moment(Moment { time: time(second), process: Some(JOB), kind }));
+    }
+
+    pub fn findings(&self, second: f64) -> Vec<Finding> {
+        let at = time(second);
+        let alive = self.history.processes[&JOB].alive_at(at);
+        let scene = if alive { self.history.scene_at(at) } else { self.history.scene_last_held() };
+        super::of(&self.history, &scene, JOB, at)
+    }
+
+    pub fn finding(&self, second: f64, kind: Kind) -> Option<Finding> {
+        self.findings(second).into_iter().find(|finding| finding.kind == kind)
+    }
+}
+
+pub fn time(second: f64) -> Time {
+    Time((second * 1e6).round() as u64)
+}
+
+pub fn place(file: &str, line: u32) -> Place {
+    Place { file: format!("/src/{file}"), line, function: String::new() }
+}
+
+pub fn owner(band: Band, name: &str, size: u64) -> Owner {
+    Owner { band, name: name.into(), bytes: Bytes::mib(size) }
+}
+
+/// Holds a finding to its size, and to words that its text or remedy must have.
+#[track_caller]
+pub fn assert_says(finding: Option<Finding>, size: u64, words: &[&str]) {
+    let finding = finding.expect("the rule kept quiet");
+    assert_eq!(finding.bytes, Bytes::mib(size), "{finding:?}");
+    assert!(words.iter().all(|word| finding.text.contains(word) || finding.remedy.contains(word)), "{finding:?}");
+}

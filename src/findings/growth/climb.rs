@@ -1,0 +1,111 @@
+//! Finds a steady rise in a series' floor. Temporaries move the peaks, and a load lifts the floor once; a leak keeps
+//! lifting it.
+
+use crate::{
+    bands::Band,
+    history::{Span, Timeline},
+    units::{Bytes, Time},
+};
+
+/// A window is cut into this many spans.
+const SPANS: usize = 8;
+pub const SHORTEST: Time = Time::seconds(10);
+/// Each window tried is this much of the one before.
+const SHRINK: f64 = 0.8;
+/// How many windows back to look for an earlier tooth of a saw.
+const LOOK_BACK: usize = 4;
+
+/// The longest recent window over which the floor rose step after step.
+pub struct Climb {
+    pub from: Time,
+    pub to: Time,
+    /// From the first span's floor to the last's.
+    pub rise: Bytes,
+    pub spans: Vec<Span>,
+    /// Bands that never count, because they grow for reasons of their own.
+    ignored: &'static [Band],
+}
+
+impl Climb {
+    pub fn find(timeline: &Timeline, to: Time, ignored: &'static [Band]) -> Option<Self> {
+        let life = to - timeline.start()?;
+        let lengths = std::iter::successors(Some(life), |length| Some(Time((length.0 as f64 * SHRINK) as u64)));
+        let lengths = lengths.take_while(|&length| length > SHORTEST).chain((life >= SHORTEST).then_some(SHORTEST));
+        let windows = lengths.filter_map(|length| {
+            let spans: Vec<_> = timeline.columns(to - length, to, SPANS).into_iter().collect::<Option<_>>()?;
+            let rise = floor(&spans[SPANS - 1], ignored) - floor(&spans[0], ignored);
+            Some(Self { from: to - length, to, rise, spans, ignored })
+        });
+        windows.into_iter().find(Self::is_steady)
+    }
+
+    pub fn length(&self) -> Time {
+        self.to - self.from
+    }
+
+    /// In bytes a second.
+    pub fn rate(&self) -> f64 {
+        self.rise.0 as f64 / self.length().as_seconds() * SPANS as f64 / (SPANS - 1) as f64
+    }
+
+    pub fn first_floor(&self) -> Bytes {
+        floor(&self.spans[0], self.ignored)
+    }
+
+    /// How much a band's own floor rose.
+    pub fn gain(&self, band: Band) -> Bytes {
+        self.spans[SPANS - 1].low.get(band) - self.spans[0].low.get(band)
+    }
+
+    /// Each span's rise over the one before, as a share of the whole.
+    fn steps(&self) -> Vec<f64> {
+        let floor = |span| floor(span, self.ignored).0 as f64;
+        self.spans.windows(2).map(|pair| (floor(&pair[1]) - floor(&pair[0])) / self.rise.0.max(1) as f64).collect()
+    }
+
+    fn is_steady(&self) -> bool {
+        let steps = self.steps();
+        let risen = steps.iter().filter(|&&step| step > 0.025).count();
+        self.rise > Bytes::ZERO && risen >= steps.len() - 1 && steps.iter().all(|step| (-0.05..0.4).contains(step))
+    }
+
+    /// It is slowing, as a cache does that fills, or has stopped.
+    pub fn is_levelling_off(&self) -> bool {
+        let steps = self.steps();
+        let middle = |three: &[f64]| three[0].max(three[1]).min(three[0].min(three[1]).max(three[2]));
+        let (early, late) = (middle(&steps[..3]), middle(&steps[steps.len() - 3..]));
+        // Steps of one size fall unevenly into spans; the sum smooths what the median does not.
+        let slower =
+            late < 0.7 * early && steps[steps.len() - 3..].iter().sum::<f64>() < 0.7 * steps[..3].iter().sum::<f64>();
+        slower || steps[steps.len() - 1] < 0.25 * late
+    }
+
+    /// The floor climbed like this not long ago, and then fell back.
+    pub fn repeats(&self, timeline: &Timeline) -> bool {
+        let span = self.length().0 / SPANS as u64;
+        let count = (self.to.0 / span).min(((LOOK_BACK + 1) * SPANS) as u64);
+        let columns = timeline.columns(self.to - Time(span * count), self.to, count as usize);
+        let floors: Vec<_> = columns.iter().flatten().map(|span| floor(span, self.ignored)).collect();
+        let step = Bytes(self.rise.0 / 40);
+        floors.windows(5).any(|run| {
+            run[..4].windows(2).all(|pair| pair[1] > pair[0] + step) && run[3] - run[4] >= Bytes(self.rise.0 / 4)
+        })
+    }
+}
+
+/// Memory comes and goes in nearly every span, as it does in a loop.
+pub fn swings(spans: &[Span], rise: Bytes) -> bool {
+    let least = Bytes(rise.0 / spans.len().max(1) as u64 * 2) + Bytes::mib(1);
+    spans.iter().filter(|span| span.high.bands.in_use() - span.floor > least).count() + 2 >= SPANS
+}
+
+/// Whether another series swings over the same window.
+pub fn swings_beside(climb: &Climb, timeline: &Timeline) -> bool {
+    let spans: Vec<_> = timeline.columns(climb.from, climb.to, SPANS).into_iter().flatten().collect();
+    let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return false };
+    swings(&spans, last.floor - first.floor)
+}
+
+fn floor(span: &Span, ignored: &[Band]) -> Bytes {
+    span.floor - ignored.iter().map(|&band| span.low.get(band)).sum()
+}

@@ -1,0 +1,184 @@
+use super::*;
+use crate::{
+    findings::{Finding, Kind, fixture::*},
+    snapshot::{Exit, MomentKind, Process},
+};
+
+/// A job that takes ten steps a second.
+struct Run {
+    job: Job,
+    memory: Memory,
+    band: Band,
+    /// The size of each step's temporary, and whether samples catch it.
+    temporary: (u64, bool),
+    inner: Place,
+    owner: &'static str,
+}
+
+impl Run {
+    fn new(job: Job, memory: Memory) -> Self {
+        Self { job, memory, band: Band::Workspace, temporary: (512, true), inner: Place::default(), owner: "" }
+    }
+
+    /// `kept` gives the MiB that `leak.py:12` holds at each time.
+    fn lasting(mut self, seconds: u32, kept: impl Fn(f64) -> f64) -> Job {
+        let (traced, (temporary, seen)) = (self.job.history.processes[&JOB].process.traced, self.temporary);
+        let cache = if self.memory == GPU { temporary } else { 0 };
+        self.job.sample(0.0, self.memory, &[(Band::Context, 20)]);
+        for step in 1..=seconds * 10 {
+            let second = f64::from(step) / 10.0;
+            let kept = kept(second) as u64;
+            let line = |number, size| {
+                let bytes = Bytes::mib(size);
+                Line {
+                    place: place("leak.py", number),
+                    bytes,
+                    inner: vec![(self.inner.clone(), bytes)],
+                    blocks: Vec::new(),
+                }
+            };
+            if seen {
+                self.job.sample(
+                    second - 0.01,
+                    self.memory,
+                    &[(Band::Context, 520), (self.band, kept), (Band::Workspace, temporary)],
+                );
+            }
+            let sizes = [(Band::Context, 520), (self.band, kept), (Band::Cached, cache)];
+            if step % 10 > 0 {
+                self.job.sample(second, self.memory, &sizes);
+                continue;
+            }
+            self.job.set(second, self.memory, &sizes, |detail| {
+                detail.owners = vec![owner(self.band, self.owner, kept)];
+                // A detail may catch the temporary, too.
+                detail.lines.extend(
+                    [line(11, u64::from(step % 30 == 0) * temporary), line(12, kept)].into_iter().filter(|_| traced),
+                );
+            });
+        }
+        self.job
+    }
+}
+
+fn at(job: &Job, second: u32) -> Option<Finding> {
+    job.finding(second.into(), Kind::Growth)
+}
+
+#[track_caller]
+fn assert_never(job: &Job, seconds: std::ops::RangeInclusive<u32>) {
+    assert_eq!(seconds.into_iter().find_map(|second| Some((second, at(job, second)?))), None);
+}
+
+fn both(memory: Memory) -> [Run; 2] {
+    [Run::new(Job::traced(), memory), Run::new(Job::watched(), memory)]
+}
+
+#[test]
+fn a_leak_among_larger_temporaries_is_named_whether_or_not_samples_catch_them() {
+    for temporary in [(512, true), (512, false), (0, false)] {
+        let job = Run { temporary, ..Run::new(Job::traced(), GPU) }.lasting(15, |second| 80.0 * second);
+        let Finding { bytes, text, .. } = at(&job, 15).unwrap();
+        assert!((Bytes::mib(1000)..=Bytes::mib(1200)).contains(&bytes), "{bytes}");
+        assert!(text.contains("from leak.py:12: ~4.") && text.contains("the GPU is full in ~16m"), "{text}");
+        assert_never(&job, 0..=9);
+    }
+}
+
+#[test]
+fn a_watched_leak_is_found_from_counters_soon_and_from_totals_later() {
+    let job = Run { temporary: (512, false), ..Run::new(Job::watched(), GPU) }.lasting(15, |second| 80.0 * second);
+    assert!(at(&job, 15).unwrap().remedy.contains("vramscope run"));
+    let totals = Run { temporary: (0, false), band: Band::Unattributed, ..Run::new(Job::watched(), GPU) };
+    let job = totals.lasting(70, |second| 4000.0 + 20.0 * second);
+    assert_never(&job, 0..=59);
+    assert!(at(&job, 70).is_some());
+}
+
+#[test]
+fn a_host_leak_gives_the_time_to_the_cgroups_limit() {
+    let job = Job::of(Process { traced: true, host_limit: Some(Bytes::mib(5120)), ..Process::default() });
+    let job = Run::new(job, Memory::Host).lasting(20, |second| 1000.0 + 40.0 * second);
+    let text = at(&job, 20).unwrap().text;
+    assert!(text.contains("during leak.py:12") && text.contains("the cgroup's limit is reached in ~1m 1"), "{text}");
+}
+
+#[test]
+fn a_slow_leak_in_uneven_steps_after_a_large_start_is_found_and_stays_found() {
+    for run in both(GPU) {
+        let job = run.lasting(900, |second| 400.0 * second.min(20.0) + 20.0 * (second / 17.0).floor());
+        assert_eq!((400..=900).step_by(7).find(|&second| at(&job, second).is_none()), None);
+    }
+}
+
+#[test]
+fn a_leak_is_still_told_after_the_job_has_exited() {
+    let mut job = Run::new(Job::traced(), GPU).lasting(15, |second| 80.0 * second);
+    job.set(15.5, GPU, &[(Band::Context, 520), (Band::Cached, 1712)], |_| {});
+    job.moment(16.0, MomentKind::Exit(Exit::default()));
+    let text = at(&job, 16).unwrap().text;
+    assert!(text.contains("leak.py:12") && !text.contains("full"), "{text}");
+}
+
+#[test]
+fn warm_up_and_steady_training_raise_nothing() {
+    for run in both(GPU).into_iter().chain(both(Memory::Host)) {
+        let job = run.lasting(120, |second| 512.0 * second.min(4.0).ceil() + 30.0 * (second * 7.0).sin());
+        assert_never(&job, 0..=120);
+    }
+}
+
+#[test]
+fn a_cache_that_levels_off_raises_nothing() {
+    for run in both(GPU).into_iter().chain(both(Memory::Host)) {
+        assert_never(&run.lasting(120, |second| 1000.0 * (1.0 - (-second / 8.0).exp())), 0..=120);
+    }
+}
+
+#[test]
+fn the_alarm_ends_when_the_rise_does() {
+    let job = Run::new(Job::traced(), GPU).lasting(60, |second| 80.0 * second.min(20.0));
+    assert!(at(&job, 20).is_some());
+    assert_never(&job, 27..=60);
+}
+
+#[test]
+fn a_sawtooth_raises_nothing_once_it_has_fallen() {
+    for run in both(GPU).into_iter().chain(both(Memory::Host)) {
+        assert_never(&run.lasting(200, |second| 2000.0 + 60.0 * (second % 30.0)), 31..=200);
+    }
+    assert_never(&Run::new(Job::traced(), GPU).lasting(90, |second| 200.0 * (second % 7.0)), 0..=90);
+}
+
+#[test]
+fn a_kv_cache_or_a_mapped_data_set_raises_nothing() {
+    let grow = |second: f64| 2000.0 + 15.0 * (second % 50.0);
+    assert_never(&Run { owner: "KV cache", ..Run::new(Job::traced(), GPU) }.lasting(120, grow), 0..=120);
+    assert_never(
+        &Run { inner: place("cache_utils.py", 9), ..Run::new(Job::traced(), GPU) }.lasting(120, grow),
+        0..=120,
+    );
+    assert_never(&Run::new(Job::watched(), GPU).lasting(120, |second| 2000.0 + 5.0 * (second % 50.0)), 0..=120);
+    let paged_in = Run { owner: "mapped files", ..Run::new(Job::watched(), Memory::Host) };
+    assert_never(&paged_in.lasting(120, |second| 50.0 * second), 0..=120);
+}
+
+#[test]
+fn loading_a_model_raises_nothing() {
+    for run in both(GPU).into_iter().chain(both(Memory::Host)) {
+        assert_never(&Run { temporary: (0, false), ..run }.lasting(200, |second| 300.0 * second), 0..=200);
+    }
+    let slowly = |second| 60.0 * second;
+    assert_never(&Run { band: Band::Model, ..Run::new(Job::traced(), GPU) }.lasting(200, slowly), 0..=200);
+    let inner = Place { function: "load_state_dict".into(), ..place("module.py", 9) };
+    assert_never(&Run { inner, ..Run::new(Job::traced(), GPU) }.lasting(200, slowly), 0..=200);
+}
+
+#[test]
+fn slow_imports_raise_nothing() {
+    let mut job = Job::traced();
+    for second in 0..=400 {
+        job.set(second as f64, Memory::Host, &[(Band::Libraries, 3 * second), (Band::Workspace, 5 * second)], |_| {});
+    }
+    assert_never(&job, 0..=400);
+}

@@ -1,0 +1,74 @@
+//! Host memory that looks used and is not.
+
+use super::case::{Case, Claim, at_least, first_few};
+use crate::{bands::Band, snapshot::owner};
+
+pub fn pinned_cache(case: &Case) -> Option<Claim> {
+    let bytes = at_least(case.owned(Band::Cached, owner::PINNED_CACHE), 8)?;
+    let figure = case.figure(bytes, Band::Cached);
+    let text = format!(
+        "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
+    );
+    let remedy = "torch._C._host_emptyCache() returns it; in CuPy, get_default_pinned_memory_pool().free_all_blocks().";
+    Some(Claim::new(bytes, text, remedy))
+}
+
+pub fn malloc_retained(case: &Case) -> Option<Claim> {
+    let bytes = at_least(case.owned(Band::Cached, owner::MALLOC_FREE), 32)?;
+    let text = format!("{} of heap was freed, and malloc keeps it.", case.figure(bytes, Band::Cached));
+    let remedy =
+        "malloc_trim(0) returns it: ctypes.CDLL(None).malloc_trim(0). With many threads, set MALLOC_ARENA_MAX=2.";
+    Some(Claim::new(bytes, text, remedy))
+}
+
+pub fn mapped_weights(case: &Case) -> Option<Claim> {
+    let bytes = at_least(case.owned(Band::Model, owner::WEIGHT_FILE), 8)?;
+    let files = case.detail().owners_of(Band::Model).filter_map(|file| file.name.strip_prefix(owner::WEIGHT_FILE));
+    let files = first_few(files.map(str::to_owned), ", ");
+    let text = format!("{} is pages of mapped weight files: {files}.", case.figure(bytes, Band::Model));
+    Some(Claim::new(bytes, text, "None is needed: the kernel reclaims them when memory is short."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        findings::{Finding, Kind, fixture::*},
+        snapshot::Memory,
+    };
+
+    fn with(band: Band, name: &str, size: u64, kind: Kind) -> Option<Finding> {
+        let owners = vec![owner(band, name, size), owner(band, "other", 100)];
+        Job::traced().holding(Memory::Host, &[(band, size + 100)], kind, |it| it.owners = owners)
+    }
+
+    #[test]
+    fn pinned_cache_is_the_freed_pinned_memory() {
+        assert_says(with(Band::Cached, owner::PINNED_CACHE, 512, Kind::PinnedCache), 512, &["_host_emptyCache"]);
+    }
+
+    #[test]
+    fn pinned_cache_is_quiet_about_pinned_memory_in_use() {
+        assert_eq!(with(Band::Workspace, "pinned", 512, Kind::PinnedCache), None);
+    }
+
+    #[test]
+    fn malloc_retained_is_what_a_trim_returns() {
+        assert_says(with(Band::Cached, owner::MALLOC_FREE, 300, Kind::MallocRetained), 300, &["malloc_trim(0)"]);
+    }
+
+    #[test]
+    fn malloc_retained_is_quiet_about_the_usual_slack() {
+        assert_eq!(with(Band::Cached, owner::MALLOC_FREE, 9, Kind::MallocRetained), None);
+    }
+
+    #[test]
+    fn mapped_weights_names_the_files() {
+        assert_says(with(Band::Model, "weight file a.gguf", 900, Kind::MappedWeights), 900, &[": a.gguf.", "reclaims"]);
+    }
+
+    #[test]
+    fn mapped_weights_is_quiet_about_parameters_on_the_heap() {
+        assert_eq!(with(Band::Model, "parameters", 900, Kind::MappedWeights), None);
+    }
+}

@@ -1,0 +1,152 @@
+//! What a framework's pool holds, and which part of it comes back.
+
+use super::case::{Case, Claim, at_least, figure};
+use crate::{
+    bands::Band,
+    snapshot::{Allocator, Pool},
+    units::Bytes,
+};
+
+/// The sum of `part` over the pools, and the pool with the most of it.
+fn over_pools<'a>(case: &'a Case, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
+    let pools = &case.detail().pools;
+    Some((pools.iter().map(&part).sum(), pools.iter().max_by_key(|pool| part(pool))?))
+}
+
+fn releasable(pool: &Pool) -> Bytes {
+    pool.releasable.filter(|_| !pool.preallocated).unwrap_or_default()
+}
+
+pub fn allocator_cache(case: &Case) -> Option<Claim> {
+    let bytes = at_least(over_pools(case, releasable)?.0, 1)?;
+    let pools = || case.detail().pools.iter().filter(|pool| releasable(pool) > Bytes::ZERO);
+    let names: Vec<_> = pools().map(|pool| format!("{}'s", pool.allocator.name())).collect();
+    let call = |pool: &Pool| match pool.allocator {
+        Allocator::PyTorch => "torch.cuda.empty_cache()",
+        Allocator::CuPy => "cupy.get_default_memory_pool().free_all_blocks()",
+        Allocator::Jax => "Starting with XLA_PYTHON_CLIENT_ALLOCATOR=platform",
+        Allocator::Driver => "cudaMemPoolTrimTo(pool, 0), or torch.cuda.empty_cache(),",
+    };
+    let calls: Vec<_> = pools().map(call).collect();
+    // From outside, the pools of live graphs and blocks that wait for a stream look as free as the rest.
+    let estimated = !case.life.process.traced || case.is_estimated(Band::Cached);
+    let text = format!("{} is free in {} pool, kept for reuse.", figure(bytes, estimated), names.join(" and "));
+    let returns = if estimated { "should return it; a CUDA graph's part stays" } else { "returns it" };
+    Some(Claim::new(bytes, text, format!("{} {returns}.", calls.join(" with "))))
+}
+
+pub fn fragmentation(case: &Case) -> Option<Claim> {
+    let (bytes, pool) = over_pools(case, |pool| pool.pinned)?;
+    let bytes = at_least(bytes, 20)?;
+    let mostly =
+        pool.pinned_by.as_ref().map(|place| format!(", most of it with those from {place}")).unwrap_or_default();
+    let text = format!(
+        "{} is free in {}'s pool but cannot be released: it shares segments with live blocks{mostly}.",
+        case.figure(bytes, Band::Cached),
+        pool.allocator.name()
+    );
+    let remedy = if pool.allocator == Allocator::PyTorch && !pool.expandable {
+        "Free those blocks and empty the cache, or start with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+    } else {
+        "Free those blocks and empty the cache, or allocate what lives long before what does not."
+    };
+    Some(Claim::new(bytes, text, remedy))
+}
+
+pub fn cublas_workspace(case: &Case) -> Option<Claim> {
+    let bytes = at_least(case.detail().cublas_workspaces, 1)?;
+    let text = format!(
+        "{bytes} is cuBLAS workspaces in PyTorch's pool, one for each thread and stream. They count as allocated."
+    );
+    let remedy =
+        "torch._C._cuda_clearCublasWorkspaces() frees them for torch.cuda.empty_cache(). Fewer streams need fewer.";
+    Some(Claim::new(bytes, text, remedy))
+}
+
+pub fn preallocated_pool(case: &Case) -> Option<Claim> {
+    let (bytes, pool) = over_pools(case, |pool| if pool.preallocated { pool.free } else { Bytes::ZERO })?;
+    let bytes = at_least(bytes, 32)?;
+    let idle = case.figure(bytes, Band::Cached);
+    let text = format!("{idle} is idle in the {} that {} took up front.", pool.size, pool.allocator.name());
+    let remedy = match pool.allocator {
+        Allocator::Jax => "Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_PYTHON_CLIENT_MEM_FRACTION.",
+        _ => "Configure a smaller pool, or let it grow on demand.",
+    };
+    Some(Claim::new(bytes, text, remedy))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::findings::{Finding, Kind, fixture::*};
+
+    fn pool(releasable: u64, pinned: u64) -> Pool {
+        let (releasable, pinned) = (Some(Bytes::mib(releasable)), Bytes::mib(pinned));
+        Pool { size: Bytes::gib(2), free: Bytes::mib(1000), releasable, pinned, ..Pool::default() }
+    }
+
+    fn jax(preallocated: bool) -> Pool {
+        Pool { allocator: Allocator::Jax, preallocated, ..pool(1000, 0) }
+    }
+
+    fn with(job: Job, pool: Pool, kind: Kind) -> Option<Finding> {
+        job.holding(GPU, &[(Band::Cached, 1000)], kind, |it| it.pools = vec![pool])
+    }
+
+    #[test]
+    fn allocator_cache_promises_only_what_the_call_returns() {
+        assert_says(with(Job::traced(), pool(600, 300), Kind::AllocatorCache), 600, &["empty_cache() returns it"]);
+        assert_says(with(Job::watched(), pool(600, 300), Kind::AllocatorCache), 600, &["~600 MiB", "should return"]);
+        let cupy = Pool { allocator: Allocator::CuPy, ..pool(512, 0) };
+        assert_says(with(Job::traced(), cupy, Kind::AllocatorCache), 512, &["free_all_blocks()"]);
+    }
+
+    #[test]
+    fn allocator_cache_is_quiet_when_nothing_is_known_to_come_back() {
+        for pool in [pool(0, 1000), Pool { releasable: None, ..pool(0, 0) }, jax(true)] {
+            assert_eq!(with(Job::traced(), pool, Kind::AllocatorCache), None);
+        }
+    }
+
+    #[test]
+    fn fragmentation_names_the_pinning_line_and_offers_only_a_setting_not_yet_made() {
+        let pinned = Pool { pinned_by: Some(place("train.py", 12)), ..pool(600, 300) };
+        assert_says(
+            with(Job::traced(), pinned.clone(), Kind::Fragmentation),
+            300,
+            &["train.py:12", "expandable_segments"],
+        );
+        let found = with(Job::traced(), Pool { expandable: true, ..pinned }, Kind::Fragmentation).unwrap();
+        assert!(!found.remedy.contains("expandable"));
+    }
+
+    #[test]
+    fn fragmentation_is_quiet_about_the_tail_of_one_segment() {
+        assert_eq!(with(Job::traced(), pool(600, 12), Kind::Fragmentation), None);
+    }
+
+    fn workspaces(size: u64) -> Option<Finding> {
+        let sizes = [(Band::Libraries, 200)];
+        Job::traced().holding(GPU, &sizes, Kind::CublasWorkspace, |it| it.cublas_workspaces = Bytes::mib(size))
+    }
+
+    #[test]
+    fn cublas_workspace_gives_the_call_that_clears_them() {
+        assert_says(workspaces(65), 65, &["_cuda_clearCublasWorkspaces"]);
+    }
+
+    #[test]
+    fn cublas_workspace_is_quiet_once_they_are_cleared() {
+        assert_eq!(workspaces(0), None);
+    }
+
+    #[test]
+    fn preallocated_pool_is_its_idle_part() {
+        assert_says(with(Job::traced(), jax(true), Kind::PreallocatedPool), 1000, &["2.0 GiB", "PREALLOCATE=false"]);
+    }
+
+    #[test]
+    fn preallocated_pool_is_quiet_about_a_pool_that_grew() {
+        assert_eq!(with(Job::traced(), jax(false), Kind::PreallocatedPool), None);
+    }
+}

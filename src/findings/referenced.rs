@@ -1,0 +1,62 @@
+//! What outlived a large release.
+
+use super::case::{Case, Claim, at_least, first_few};
+use crate::snapshot::Survivor;
+
+pub fn still_referenced(case: &Case) -> Option<Claim> {
+    let release = case.detail().release.as_ref()?;
+    let bytes = at_least(release.outlived, 1)?;
+    let now = case.life.exit.map_or(case.at, |(exited, _)| exited.min(case.at));
+    let describe = |survivor: &Survivor| {
+        let from = survivor.place.as_ref().map(|place| format!(" from {place}")).unwrap_or_default();
+        let holder = survivor.holder.as_ref().map(|holder| format!(", held by {holder}")).unwrap_or_default();
+        format!("{}{from}, {} old{holder}", survivor.bytes, now - survivor.born)
+    };
+    let survivors = first_few(release.survivors.iter().map(describe), "; ");
+    let colon = if survivors.is_empty() { "" } else { ": " };
+    let text = format!("{bytes} outlived the release of {} and is still referenced{colon}{survivors}.", release.bytes);
+    let step = match release.survivors.iter().find_map(|survivor| survivor.holder.as_deref()) {
+        Some(holder) if holder.contains("Out[") => "clear IPython's outputs with %reset -f out".into(),
+        Some(holder) if holder.contains("traceback") => {
+            "drop the last traceback: sys.last_traceback = sys.last_value = sys.last_exc = None".into()
+        }
+        Some(holder) if holder.contains("cycle") => "break the cycle with gc.collect()".into(),
+        Some(holder) => format!("drop {holder}"),
+        None => "drop what refers to it, and run gc.collect() for cycles".to_owned(),
+    };
+    Some(Claim::new(bytes, text, format!("If it should have gone too, {step}; then empty the cache.")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        bands::Band,
+        findings::{Finding, Kind, fixture::*},
+        snapshot::Release,
+        units::{Bytes, Time},
+    };
+
+    fn after_release(size: u64, holder: &str) -> Option<Finding> {
+        let (bytes, place) = (Bytes::mib(size), Some(place("train.py", 12)));
+        let survivors = vec![Survivor { place, bytes, born: Time::ZERO, holder: Some(holder.into()) }];
+        let release = Release { time: Time::ZERO, bytes: Bytes::gib(4), outlived: bytes, survivors };
+        Job::traced().holding(GPU, &[(Band::Workspace, size)], Kind::StillReferenced, |it| it.release = Some(release))
+    }
+
+    #[test]
+    fn survivors_are_named_by_line_age_and_holder() {
+        assert_says(
+            after_release(256, "history[3]"),
+            256,
+            &["train.py:12, 1.0 s old, held by history[3]", "drop history[3]"],
+        );
+        assert_says(after_release(256, "Out[7]"), 256, &["%reset -f out"]);
+        assert_says(after_release(256, "the last traceback: batch"), 256, &["sys.last_traceback"]);
+    }
+
+    #[test]
+    fn a_release_that_left_nothing_is_no_finding() {
+        assert_eq!(after_release(0, "x"), None);
+    }
+}

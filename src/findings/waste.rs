@@ -1,0 +1,109 @@
+//! Memory that does no work for anyone.
+
+use super::case::{Case, Claim, at_least};
+use crate::{
+    bands::{Band, Bands},
+    snapshot::Memory,
+    units::{Bytes, Time},
+};
+
+/// A process's only context may be waiting for its first tensor.
+const IDLE_FOR: Time = Time::seconds(30);
+
+pub fn idle_context(case: &Case) -> Option<Claim> {
+    let Memory::Gpu(index) = case.series.memory else { return None };
+    // A baseline from a probe is a little short of a context that has run a kernel.
+    let is_bare = |bands: Bands| {
+        let (context, overhead) =
+            (bands.get(Band::Context), bands.get(Band::Libraries) + bands.get(Band::Unattributed));
+        context > Bytes::ZERO && context + overhead == bands.total() && overhead.0 <= context.0 / 4
+    };
+    if !is_bare(case.bands()) || !is_bare(case.usage.peak.bands) {
+        return None;
+    }
+    let bytes = case.bands().total();
+    let figure = case.figure(bytes, Band::Context);
+    let busy =
+        case.gpus().filter(|(_, usage)| !is_bare(usage.peak.bands)).max_by_key(|(_, usage)| usage.peak.bands.total());
+    if let Some((other, _)) = busy {
+        let text = format!("{figure} is a bare context on GPU {index}, while the process works on GPU {other}.");
+        let remedy = "Call torch.cuda.set_device before any other CUDA call and load with map_location, \
+            or hide this GPU with CUDA_VISIBLE_DEVICES.";
+        return Some(Claim::new(bytes, text, remedy));
+    }
+    let made = case.history.track(case.series)?.timeline.start()?;
+    // From outside, a small job without counters looks the same.
+    let is_known = case.bands().get(Band::Unattributed) == Bytes::ZERO;
+    let until = case.life.exit.map_or(case.at, |(exited, _)| exited.min(case.at));
+    (is_known && until - made >= IDLE_FOR).then(|| {
+        let text =
+            format!("{figure} is a bare context on GPU {index}, with nothing allocated in it for {}.", until - made);
+        Claim::new(bytes, text, "If this process needs no GPU, start it with CUDA_VISIBLE_DEVICES empty.")
+    })
+}
+
+pub fn orphan_holder(case: &Case) -> Option<Claim> {
+    let process = &case.life.process;
+    // Workers often outlast their launcher by a moment, and that is over once they have exited too.
+    if !process.orphan || !case.life.alive_at(case.at) {
+        return None;
+    }
+    let launcher = case.history.processes.values().filter(|other| Some(other.process.pid) == process.parent);
+    if launcher.filter_map(|launcher| launcher.exit).next_back().is_some_and(|(exited, _)| case.at < exited) {
+        return None;
+    }
+    let bytes = at_least(case.bands().total(), if case.on_host() { 32 } else { 1 })?;
+    let text = format!("{bytes} is held by PID {}, a worker whose parent is gone.", process.pid);
+    Some(Claim::new(bytes, text, format!("If its job is over, end it: kill {}", process.pid)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        findings::{Kind, Level, fixture::*},
+        snapshot::{Exit, Moment, MomentKind, Process, ProcessId, Snapshot},
+    };
+
+    #[test]
+    fn idle_context_is_a_bare_one_beside_a_busy_gpu_or_long_unused() {
+        let mut job = Job::traced();
+        job.set(0.0, GPU, &[(Band::Context, 518)], |_| {});
+        job.set(40.0, Memory::Gpu(3), &[(Band::Context, 610), (Band::Model, 900)], |_| {});
+        assert_says(job.finding(35.0, Kind::IdleContext), 518, &["35.0 s"]);
+        assert_says(job.finding(41.0, Kind::IdleContext), 518, &["on GPU 0", "works on GPU 3", "set_device"]);
+    }
+
+    #[test]
+    fn idle_context_is_quiet_at_the_start_and_on_a_gpu_that_was_used() {
+        let mut job = Job::traced();
+        job.set(0.0, GPU, &[(Band::Context, 518)], |_| {});
+        job.set(5.0, GPU, &[(Band::Context, 518), (Band::Workspace, 2)], |_| {});
+        job.set(6.0, GPU, &[(Band::Context, 518)], |_| {});
+        assert_eq!([4.0, 90.0].map(|second| job.finding(second, Kind::IdleContext)), [None, None]);
+    }
+
+    fn orphaned_at_5() -> Job {
+        let mut job = Job::of(Process { orphan: true, parent: Some(70), ..Process::default() });
+        let (launcher, kind) = (ProcessId(0), MomentKind::Exit(Exit::default()));
+        job.history.apply(Snapshot::Process(launcher, Box::new(Process { pid: 70, ..Process::default() })));
+        job.set(0.0, GPU, &[(Band::Model, 900)], |_| {});
+        job.history.apply(Snapshot::Moment(Moment { time: time(5.0), process: Some(launcher), kind }));
+        job
+    }
+
+    #[test]
+    fn orphan_holder_is_an_alarm_that_names_the_pid() {
+        let found = orphaned_at_5().finding(6.0, Kind::OrphanHolder);
+        assert_eq!(found.as_ref().unwrap().level, Level::Alarm);
+        assert_says(found, 900, &["PID 77", "kill 77"]);
+    }
+
+    #[test]
+    fn orphan_holder_is_quiet_before_the_parent_went_and_after_the_worker_did() {
+        let mut job = orphaned_at_5();
+        job.moment(7.0, MomentKind::Exit(Exit::default()));
+        assert_eq!([4.0, 8.0].map(|second| job.finding(second, Kind::OrphanHolder)), [None, None]);
+        assert_eq!(Job::traced().holding(GPU, &[(Band::Model, 900)], Kind::OrphanHolder, |_| {}), None);
+    }
+}

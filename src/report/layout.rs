@@ -57,9 +57,9 @@ impl Table {
     }
 }
 
-/// The character that fills a band in a chart.
+/// The character that fills a band in a chart, as on the screen with `--ascii`.
 pub const fn glyph(band: Band) -> char {
-    ['#', '%', '@', '+', '.', '?'][band as usize]
+    ['=', '%', '#', '+', ':', '.'][band as usize]
 }
 
 #[derive(Default)]

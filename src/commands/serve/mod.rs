@@ -1,0 +1,89 @@
+//! `vramscope serve`: Prometheus metrics.
+
+mod http;
+
+use std::{
+    io::{self, Write},
+    net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    process::ExitCode,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+};
+
+use anyhow::Context;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
+
+use super::live::{Filters, Live};
+use crate::{history::History, report, units::Time};
+
+/// After a longer silence nobody is scraping, and old spikes are no longer recent.
+const LONGEST_INTERVAL: Time = Time::seconds(15 * 60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to listen; 0.0.0.0:9835 lets other machines in
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9835", value_parser = address)]
+    listen: SocketAddr,
+    /// The least that a recent peak reaches back; set it to the scrape interval
+    #[arg(long, value_name = "TIME", default_value = "60s")]
+    window: Time,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let on_loopback = text.trim_start_matches(':').parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|| text.to_socket_addrs().ok()?.next())
+        .ok_or_else(|| "it is not an address; write it like 127.0.0.1:9835".into())
+}
+
+#[derive(Default)]
+struct State {
+    history: History,
+    scraped: Option<Time>,
+}
+
+impl State {
+    /// The window serves several scrapers alike; the last scrape covers one that comes later than the window.
+    fn scrape(&mut self, window: Time) -> String {
+        let now = self.history.now;
+        let scraped = self.scraped.replace(now).filter(|&scraped| now - scraped <= LONGEST_INTERVAL);
+        // A sample is written a little after its time.
+        let since = (now - window).min(scraped.unwrap_or(now)) - Time::seconds(1);
+        report::metrics(&self.history, since)
+    }
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let listener = TcpListener::bind(args.listen).map_err(|error| {
+        anyhow::anyhow!("cannot listen on {}: {error}; choose another address with --listen", args.listen)
+    })?;
+    // As a container's first process it would otherwise ignore them.
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let state = Arc::new(Mutex::new(State::default()));
+    let fed = Arc::clone(&state);
+    let _live = Live::start(&args.filters, move |snapshots| {
+        let history = &mut lock(&fed).history;
+        snapshots.into_iter().for_each(|snapshot| history.apply(snapshot));
+    })?;
+    let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
+
+    let (window, waiting) = (args.window, signals.handle());
+    let server = thread::spawn(move || {
+        let outcome = http::serve(listener, move || lock(&state).scrape(window));
+        waiting.close();
+        outcome
+    });
+    if signals.forever().next().is_none() {
+        server.join().ok().context("the server stopped")?.context("cannot serve")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,3 +1,0 @@
-pub fn html(_: &crate::history::History, _: &[u32]) -> String {
-    String::new()
-}

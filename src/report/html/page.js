@@ -1,0 +1,45 @@
+"use strict";
+const BANDS = ["context", "libraries", "model", "workspace", "cached", "unattributed"];
+const NEAR_COLUMNS = 4;
+const MOST_FLAGS = 6;
+const tip = document.getElementById("tip");
+
+// Text goes in through `append`, which never parses it as markup.
+function element(tag, ...children) {
+  const made = document.createElement(tag);
+  made.append(...children);
+  return made;
+}
+
+function key(band) {
+  return Object.assign(element("i"), { className: `key ${band}` });
+}
+
+function clock(seconds) {
+  if (seconds < 60) return `${seconds.toFixed(2)} s`;
+  const [hours, minutes, rest] = [seconds / 3600, (seconds / 60) % 60, seconds % 60].map(Math.floor);
+  return `${hours ? `${hours}h ` : ""}${minutes}m ${String(rest).padStart(2, "0")}s`;
+}
+
+for (const plot of document.querySelectorAll(".plot")) {
+  const { columns, from, to, runs, flags } = JSON.parse(plot.dataset.hover);
+  const cursor = plot.querySelector(".cursor");
+  plot.addEventListener("pointerleave", () => (tip.hidden = cursor.hidden = true));
+  plot.addEventListener("pointermove", (event) => {
+    const box = plot.getBoundingClientRect();
+    const column = Math.max(0, Math.min(columns - 1, Math.floor(((event.clientX - box.left) / box.width) * columns)));
+    const along = (column + 0.5) / columns;
+    const [total = "n/a", ...bands] = runs.findLast(([start]) => start <= column)[1];
+    const near = flags.filter(([at]) => Math.abs(at - column) <= NEAR_COLUMNS).slice(-MOST_FLAGS);
+    tip.replaceChildren(
+      element("div", clock(from + along * (to - from)), element("span", total)),
+      ...bands.map((size, index) => element("div", key(BANDS[index]), BANDS[index], element("span", size))).reverse(),
+      ...near.map(([, text]) => element("p", text)),
+    );
+    tip.hidden = cursor.hidden = false;
+    cursor.style.left = `${along * 100}%`;
+    const fits = event.clientX + 16 + tip.offsetWidth < document.documentElement.clientWidth;
+    tip.style.left = `${Math.max(0, fits ? event.clientX + 16 : event.clientX - 16 - tip.offsetWidth)}px`;
+    tip.style.top = `${Math.max(0, Math.min(event.clientY + 12, innerHeight - tip.offsetHeight - 8))}px`;
+  });
+}

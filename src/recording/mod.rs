@@ -12,6 +12,8 @@ mod reader;
 mod roster;
 pub mod runs;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use self::{

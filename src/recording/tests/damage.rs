@@ -167,11 +167,12 @@ proptest! {
         }
         let written_sample = |sample| SMALL.iter().any(|it| matches!(it, Snapshot::Detail(detail) if detail.sample == sample));
         for snapshot in read_back(&bytes) {
-            prop_assert!(SMALL.contains(&snapshot) || match snapshot {
+            let was_written = SMALL.contains(&snapshot) || match snapshot {
                 Snapshot::Sample(sample) => written_sample(sample),
                 Snapshot::Notice { .. } | Snapshot::Tick(_) => true,
                 _ => false,
-            });
+            };
+            prop_assert!(was_written);
         }
     }
 

@@ -1,0 +1,11 @@
+//! Recordings, reports, diffs and metrics, through the real binary.
+
+mod diff;
+mod format;
+mod hostile;
+mod report;
+mod serve;
+mod server;
+mod story;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,90 @@
+//! The page as headless Chromium lays it out and runs it.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{
+    story::{Story, assert_says, hostile, training},
+    support::succeeded,
+};
+
+const FLAGS: [&str; 7] = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+];
+
+/// Goes before the page's own content, to see whatever goes wrong in it.
+const WATCH: &str = r#"<script>
+const faults = [];
+window.alert = () => faults.push("alert");
+addEventListener("error", (event) => faults.push(event.message ?? "a load failed"), true);
+addEventListener("securitypolicyviolation", (event) => faults.push(event.blockedURI));
+</script>"#;
+
+/// Moves the pointer across the first chart, then replaces the page with what it saw.
+const LOOK: &str = r#"<script>
+addEventListener("load", () => {
+  const plot = document.querySelector(".plot"), box = plot.getBoundingClientRect(), tips = new Set();
+  for (let x = 0; x < box.width; x++) {
+    plot.dispatchEvent(new PointerEvent("pointermove", { clientX: box.left + x, clientY: box.top + 9 }));
+    tips.add(document.getElementById("tip").innerText);
+  }
+  const seen = {
+    faults,
+    tips: [...tips].join(" "),
+    text: document.body.innerText,
+    fills: [...plot.querySelectorAll("path")].map((path) => getComputedStyle(path).fill).reverse(),
+    tallest: Math.max(...[...plot.querySelectorAll("path")].map((path) => path.getBoundingClientRect().height)) / box.height,
+    loads: performance.getEntriesByType("resource").length + document.images.length,
+    overflows: document.documentElement.scrollWidth > innerWidth,
+  };
+  document.body.textContent = `SEEN${JSON.stringify(seen).replace(/[<>&\xa0]/g, (c) => `\\u00${c.charCodeAt(0).toString(16)}`)}SEEN`;
+});
+</script>"#;
+
+fn browse(story: &Story) -> Value {
+    let sandbox = story.sandbox();
+    let page = sandbox.stdout(&["report", "a.vrs", "--html", "-"]);
+    fs::write(sandbox.path("a.html"), page.replacen("<title>", &format!("{WATCH}<title>"), 1) + LOOK).unwrap();
+    let mut chromium = sandbox.command("chromium");
+    chromium.args(FLAGS).arg(format!("--user-data-dir={}", sandbox.path("profile").display()));
+    chromium.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
+    chromium.args(["--window-size=1200,900", "--dump-dom"]).arg(sandbox.path("a.html"));
+    let dom = succeeded(&chromium.output().expect("this test needs chromium"));
+    let seen: Value = serde_json::from_str(dom.rsplit("SEEN").nth(1).unwrap()).unwrap();
+    assert_eq!((&seen["faults"], &seen["loads"], &seen["overflows"]), (&json!([]), &json!(0), &json!(false)));
+    seen
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_page_draws_its_bands_and_shows_values_on_hover() {
+    let seen = browse(training(2_048).exit(0));
+    let fills =
+        ["rgb(127, 127, 159)", "rgb(204, 121, 167)", "rgb(0, 114, 178)", "rgb(230, 159, 0)", "rgb(86, 180, 233)"];
+    assert_eq!(seen["fills"], json!(fills));
+    assert!((0.9..1.0).contains(&seen["tallest"].as_f64().unwrap()));
+    assert_says(
+        seen["tips"].as_str().unwrap(),
+        &[
+            "5.0 GiB unattributed 0 B cached 0 B workspace 2.2 GiB model 2.0 GiB libraries 198 MiB context 610 MiB",
+            "context 610 MiB trained",
+        ],
+    );
+    assert_says(seen["text"].as_str().unwrap(), &["peak 5.0 GiB", "deleted", "Why is it still here?", "train.py:30"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn hostile_names_are_only_text_in_a_browser() {
+    let seen = browse(&hostile());
+    for shown in ["text", "tips"] {
+        assert_says(seen[shown].as_str().unwrap(), &["</script>"]);
+    }
+}

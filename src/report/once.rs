@@ -7,7 +7,6 @@ use super::{
     words::{self, make_up, or_absent},
 };
 use crate::{
-    bands::Band,
     history::{History, Usage},
     snapshot::Memory,
     units::Bytes,
@@ -40,15 +39,6 @@ pub fn once_text(history: &History) -> String {
         for finding in subject.findings(history, &scene) {
             write_finding(&mut page, &finding);
         }
-    }
-    let mostly_unplaced =
-        |(_, usage): (u32, &Usage)| usage.detail.sample.bands.get(Band::Unattributed).0 > total(usage).0 / 4;
-    if let Some(subject) = everyone.iter().find(|subject| subject.gpus().any(mostly_unplaced)) {
-        let rights = if subject.process.unreadable { "`sudo vramscope` reads PyTorch's counters; " } else { "" };
-        page.gap();
-        page.paragraph(0, &format!(
-            "To place unattributed bytes: `vramscope probe` measures a context; {rights}`vramscope run -- CMD` measures every band."
-        ));
     }
     write_notices(&mut page, history);
     page.finish()

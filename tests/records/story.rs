@@ -98,7 +98,8 @@ impl Story {
     }
 
     pub fn exit(&mut self, status: i32) -> &mut Self {
-        self.moment(100, json!({ "Exit": { "status": status } })).add(json!({ "End": self.now }))
+        self.moment(100, json!({ "Exit": { "status": status } }));
+        self.add(json!({ "End": self.now }))
     }
 
     pub fn bytes(&self) -> Vec<u8> {

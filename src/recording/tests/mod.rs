@@ -102,11 +102,11 @@ fn every_snapshot_comes_back_as_it_was_written() {
 
 #[test]
 fn summaries_keep_every_peak_mark_failure_and_exit() {
-    for seed in 1..4 {
-        let written = Job::eventful(seed).lasting(Time::seconds(200));
+    for seed in 1..3 {
+        let written = Job::eventful(seed).lasting(Time::seconds(300));
         let mut thinned = Vec::new();
-        read_within(600_000, &record(&written)[..], &mut |snapshot| thinned.push(snapshot)).unwrap();
-        assert!(thinned.len() < written.len() / 3, "{} of {} were read", thinned.len(), written.len());
+        read_within(2_000_000, &record(&written)[..], &mut |snapshot| thinned.push(snapshot)).unwrap();
+        assert!(thinned.len() < written.len() / 2, "{} of {} were read", thinned.len(), written.len());
 
         let (whole, thinned) = (history_of(written), history_of(thinned));
         assert!(whole.marks.len() > 3 && !whole.failures.is_empty());

@@ -1,6 +1,7 @@
 //! Puts the screen on a source: this machine, a run, or a recording.
 
 mod job;
+mod prober;
 
 use std::{
     io::{self, IsTerminal},
@@ -12,6 +13,8 @@ use std::{
 use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
+use self::prober::Prober;
+use super::live::{Filters, Live};
 use crate::{
     recording::{self, Writer},
     tui::{Ending, Feed, Request, Screen, Source, Theme},
@@ -43,8 +46,35 @@ pub fn usable() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
-pub fn watch<F>(_filters: &F, _record: Option<Writer>, _looks: &Looks) -> anyhow::Result<()> {
-    anyhow::bail!("the live view is not built yet")
+pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow::Result<()> {
+    let screen = looks.screen();
+    let record = Arc::new(Mutex::new(record.map(Ok)));
+    let (feed, shared) = (screen.feed(), Arc::clone(&record));
+    let live = Arc::new(Live::start(filters, move |snapshots| {
+        let mut record = shared.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Ok(writer)) = record.as_mut()
+            && let Err(error) = snapshots.iter().try_for_each(|snapshot| writer.write(snapshot))
+        {
+            feed.notice("record", format!("The recording has stopped: {error}. Watching goes on."));
+            *record = Some(Err(error));
+        }
+        feed.push(snapshots);
+    })?);
+
+    let mut prober = Prober::new(screen.feed(), Arc::clone(&live));
+    let ending = screen.run(Source::Watch, |request| match request {
+        Request::Mark(name) => live.mark(name),
+        Request::CheckProbe(device) => prober.check(device),
+        Request::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
+        Request::CancelProbe => prober.cancel(),
+        Request::InterruptJob => {}
+    });
+    prober.stop();
+    live.stop();
+    let record = record.lock().unwrap_or_else(PoisonError::into_inner).take();
+    record.map(|writer| writer?.finish()).transpose().context("the recording is incomplete")?;
+    pass_on_signal(ending?);
+    Ok(())
 }
 
 /// The screen of `vramscope run`. It stays after the job has ended, until the user leaves.

@@ -85,6 +85,8 @@ def draw_shape(draw, char, box, ink):
         draw.rectangle((left, bottom + 1 - round(height * (ord(char) - 0x2580) / 8), right, bottom), ink)
     elif "▉" <= char <= "▏":
         draw.rectangle((left, top, left - 1 + round(width * (0x2590 - ord(char)) / 8), bottom), ink)
+    elif char == "▖":
+        draw.rectangle((left, top + height // 2, left + width // 2 - 1, bottom), ink)
     elif char == "▀":
         draw.rectangle((left, top, right, top + height // 2 - 1), ink)
     elif char in SHADES:

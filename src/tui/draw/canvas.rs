@@ -100,8 +100,7 @@ impl<'a> Canvas<'a> {
     }
 
     pub fn swatch(&mut self, x: i32, y: i32, ink: Ink) {
-        let glyph = if self.theme.is_smooth() { '▇' } else { ink.texture };
-        self.repeat(x, y, 2, glyph, Style::new().fg(ink.colour));
+        self.repeat(x, y, 2, ink.texture, Style::new().fg(ink.colour));
     }
 
     /// A rule across the first row, with a title. Gives the column after the title.

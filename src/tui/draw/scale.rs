@@ -6,7 +6,8 @@ use crate::units::{Bytes, Time};
 #[derive(Clone, Copy)]
 pub struct Scale {
     pub full: Bytes,
-    tick: Bytes,
+    tick: f64,
+    unit: char,
     rows_per_tick: i32,
 }
 
@@ -19,19 +20,22 @@ impl Scale {
         };
         let ticks = f64::from(rows.max(1)) / f64::from(rows_per_tick);
         let least = highest.as_mib() / ticks;
-        let unit = if least > 800.0 { 1024.0 } else { 1.0 };
-        let power = 10f64.powf((least / unit).max(1.0).log10().floor());
+        let (unit, finest) = if highest > Bytes::gib(2) || least > 800.0 { (1024.0, 0.1) } else { (1.0, 1.0) };
+        let power = 10f64.powf((least / unit).max(finest).log10().floor());
         let round = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0].map(|digit| digit * power * unit);
         let tick = round.into_iter().find(|&tick| tick >= least).unwrap_or(10.0 * power * unit) * f64::from(1 << 20);
-        Self { full: Bytes((tick * ticks) as u64), tick: Bytes(tick as u64), rows_per_tick }
+        Self {
+            full: Bytes((tick * ticks) as u64),
+            tick: tick / unit / f64::from(1 << 20),
+            unit: if unit > 1.0 { 'G' } else { 'M' },
+            rows_per_tick,
+        }
     }
 
     /// The label of a row, counted from 1 at the bottom.
     pub fn label(self, row: i32) -> Option<String> {
-        let mib = self.tick.as_mib() * f64::from(row / self.rows_per_tick);
-        let (value, unit) = if self.tick >= Bytes::gib(1) || mib >= 1e4 { (mib / 1024.0, 'G') } else { (mib, 'M') };
-        let decimals = usize::from(value < 100.0 && (value - value.round()).abs() > 0.04);
-        (row % self.rows_per_tick == 0).then(|| format!("{value:.decimals$}{unit}"))
+        let value = (self.tick * f64::from(row / self.rows_per_tick) * 100.0).round() / 100.0;
+        (row % self.rows_per_tick == 0).then(|| format!("{value}{}", self.unit))
     }
 }
 

@@ -1,12 +1,11 @@
-//! Stacked layers, as a column of a chart or as a bar, cut to an eighth of a cell.
+//! Stacked layers, as a column of a chart, cut to an eighth of a cell, or as a bar.
 
-use ratatui::style::Style;
+use ratatui::style::{Color, Style};
 
-use super::{Canvas, Ink, Theme};
+use super::{Canvas, Ink};
 use crate::units::Bytes;
 
 const RISING: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-const WIDENING: [char; 8] = ['▏', '▎', '▍', '▌', '▋', '▊', '▉', '█'];
 
 /// One cell of a stack. It can show two layers: `near` fills some eighths, and `far`, if any, the rest.
 #[derive(Debug, PartialEq)]
@@ -14,6 +13,17 @@ struct Slice {
     near: usize,
     eighths: usize,
     far: Option<usize>,
+}
+
+impl Slice {
+    /// The layer that has most of the cell.
+    fn main(&self) -> usize {
+        self.far.filter(|_| self.eighths < 4).unwrap_or(self.near)
+    }
+
+    fn is_sliver(&self) -> bool {
+        self.far.is_none() && self.eighths < 4
+    }
 }
 
 /// Cuts a stack into cells, on a scale where `full` takes `cells`. Anything above zero shows.
@@ -46,34 +56,33 @@ impl Canvas<'_> {
     /// Fills column `x` from the bottom. `full` is the canvas's height.
     pub fn column(&mut self, x: i32, sizes: [Bytes; 6], inks: &[Ink; 6], full: Bytes) {
         for (y, slice) in (0..self.height()).rev().zip(slices(sizes, full, self.height())) {
-            let (glyph, style) = look(&slice, inks, &RISING, self.theme);
-            let sliver = !self.theme.is_smooth() && slice.far.is_none() && slice.eighths < 4;
-            self.put(x, y, if sliver { '_' } else { glyph }, style);
+            if self.theme.is_smooth() {
+                // A full cell takes its colour as background too, for fonts whose blocks leave gaps.
+                let behind = slice.far.or((slice.eighths == 8).then_some(slice.near));
+                let behind = behind.map_or(Color::Reset, |layer| inks[layer].colour);
+                self.put(x, y, RISING[slice.eighths - 1], Style::new().fg(inks[slice.near].colour).bg(behind));
+            } else {
+                let ink = inks[slice.main()];
+                self.put(x, y, if slice.is_sliver() { '_' } else { ink.texture }, Style::new().fg(ink.colour));
+            }
         }
     }
 
-    /// Fills the first row from the left. `full` is the canvas's width.
+    /// Fills the first row from the left, by whole cells. `full` is the canvas's width.
     pub fn bar(&mut self, sizes: [Bytes; 6], inks: &[Ink; 6], full: Bytes) {
         for (x, slice) in (0..).zip(slices(sizes, full, self.width())) {
-            let (glyph, style) = look(&slice, inks, &WIDENING, self.theme);
-            self.put(x, 0, glyph, style);
+            let ink = inks[slice.main()];
+            if !slice.is_sliver() {
+                self.put(x, 0, ink.texture, Style::new().fg(ink.colour));
+            } else if x == 0 {
+                self.put(x, 0, '▖', Style::new().fg(ink.colour));
+            }
         }
     }
 
     pub fn plain_bar(&mut self, size: Bytes, ink: Ink, full: Bytes) {
         self.bar(std::array::from_fn(|layer| if layer == 0 { size } else { Bytes::ZERO }), &[ink; 6], full);
     }
-}
-
-fn look(slice: &Slice, inks: &[Ink; 6], blocks: &[char; 8], theme: Theme) -> (char, Style) {
-    if !theme.is_smooth() {
-        let ink = inks[slice.far.filter(|_| slice.eighths < 4).unwrap_or(slice.near)];
-        return (ink.texture, Style::new().fg(ink.colour));
-    }
-    // A full cell takes its colour as background too, for fonts whose blocks leave gaps.
-    let behind = slice.far.or((slice.eighths == 8).then_some(slice.near));
-    let style = Style::new().fg(inks[slice.near].colour);
-    (blocks[slice.eighths - 1], behind.map_or(style, |layer| style.bg(inks[layer].colour)))
 }
 
 #[cfg(test)]

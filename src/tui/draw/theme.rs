@@ -33,6 +33,7 @@ enum Glyphs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ink {
     pub colour: Color,
+    /// Where layers are solid, a block short enough to keep the bars of neighbouring rows apart.
     pub texture: char,
 }
 
@@ -139,7 +140,7 @@ impl Theme {
             let glyph = cell.symbol().chars().next().unwrap_or(' ');
             match (self.glyphs, ascii_for(glyph)) {
                 (Glyphs::Ascii, plain) => drop(cell.set_char(plain.unwrap_or('?'))),
-                (_, Some(plain)) if "┊╌…●×≥".contains(glyph) => drop(cell.set_char(plain)),
+                (_, Some(plain)) if "┊╌…●×≥▖".contains(glyph) => drop(cell.set_char(plain)),
                 _ => {}
             }
         }
@@ -147,7 +148,7 @@ impl Theme {
 
     fn ink(self, shades: &[Shade; 6], layer: usize) -> Ink {
         let textures = if self.glyphs == Glyphs::Ascii { ASCII_TEXTURES } else { TEXTURES };
-        Ink { colour: self.colour(shades[layer]), texture: if self.is_smooth() { '█' } else { textures[layer] } }
+        Ink { colour: self.colour(shades[layer]), texture: if self.is_smooth() { '▆' } else { textures[layer] } }
     }
 
     fn colour(self, (full, indexed, basic): Shade) -> Color {
@@ -172,7 +173,7 @@ fn ascii_for(glyph: char) -> Option<char> {
         '●' | '•' => '*',
         '×' => 'x',
         '…' | '·' => '.',
-        '▀'..='▓' => '#',
+        '▖' => '_',
         _ => return None,
     })
 }

@@ -26,7 +26,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) -> i32 {
     let across = ((count + most_rows - 1) / most_rows).max(fewest).min((canvas.width() / NARROWEST).max(1));
     let (rows, width) = ((count + across - 1) / across, canvas.width() / across);
     let wanted = devices.keys().position(|&index| Some(index) == view.device()).unwrap_or(0) as i32;
-    let first = first_shown(wanted / across, rows, most_rows);
+    let first = first_shown(wanted % rows, rows, most_rows);
 
     let mut held = BTreeMap::<u32, Bands>::new();
     let alive = view.history.processes.values().filter(|process| process.alive_at(view.at));
@@ -38,8 +38,8 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) -> i32 {
         index: devices.keys().next_back().map_or(1, |index| index.to_string().len() as i32),
         name: devices.values().map(|listed| width_of(short_name(&listed.device.name))).max().unwrap_or(0),
     };
-    for (place, (&index, listed)) in (0..).zip(devices).skip((first * across) as usize) {
-        let cell = &mut canvas.part(place % across * width, place / across - first, width, 1);
+    for (place, (&index, listed)) in (0..).zip(devices).filter(|(place, _)| place % rows >= first) {
+        let cell = &mut canvas.part(place / rows * width, place % rows - first, width, 1);
         draw_one(cell, view, listed, held.get(&index).copied().unwrap_or_default(), columns);
         drawn.targets.push((cell.area, Target::Device(index)));
     }

@@ -35,9 +35,10 @@ pub fn width(screen: i32) -> i32 {
 
 /// `layers` are in the order that they stack, top first.
 pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: Vec<Layer>) {
-    canvas.text(1, 0, "MiB", Theme::FAINT);
     write(canvas, 0, [moment, "peak"].map(String::from), Theme::FAINT);
     let mut rows = canvas.height() - 1;
+    let filled = layers.iter().filter(|layer| largest(layer.figures) > Bytes::ZERO).count() as i32;
+    canvas.text(1, 0, &if filled > rows { format!("MiB, top {rows}") } else { "MiB".into() }, Theme::FAINT);
     // When rows are short: empty layers go, then the total, and last the smallest layers.
     while layers.len() as i32 >= rows {
         let Some((index, smallest)) = layers.iter().enumerate().min_by_key(|(_, layer)| largest(layer.figures)) else {

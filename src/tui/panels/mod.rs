@@ -51,13 +51,15 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
 /// Devices, notices and processes, and under them the selection.
 fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let height = canvas.height();
+    let air = i32::from(height >= 40);
     let mut y = devices::draw(&mut canvas.rows(0, (height / 5).max(1)), view, drawn);
     y += notices::draw(&mut canvas.rows(y, (height / 6).max(1)), view);
+    y += air;
     let rows = view.rows();
     // The charts and findings come first, but three processes always show.
     let listed = (height - y - 21).clamp(3, (height / 4).max(3)).min(rows.len().max(1) as i32);
     table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
-    y += 1 + listed;
+    y += 1 + listed + air;
 
     let rest = &mut canvas.rows(y, height - y);
     let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {

@@ -64,11 +64,17 @@ fn draw_sheet(canvas: &mut Canvas, view: &View, sheet: &Sheet, highlighted: Opti
 
 fn draw_entry(row: &mut Canvas, view: &View, entry: &Entry, names_end: i32) {
     let (indent, style) = match entry.role {
-        Role::Heading => return drop(row.heading(&entry.label)),
+        Role::Heading => {
+            row.heading(&entry.label);
+            return;
+        }
         Role::Total | Role::Band(_) => (4, Theme::STRONG),
         Role::Item => (6, Theme::PLAIN),
         Role::Inner => (8, Theme::PLAIN),
-        Role::Remark => return drop(row.text(6, 0, &entry.label, Theme::FAINT)),
+        Role::Remark => {
+            row.text(6, 0, &entry.label, Theme::FAINT);
+            return;
+        }
     };
     if let Role::Band(band) = entry.role {
         row.swatch(1, 0, row.theme.band(band));

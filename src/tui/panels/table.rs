@@ -73,10 +73,8 @@ pub fn draw(canvas: &mut Canvas, view: &View, rows: &[Row], drawn: &mut Drawn) {
     if rows.is_empty() {
         canvas.text(2, 1, why_empty(view), Theme::FAINT);
     }
-    let largest = rows.iter().map(|row| &view.history.processes[&row.id]);
-    let largest =
-        largest.map(|process| gpu_peak(process).max(held(view, process).map_or(Bytes::ZERO, |held| held.total())));
-    let largest = largest.max().unwrap_or_default();
+    let totals = rows.iter().filter_map(|row| held(view, &view.history.processes[&row.id])).map(|held| held.total());
+    let largest = totals.max().unwrap_or_default();
     for (y, row) in (1..=shown).zip(&rows[first as usize..]) {
         let line = &mut canvas.rows(y, 1);
         draw_row(line, view, row, &columns, largest);
@@ -126,29 +124,42 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
 
     let bar = &mut line.part(columns.host + 2, 0, columns.bands - columns.host - 2, 1);
     let (bands, full) = match resident {
-        Some(sample) if largest == Bytes::ZERO => (sample.bands, sample.bands.total()),
+        Some(sample) if view.history.devices.is_empty() => (sample.bands, sample.bands.total()),
         _ => (held.unwrap_or_default(), largest),
     };
     bar.bar(Band::ALL.map(|band| bands.get(band)), &bar.theme.bands(), full);
 
     let selected = view.state.selection.process() == Some(row.id);
-    let (tag, tag_style) = tag(listed, alive, line.theme);
-    let mut x = columns.bands + 1 + 2 * (row.depth - 1).clamp(0, 3);
-    let mut end = line.width() - 1;
-    if end - x >= 16 {
-        end = line.right(end, 0, &tag, tag_style) - 1;
-    }
-    if row.depth > 0 {
-        x = line.text(x, 0, "└ ", Theme::FAINT);
-    }
-    let asides = asides(view, row, listed, end - x >= 44);
-    let room = end - x - if asides.is_empty() { 0 } else { (width_of(&asides) + 1).min((end - x) / 2) };
-    x = line.fit(x, 0, room, title(listed), if selected && alive { Theme::STRONG } else { style });
-    line.fit(x + 1, 0, end - x - 1, &asides, Theme::FAINT);
+    draw_command(&mut line.part(columns.bands + 1, 0, line.width() - columns.bands - 2, 1), view, row, selected);
     if selected {
         line.put(0, 0, '►', Theme::PLAIN);
         line.highlight(0, 0, columns.host + 1);
     }
+}
+
+fn draw_command(cell: &mut Canvas, view: &View, row: &Row, selected: bool) {
+    let listed = &view.history.processes[&row.id];
+    let (alive, title) = (listed.alive_at(view.at), title(listed));
+    let (mut x, mut end) = (0, cell.width());
+    if row.depth > 0 {
+        x = cell.text(2 * (row.depth - 1).min(3), 0, "└ ", Theme::FAINT);
+    }
+    let roomy = end - x >= 56;
+    let asides = asides(view, row, listed, roomy);
+    let aside_width = if asides.is_empty() { 0 } else { width_of(&asides) + 1 };
+    let (tag, tag_style) = tag(listed, alive, cell.theme);
+    // Being watched is the usual state, and the first thing to give way.
+    let fits = x + width_of(title) + aside_width + width_of(&tag) < end;
+    if roomy || fits || end - x >= 16 && (!alive || listed.process.traced) {
+        end = cell.right(end, 0, &tag, tag_style) - 1;
+    }
+    let style = match (alive, selected) {
+        (false, _) => Theme::FAINT,
+        (true, true) => Theme::STRONG,
+        (true, false) => Theme::PLAIN,
+    };
+    x = cell.fit(x, 0, end - x - aside_width.min((end - x) / 2), title, style);
+    cell.fit(x + 1, 0, end - x - 1, &asides, Theme::FAINT);
 }
 
 /// Without the folder of the program, which would push its arguments out of sight.
@@ -170,7 +181,8 @@ fn tag(listed: &ProcessHistory, alive: bool, theme: Theme) -> (String, Style) {
 
 fn asides(view: &View, row: &Row, listed: &ProcessHistory, roomy: bool) -> String {
     let process = &listed.process;
-    let mut asides: Vec<_> = process.rank.map(|rank| format!("rank {rank}")).into_iter().collect();
+    let mut asides: Vec<_> =
+        process.rank.map(|rank| format!("{}{rank}", if roomy { "rank " } else { "r" })).into_iter().collect();
     match row.folded.len() {
         0 => {}
         count if !roomy => asides.push(format!("+{count}")),
@@ -181,7 +193,7 @@ fn asides(view: &View, row: &Row, listed: &ProcessHistory, roomy: bool) -> Strin
     }
     asides.extend(process.container.as_ref().map(|container| format!("in {container}")));
     asides.extend(process.slurm_job.as_ref().filter(|_| roomy).map(|job| format!("job {job}")));
-    asides.join(" · ")
+    asides.join(if roomy { " · " } else { " " })
 }
 
 /// Host memory of several processes, counting shared pages once. `None` unless it is known of all.

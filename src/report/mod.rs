@@ -12,7 +12,6 @@ mod once;
 mod subject;
 mod summary;
 mod tables;
-mod tally;
 mod text;
 mod trouble;
 mod words;

@@ -1,11 +1,13 @@
 //! Holds a job's peak against a limit.
 
+mod tally;
+
 use std::{cmp::Reverse, collections::BTreeMap, fmt, str::FromStr};
 
+use self::tally::{Measure, Tally, Together};
 use super::{
     layout::Page,
     subject::in_job,
-    tally::{Measure, Tally, Together},
     words::{self, count, largest_parts, make_up, who},
 };
 use crate::{
@@ -128,3 +130,6 @@ fn judge(page: &mut Page, history: &History, (measure, limit): (Measure, Bytes),
         page.line(&format!("  ({})", count(parts.len() - MOST_NAMED, "smaller process", "smaller processes")));
     }
 }
+
+#[cfg(test)]
+mod tests;

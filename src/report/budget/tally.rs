@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::subject::in_job;
 use crate::{
     history::History,
+    report::subject::in_job,
     snapshot::{Detail, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
     units::{Bytes, Time},
 };

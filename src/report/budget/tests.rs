@@ -1,0 +1,115 @@
+use std::convert::Infallible;
+
+use super::*;
+use crate::{
+    bands::{Band, Bands},
+    snapshot::{Detail, Device, Job, Origin, Process, ProcessId, Sample, Series},
+    units::Time,
+};
+
+const GPU: Memory = Memory::Gpu(0);
+const NEIGHBOUR: u32 = 9;
+
+/// Process 1 is the job, and 2 to 4 its children, of which 4 could not be traced.
+fn verdict(budget: &str, story: &[Snapshot]) -> (bool, String) {
+    let start = Snapshot::Start(Origin { job: Some(Job { pid: 1, ..Job::default() }), ..Origin::default() });
+    let processes = [1, 2, 3, 4, NEIGHBOUR].map(|pid| {
+        let process =
+            Process { pid, parent: (2..5).contains(&pid).then_some(1), traced: pid < 4, ..Process::default() };
+        Snapshot::Process(ProcessId(pid), Box::new(process))
+    });
+    let all = [start].into_iter().chain(processes).chain(story.iter().cloned());
+    let Ok(verdict) = budget.parse::<Budget>().unwrap().check(|each| {
+        all.for_each(each);
+        Ok::<_, Infallible>(())
+    });
+    (verdict.over, verdict.text.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+fn sample(millis: u64, pid: u32, memory: Memory, workspace: u64, cached: u64) -> Sample {
+    let mut bands = Bands::only(Band::Workspace, Bytes::mib(workspace));
+    bands.add(Band::Cached, Bytes::mib(cached));
+    Sample {
+        time: Time::millis(millis),
+        series: Series { process: ProcessId(pid), memory },
+        bands,
+        ..Sample::default()
+    }
+}
+
+fn gpu(millis: u64, pid: u32, workspace: u64) -> Snapshot {
+    Snapshot::Sample(sample(millis, pid, GPU, workspace, 0))
+}
+
+fn host(millis: u64, pid: u32, rss: u64, pss: u64, high_water: u64) -> Snapshot {
+    let (pss, high_water) = (Some(Bytes::mib(pss)), Some(Bytes::mib(high_water)));
+    Snapshot::Detail(Box::new(Detail {
+        sample: sample(millis, pid, Memory::Host, rss, 0),
+        pss,
+        high_water,
+        ..Detail::default()
+    }))
+}
+
+#[test]
+fn a_limit_that_cannot_be_read_is_refused() {
+    for bad in ["", "8GiB", "vram=1GiB", "gpu=lots", "gpu=1GiB,gpu=2GiB", "gpu=1GiB,"] {
+        assert!(bad.parse::<Budget>().is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn a_peak_at_the_limit_passes_and_one_byte_more_does_not() {
+    let story = [gpu(0, 1, 100), gpu(1, 1, 512), gpu(1, 1, 100), gpu(2, NEIGHBOUR, 9_000)];
+    assert!(!verdict("gpu=512MiB", &story).0);
+    let (over, text) = verdict("gpu=536870911", &story);
+    assert!(
+        over && text.contains("peaked at 512 MiB at 1 ms, 1 B too much. PID 1 () held 512 MiB: workspace 512 MiB."),
+        "{text}"
+    );
+}
+
+#[test]
+fn processes_add_up_only_at_one_moment_even_when_written_out_of_order() {
+    let in_turn = [gpu(0, 2, 600), gpu(21, 3, 600), gpu(20, 2, 100)];
+    assert!(verdict("gpu=700MiB", &in_turn).1.contains("Within budget gpu=700 MiB: GPU 0 peaked at 700 MiB"));
+    assert!(verdict("gpu=700MiB", &[gpu(0, 2, 600), gpu(19, 4, 600), gpu(20, 2, 100)]).0);
+}
+
+#[test]
+fn each_device_has_the_whole_limit() {
+    let story = [gpu(0, 2, 600), Snapshot::Sample(sample(0, 3, Memory::Gpu(1), 600, 0))];
+    assert!(!verdict("gpu=700MiB", &story).0);
+}
+
+#[test]
+fn memory_in_use_peaks_at_its_own_moment() {
+    let story = [sample(0, 1, GPU, 100, 800), sample(5, 1, GPU, 300, 0)].map(Snapshot::Sample);
+    let (over, text) = verdict("gpu-in-use=400MiB", &story);
+    assert!(!over && text.contains("peaked at 300 MiB at 5 ms"), "{text}");
+    assert!(verdict("gpu-in-use=400MiB,gpu=800MiB", &story).0);
+}
+
+#[test]
+fn a_host_spike_between_samples_counts() {
+    let (over, text) = verdict("host=500MiB", &[host(0, 1, 100, 100, 100), host(10, 1, 100, 100, 900)]);
+    assert!(over && text.contains("peaked at 900 MiB by the kernel's high-water mark"), "{text}");
+}
+
+#[test]
+fn forked_workers_count_once_and_spawned_ones_in_full() {
+    let forked =
+        [host(0, 1, 900, 900, 900), host(5, 2, 900, 300, 900), host(5, 3, 900, 300, 900), host(9, 1, 900, 300, 900)];
+    assert!(!verdict("host=900MiB", &forked).0);
+    let (over, text) = verdict("host=900MiB", &[host(0, 1, 500, 500, 500), host(5, 2, 500, 500, 500)]);
+    assert!(over && text.contains("~1000 MiB"), "{text}");
+}
+
+#[test]
+fn a_limit_with_no_figure_says_that_it_was_not_checked() {
+    assert!(verdict("gpu=1GiB", &[]).1.contains("not checked, for no GPU could be read"));
+    let unmeasured = Box::new(Process { pid: 1, unmeasured: vec![0], ..Process::default() });
+    let story = [Snapshot::Device(Device::default()), Snapshot::Process(ProcessId(1), unmeasured)];
+    assert!(verdict("gpu=1GiB", &story).1.contains("the driver gives no figure"));
+    assert!(verdict("gpu=1GiB", &story[..1]).1.contains("used no GPU memory"));
+}

@@ -1,8 +1,57 @@
-use std::process::ExitCode;
+//! `vramscope help`: the manual, which the binary carries, and each command's flags.
+
+mod markdown;
+
+use std::{
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+};
+
+use clap::Command;
+
+const PAGES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
+/// When piped, and the most that reads well.
+const WIDTH: usize = 100;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A page of the manual, or a command [default: list both]
+    topic: Option<String>,
+}
 
-pub fn run(_args: &Args, _command: clap::Command) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+pub fn topics() -> impl Iterator<Item = &'static str> {
+    PAGES.iter().map(|(topic, _)| *topic)
+}
+
+pub fn commands(cli: &Command) -> impl Iterator<Item = &Command> {
+    cli.get_subcommands().filter(|command| !command.is_hide_set())
+}
+
+pub fn run(args: &Args, mut cli: Command) -> anyhow::Result<ExitCode> {
+    cli.build();
+    let mut out = io::stdout().lock();
+    let Some(asked) = &args.topic else {
+        write!(out, "{}\nManual (vramscope help TOPIC):\n", cli.after_help(None).render_help())?;
+        for (topic, page) in PAGES {
+            writeln!(out, "  {topic:14}{}", page.lines().next().unwrap_or_default().trim_start_matches(['#', ' ']))?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    };
+    let name = asked.trim_end_matches(".md").to_lowercase();
+    let page = PAGES.iter().find(|(topic, _)| *topic == name).map(|(_, page)| {
+        let columns = out.is_terminal().then(crossterm::terminal::size).and_then(Result::ok);
+        markdown::render(
+            page,
+            columns.filter(|size| size.0 > 0).map_or(WIDTH, |size| usize::from(size.0).clamp(40, WIDTH)),
+        )
+    });
+    let flags = commands(&cli).find(|it| it.get_name() == name).map(|it| it.clone().render_long_help().to_string());
+    let found: Vec<String> = page.into_iter().chain(flags).collect();
+    anyhow::ensure!(
+        !found.is_empty(),
+        "there is no page or command {asked:?}; the pages are {}",
+        topics().collect::<Vec<_>>().join(", ")
+    );
+    write!(out, "{}", found.join("\n"))?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -7,6 +7,7 @@ mod bands;
 mod cli;
 mod clock;
 mod commands;
+mod cpython;
 mod event;
 mod findings;
 mod history;
@@ -20,5 +21,7 @@ mod tensorrt;
 mod text;
 mod tui;
 mod units;
+#[allow(dead_code, reason = "the tracer uses the writing half")]
+mod wire;
 
 pub use cli::main;

@@ -1,8 +1,68 @@
-use std::process::ExitCode;
+//! `vramscope kernel`: installs a Jupyter kernel that runs under the tracer.
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    path::{self, PathBuf},
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, bail, ensure};
+use serde_json::json;
+
+use crate::text::printable;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The Python that has ipykernel and your packages
+    #[arg(long, default_value = "python3", value_name = "PROGRAM")]
+    python: PathBuf,
+    /// The kernel's name, for keeping one for each environment
+    #[arg(long, default_value = "vramscope", value_parser = kernel_name)]
+    name: String,
+    /// Replace a kernel of that name
+    #[arg(long)]
+    force: bool,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+fn kernel_name(name: &str) -> Result<String, String> {
+    let allowed = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    allowed.then(|| name.to_ascii_lowercase()).ok_or_else(|| "Jupyter allows letters, digits, `.`, `_` and `-`".into())
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    // The interpreter names itself: a shim or a name on PATH may mean another one where the server runs.
+    let asked = Command::new(&args.python).args(["-c", "import sys, ipykernel; print(sys.executable)"]).output();
+    let shown = args.python.display();
+    let answer = asked.with_context(|| format!("cannot run {shown}; name an interpreter with --python"))?;
+    ensure!(answer.status.success(), "{shown} has no ipykernel; install it with `{shown} -m pip install ipykernel`");
+    let python = String::from_utf8_lossy(&answer.stdout).lines().last().unwrap_or_default().to_owned();
+
+    let folder = data_folder()?.join("kernels").join(&args.name);
+    let file = folder.join("kernel.json");
+    if file.exists() && !args.force {
+        bail!("{} exists; choose another --name, or add --force", file.display());
+    }
+    let title = format!("Python ({})", args.name);
+    let vramscope = env::current_exe()?.to_string_lossy().into_owned();
+    let spec = json!({
+        "argv": [vramscope, "run", "--no-tui", "--", python, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": title,
+        "language": "python",
+        "metadata": {"debugger": true},
+    });
+    let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, format!("{spec:#}\n")));
+    written.with_context(|| format!("cannot write {}", file.display()))?;
+    let mut out = io::stdout();
+    writeln!(out, "Installed {}", printable(&file.to_string_lossy()))?;
+    writeln!(out, "Choose the kernel \"{title}\" in your notebook, then run `vramscope` in a terminal.")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn data_folder() -> anyhow::Result<PathBuf> {
+    let named = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let data = || named("XDG_DATA_HOME").or_else(|| Some(named("HOME")?.join(".local/share")));
+    let folder = named("JUPYTER_DATA_DIR").or_else(|| Some(data()?.join("jupyter")));
+    Ok(path::absolute(folder.context("HOME is not set; set JUPYTER_DATA_DIR to Jupyter's data folder")?)?)
 }

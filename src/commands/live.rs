@@ -114,7 +114,8 @@ impl Live {
     pub fn start(filters: &Filters, send: impl FnMut(Vec<Snapshot>) + Send + 'static) -> anyhow::Result<Self> {
         let (filter, interval) = (filters.checked()?, filters.interval);
         let (orders, received) = mpsc::channel();
-        let thread = thread::Builder::new().name("live".into()).spawn(move || stream(filter, interval, &received, send));
+        let thread =
+            thread::Builder::new().name("live".into()).spawn(move || stream(filter, interval, &received, send));
         Ok(Self { orders, thread: Mutex::new(Some(thread.context("cannot start a thread; check `ulimit -u`")?)) })
     }
 

@@ -51,7 +51,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
     }
     let mut writer = if args.file == Path::new("-") {
-        ensure!(!io::stdout().is_terminal(), "a recording is not text; pipe it into `vramscope replay -`, or name a file");
+        ensure!(
+            !io::stdout().is_terminal(),
+            "a recording is not text; pipe it into `vramscope replay -`, or name a file"
+        );
         Writer::new(File::from(io::stdout().as_fd().try_clone_to_owned()?))
     } else {
         Writer::create(&args.file, args.force)?
@@ -71,7 +74,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         match batches.recv_timeout(left.min(LOOK_FOR_SIGNALS)) {
             Ok(batch) => batch.into_iter().try_for_each(&mut write)?,
             Err(mpsc::RecvTimeoutError::Timeout) => {}
-            Err(mpsc::RecvTimeoutError::Disconnected) => bail!("watching stopped unexpectedly; the recording ends here"),
+            Err(mpsc::RecvTimeoutError::Disconnected) => {
+                bail!("watching stopped unexpectedly; the recording ends here")
+            }
         }
     }
     live.stop();

@@ -37,7 +37,10 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // Before the recording is made, so that a mistyped PID leaves no file behind.
     args.filters.checked()?;
-    ensure!(args.record.as_deref() != Some(Path::new("-")), "--record needs a file; `vramscope record -` writes to a pipe");
+    ensure!(
+        args.record.as_deref() != Some(Path::new("-")),
+        "--record needs a file; `vramscope record -` writes to a pipe"
+    );
     let record = args.record.as_ref().map(|path| Writer::create(path, args.force)).transpose()?;
     if args.once || args.json || !screen::usable() {
         once::run(&args.filters, args.json, record)?;

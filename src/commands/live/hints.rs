@@ -40,10 +40,13 @@ impl Hints {
         for snapshot in snapshots {
             match snapshot {
                 // Nothing here would help with a process that we cannot see.
-                Snapshot::Process(id, process) if process.traced || process.uid.is_none() => _ = self.subjects.remove(id),
+                Snapshot::Process(id, process) if process.traced || process.uid.is_none() => {
+                    _ = self.subjects.remove(id)
+                }
                 Snapshot::Process(id, process) => {
                     let subject = self.subjects.entry(*id).or_default();
-                    (subject.unreadable, subject.ours) = (process.unreadable, process.uid == Some(Uid::current().as_raw()));
+                    (subject.unreadable, subject.ours) =
+                        (process.unreadable, process.uid == Some(Uid::current().as_raw()));
                 }
                 Snapshot::Detail(detail) => {
                     let (series, bands) = (detail.sample.series, detail.sample.bands);
@@ -54,7 +57,9 @@ impl Hints {
                         unplaced.remove(&series.memory);
                     }
                 }
-                Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => _ = self.subjects.remove(id),
+                Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+                    _ = self.subjects.remove(id)
+                }
                 _ => continue,
             }
             self.changed = true;
@@ -93,7 +98,8 @@ impl Hints {
             (run, "`vramscope run -- CMD` measures every band"),
         ];
         let ways: Vec<_> = ways.into_iter().filter_map(|(helps, way)| helps.then_some(way)).collect();
-        let advice = if ways.is_empty() { String::new() } else { format!("To place unattributed bytes: {}.", ways.join("; ")) };
+        let advice =
+            if ways.is_empty() { String::new() } else { format!("To place unattributed bytes: {}.", ways.join("; ")) };
         [advice, if prctl { PTRACE.into() } else { String::new() }]
     }
 }

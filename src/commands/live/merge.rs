@@ -45,7 +45,8 @@ impl Merge {
             Snapshot::Process(id, process) => self.add_process(feed, id, process),
             Snapshot::Sample(sample) => self.add_sample(feed, sample),
             Snapshot::Detail(detail) => {
-                if let Some((_, details)) = self.row(feed, detail.sample.series.process).and_then(|row| row.watched.as_mut())
+                if let Some((_, details)) =
+                    self.row(feed, detail.sample.series.process).and_then(|row| row.watched.as_mut())
                     && feed == Feed::Watcher
                 {
                     details.insert(detail.sample.series.memory, (**detail).clone());
@@ -170,7 +171,8 @@ mod tests {
         /// Each feed numbers processes in its own way.
         fn tell(&mut self, feed: Feed, id: u32, process: Process, second: u64, band: Band) {
             let series = Series { process: ProcessId(id), memory: Memory::Gpu(0) };
-            let sample = Sample { time: Time::seconds(second), series, bands: Bands::only(band, Bytes(9)), ..Sample::default() };
+            let sample =
+                Sample { time: Time::seconds(second), series, bands: Bands::only(band, Bytes(9)), ..Sample::default() };
             self.hear(feed, Snapshot::Process(ProcessId(id), Box::new(process)));
             self.hear(feed, Snapshot::Detail(Box::new(Detail { sample, ..Detail::default() })));
         }
@@ -212,7 +214,10 @@ mod tests {
         viewer.tell(Feed::Run(0), 0, process(40, true), 1, Band::Model);
         viewer.tell(Feed::Watcher, 0, process(40, false), 2, Band::Unattributed);
         let kind = MomentKind::Exit(Exit::default());
-        viewer.hear(Feed::Watcher, Snapshot::Moment(Moment { time: Time::seconds(3), process: Some(ProcessId(0)), kind }));
+        viewer.hear(
+            Feed::Watcher,
+            Snapshot::Moment(Moment { time: Time::seconds(3), process: Some(ProcessId(0)), kind }),
+        );
         assert_eq!(viewer.rows(), [(40, Some(Band::Model))]);
         viewer.release(false);
         viewer.tell(Feed::Watcher, 1, process(40, false), 10, Band::Cached);

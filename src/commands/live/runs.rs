@@ -92,7 +92,8 @@ impl Runs {
                 match batches.recv_timeout(if *is_current { Duration::ZERO } else { WAIT_FOR_HISTORY }) {
                     Ok(batch) => {
                         let latest = batch.iter().filter_map(Snapshot::time).max();
-                        *is_current |= batch.is_empty() || latest.is_some_and(|time| run.started + time + CURRENT >= now);
+                        *is_current |=
+                            batch.is_empty() || latest.is_some_and(|time| run.started + time + CURRENT >= now);
                         each(run, Some(batch));
                     }
                     Err(RecvTimeoutError::Timeout) => {

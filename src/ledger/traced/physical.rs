@@ -82,7 +82,7 @@ impl Traced {
             }
             Driver::Free { root, handle } => self.free((root, handle), thread, scope),
             Driver::DeviceHandle { root, handle, instance } => {
-                drop(self.physical.instances.insert((root, handle), instance))
+                self.physical.instances.insert((root, handle), instance);
             }
             Driver::GpuInstance { gpu, instance } => drop(self.physical.ids.insert(instance, gpu)),
             Driver::GpuUuid { gpu, uuid } => drop(self.physical.uuids.insert(gpu, uuid)),

@@ -35,7 +35,7 @@ impl Traced {
                 self.gpus.get_mut(&device).into_iter().for_each(|gpu| gpu.pools.set_cupy_blocks(&addresses));
             }
             Agent::GraphPools(segments) => {
-                self.gpus.values_mut().for_each(|gpu| gpu.pools.graphs.clone_from(&segments))
+                self.gpus.values_mut().for_each(|gpu| gpu.pools.graphs.clone_from(&segments));
             }
             Agent::Blocks { ordinal, blocks } => self.find_again(ordinal, blocks, scope),
             Agent::BlocksEnd => {

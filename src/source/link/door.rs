@@ -1,0 +1,98 @@
+//! The socket at which traced processes hand over their rings. Only this user's are taken.
+
+use std::{
+    fs::File,
+    hash::{BuildHasher, RandomState},
+    io::{self, IoSliceMut},
+    os::{
+        fd::{AsRawFd, FromRawFd, RawFd},
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    time::{Duration, Instant},
+};
+
+use memmap2::MmapRaw;
+use nix::{
+    errno::Errno,
+    fcntl::{FcntlArg, SealFlag, fcntl},
+    sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt::PeerCredentials},
+    unistd::geteuid,
+};
+
+use crate::wire::{RING_WORDS, Ring};
+
+/// How long a process may take between connecting and sending.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct SharedRing(MmapRaw);
+
+impl SharedRing {
+    /// The file must be unable to shrink: reading past its end would kill the collector.
+    fn map(file: &File) -> Option<Self> {
+        let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS).ok()?);
+        let mapping = seals.contains(SealFlag::F_SEAL_SHRINK).then(|| MmapRaw::map_raw(file).ok())??;
+        (mapping.len() == RING_WORDS * 8).then_some(Self(mapping))
+    }
+
+    #[allow(clippy::cast_ptr_alignment, reason = "a mapping starts on a page")]
+    pub fn ring(&self) -> Ring<'_> {
+        // SAFETY: the mapping has the ring's size for as long as `self` lives, and any bits are valid atomics.
+        Ring(unsafe { &*self.0.as_ptr().cast() })
+    }
+}
+
+pub struct Door {
+    name: String,
+    listener: UnixListener,
+    waiting: Vec<(u32, UnixStream, Instant)>,
+}
+
+impl Door {
+    /// The abstract namespace needs no folder, so a full or read-only disk cannot stop a run.
+    pub fn open() -> io::Result<Self> {
+        let name = format!("vramscope-{:016x}", RandomState::new().hash_one(std::process::id()));
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { name, listener, waiting: Vec::new() })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Each process that has come, in order, with its ring if it could make one.
+    pub fn arrivals(&mut self) -> Vec<(u32, Option<SharedRing>)> {
+        while let Ok((stream, _)) = self.listener.accept() {
+            let peer = getsockopt(&stream, PeerCredentials).ok().filter(|peer| peer.uid() == geteuid().as_raw());
+            self.waiting
+                .extend(peer.filter(|peer| peer.pid() > 0).map(|peer| (peer.pid() as u32, stream, Instant::now())));
+        }
+        let mut arrived = Vec::new();
+        self.waiting.retain(|(pid, stream, since)| match receive(stream) {
+            Err(Errno::EAGAIN) => since.elapsed() < PATIENCE,
+            received => {
+                arrived.push((*pid, received.ok().flatten().as_ref().and_then(SharedRing::map)));
+                false
+            }
+        });
+        arrived
+    }
+}
+
+fn receive(stream: &UnixStream) -> nix::Result<Option<File>> {
+    let (mut byte, mut room) = ([0], nix::cmsg_space!(RawFd));
+    let mut payload = [IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(stream.as_raw_fd(), &mut payload, Some(&mut room), flags)?;
+    let descriptors = message.cmsgs()?.flat_map(|control| match control {
+        ControlMessageOwned::ScmRights(descriptors) => descriptors,
+        _ => Vec::new(),
+    });
+    // SAFETY: the kernel has just given us these descriptors, and nothing else owns them.
+    Ok(descriptors.map(|descriptor| unsafe { File::from_raw_fd(descriptor) }).last())
+}

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod host;
+pub mod link;
 mod pytorch;
 mod watch;
 

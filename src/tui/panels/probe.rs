@@ -1,10 +1,14 @@
 //! The probe: our own process's rise and fall, and a waterfall of what each step cost.
 
-use super::{prose::Prose, timelines};
+use super::{
+    chart::{Chart, GUTTER, Peak},
+    prose::Prose,
+    timelines,
+};
 use crate::{
     bands::Band,
     probe::{Concerns, Step},
-    snapshot::{Memory, Series},
+    snapshot::Memory,
     tui::{
         draw::{Canvas, Theme},
         state::{Drawn, Probe, Stage, View, Window},
@@ -25,7 +29,11 @@ pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) 
         Stage::Running if probe.steps.is_empty() => prose.add(1, "Making and destroying contexts…", theme.accent()),
         Stage::Running => prose.add(1, "Measuring libraries…", theme.accent()),
         Stage::Cancelling => prose.add(1, "Cancelling, and giving the memory back…", theme.warning()),
-        Stage::Over(Ok(conclusion)) => prose.add(1, &conclusion.join(" "), Theme::PLAIN),
+        Stage::Over(Ok(conclusion)) if canvas.height() < 36 => prose.add(1, &conclusion.join(" "), Theme::PLAIN),
+        Stage::Over(Ok(conclusion)) => {
+            prose.gap();
+            conclusion.iter().for_each(|sentence| prose.item(1, '•', sentence, Theme::PLAIN));
+        }
         Stage::Over(Err(error)) => prose.item(1, '!', &format!("The probe stopped: {error}"), theme.alarm()),
     }
     let (height, steps) = (canvas.height(), probe.steps.len() as i32);
@@ -33,7 +41,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) 
     let mut y = 1;
     if !matches!(probe.stage, Stage::Checking | Stage::Asking(_)) {
         let spare = height - y - table - prose.height();
-        let rows = if spare >= 4 { spare.min(height / 2) } else { 0 };
+        let rows = if spare >= 4 { spare.min(height / 3 + 1) } else { 0 };
         y += draw_own(&mut canvas.rows(y, rows), view, probe);
     }
     let table = table.min(height - y - 1);
@@ -53,18 +61,34 @@ fn ask(prose: &mut Prose, concerns: &Concerns, device: u32, theme: Theme) {
     prose.item(1, 'n', " do not probe", Theme::STRONG);
 }
 
-/// Gives the number of rows that it took.
+/// Our own GPU and host memory, side by side. Gives the number of rows that it took.
 fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
-    let own = view.history.processes.iter().rfind(|(_, listed)| listed.process.pid == view.state.pid);
-    let series = own.map(|(&process, _)| Series { process, memory: Memory::Gpu(probe.device) });
-    let Some((series, last)) = series.and_then(|series| Some((series, view.history.track(series)?.timeline.last()?)))
-    else {
+    let Some(own) = view.history.processes.values().rfind(|listed| listed.process.pid == view.state.pid) else {
         return 0;
     };
-    // Libraries are measured in children, so the chart stops soon after our own last context.
-    let end = probe.ended.unwrap_or(view.history.now).min(last.time + Time::millis(500)).max(probe.began);
-    let window = Window::covering(&(probe.began..end + Time(1)), timelines::columns(canvas));
-    timelines::draw_series(canvas, view, series, window, true);
+    let gpu = own.tracks.get(&Memory::Gpu(probe.device));
+    // Libraries are measured in children, so the charts stop soon after our own last context.
+    let last = gpu.and_then(|track| track.timeline.last()).map(|last| last.time).filter(|&last| last > probe.began);
+    let end = probe.ended.unwrap_or(view.history.now).min(last.map_or(Time::MAX, |last| last + Time::millis(300)));
+    let width = canvas.width() / 2;
+    let window = Window::covering(&(probe.began..end.max(probe.began) + Time(1)), width - GUTTER - 1);
+    for (x, title, track) in [(0, "GPU", gpu), (width, "Host", own.tracks.get(&Memory::Host))] {
+        let high = track.and_then(|track| track.timeline.span(window.from, window.end())).map(|span| span.high);
+        let chart = Chart {
+            title: title.into(),
+            remark: "vramscope itself".into(),
+            window,
+            columns: track.map(|track| timelines::stack(own, track, window)).unwrap_or_default(),
+            // We hold nothing on the GPU but contexts, though the ledger cannot know that before the probe has ended.
+            inks: if x == 0 { [canvas.theme.band(Band::Context); 6] } else { canvas.theme.bands() },
+            peak: high.map(|high| Peak { time: high.time, total: high.bands.total(), overall: true }),
+            limit: None,
+            failures: Vec::new(),
+            labels: Vec::new(),
+            has_axis: true,
+        };
+        chart.draw(&mut canvas.part(x, 0, width, canvas.height()), view);
+    }
     canvas.height()
 }
 

@@ -60,7 +60,7 @@ pub fn stack(process: &ProcessHistory, track: &Track, window: Window) -> Vec<Opt
     (0..window.columns).map(column).collect()
 }
 
-pub fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window, has_axis: bool) {
+fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window, has_axis: bool) {
     let Some((process, track)) = view.history.processes.get(&series.process).zip(view.history.track(series)) else {
         return;
     };

@@ -1,0 +1,8 @@
+//! The real binary on a pseudo-terminal.
+
+mod recordings;
+#[path = "../support/mod.rs"]
+mod support;
+mod terminal;
+mod tty;
+mod watching;

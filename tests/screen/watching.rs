@@ -1,0 +1,134 @@
+//! The live view, against the stand-in driver.
+
+use std::fs;
+
+use crate::{
+    support::{BINARY, GIB, Gpu, MIB, NOT_AVAILABLE, Sandbox, status},
+    terminal::{DRAWN, machine},
+    tty::Tty,
+};
+
+/// The rows of devices and processes. Those under them move with time.
+fn top(tty: &Tty) -> String {
+    let text = tty.text();
+    text.lines().skip(1).take_while(|row| !row.contains("▼ peak")).collect::<Vec<_>>().join("\n")
+}
+
+#[test]
+fn eight_gpus_and_their_processes_look_as_they_did() {
+    // PIDs above the kernel's limit are those of another namespace, and so have no figures that vary.
+    let gpu = |index: u32| {
+        let gpu = Gpu { name: "NVIDIA H100 80GB HBM3".into(), busy: 12 * index, ..Gpu::default() };
+        gpu.holding(5_000_000 + index, u64::from(index + 1) * 9 * GIB)
+    };
+    let sandbox = Sandbox::with_gpus(&(0..8).map(gpu).collect::<Vec<_>>());
+    for (columns, rows) in [(80, 24), (160, 48)] {
+        let mut tty = Tty::start(&sandbox, &[BINARY], (columns, rows));
+        tty.expect(&["total 73728 73728", "84%", "5000005 "]);
+        insta::assert_snapshot!(format!("eight_gpus_{columns}x{rows}"), top(&tty));
+        tty.quit();
+    }
+}
+
+#[test]
+fn a_change_shows_with_no_key_and_the_peak_stays() {
+    let (sandbox, job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(DRAWN);
+    sandbox.hold(0, job.pid(), 512 * MIB);
+    tty.expect(&["total 512 2048", "peak 2.0 GiB", "512 MiB is unattributed", "p to probe"]);
+    drop(job);
+    tty.expect(&["exited", "last peak", "total 512 2048"]);
+    tty.quit();
+}
+
+#[test]
+fn with_no_driver_it_says_why_shows_the_host_and_offers_the_demo() {
+    let mut tty = Tty::vramscope(&Sandbox::new(), &[]);
+    tty.expect(&["driver", "vramscope demo", "Host", "▼ peak"]);
+    tty.press("p");
+    tty.expect(&["There is no GPU to probe."]);
+    tty.quit();
+}
+
+#[test]
+fn a_driver_that_hangs_leaves_the_screen_and_q_live() {
+    let sandbox = Sandbox::with_gpus(&[Gpu { hangs: true, ..Gpu::default() }]);
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(&["vramscope", "q quit"]);
+    tty.expect(&["stale"]);
+    tty.press("?");
+    tty.expect(&["move the cursor"]);
+    tty.press("?");
+    tty.quit();
+}
+
+#[test]
+fn a_lost_gpu_and_a_missing_figure_are_said_and_hide_nothing() {
+    let sandbox = Sandbox::with_gpus(&[Gpu { error: status::GPU_IS_LOST, ..Gpu::default() }]);
+    let job = sandbox.sleeper();
+    sandbox.set_gpu(1, &Gpu { unlisted: 3 * GIB, ..Gpu::default() }.holding(job.pid(), NOT_AVAILABLE));
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(&["lost", "3.0 / 80.0 GiB", "1 n/a n/a", "sleep 600"]);
+    tty.quit();
+}
+
+#[test]
+fn a_mark_dropped_on_the_screen_is_in_its_recording() {
+    let (sandbox, _job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &["--record", "seen.vrs"]);
+    tty.expect(DRAWN);
+    tty.press("m");
+    tty.expect(&["┴"]);
+    tty.quit();
+    let report = sandbox.json(&["report", "seen.vrs", "--json"]);
+    assert_eq!(report["marks"][0]["name"], "mark 1");
+    assert_eq!(report["marks"][0]["processes"][0]["gpu"][0]["total"], 2 * GIB);
+}
+
+#[test]
+fn the_wheel_and_arrows_are_understood() {
+    let (sandbox, _job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(DRAWN);
+    tty.press("\x1b[<64;10;4M");
+    tty.expect(&["by process"]);
+    tty.press("\x1b[B\x1b[D");
+    tty.expect(&["paused", "cursor peak", "Host"]);
+    tty.quit();
+}
+
+/// With no PATH, the Python that runs here lends the probe no real libraries.
+fn with_cuda(sandbox: &Sandbox, gpus: u32) -> Tty {
+    let driver = sandbox.install("cuda_driver.c", "libcuda.so.1", &[]);
+    std::os::unix::fs::symlink(driver, sandbox.path("lib/libcuda.so")).unwrap();
+    let devices: Vec<_> = (0..gpus).map(|index| format!("{index}={}", Gpu::uuid(index))).collect();
+    Tty::start(sandbox, &["env", "PATH=", &format!("STANDIN_CUDA_DEVICES={}", devices.join(" ")), BINARY], (120, 40))
+}
+
+#[test]
+fn the_probe_runs_on_p_and_its_result_places_the_context_of_watched_jobs() {
+    let (sandbox, _job) = machine();
+    let mut tty = with_cuda(&sandbox, 1);
+    tty.expect(DRAWN);
+    tty.press("p");
+    tty.expect(&["Probe of GPU 0", "context 400 MiB", "peak 400 MiB", "Kept as the baseline"]);
+    tty.press("\r");
+    tty.expect(&["context ~400"]);
+    tty.quit();
+}
+
+#[test]
+fn the_probe_asks_before_it_takes_scarce_memory() {
+    let (sandbox, job) = machine();
+    sandbox.set_gpu(1, &Gpu::default());
+    sandbox.hold(0, job.pid(), 79 * GIB);
+    let mut tty = with_cuda(&sandbox, 2);
+    tty.expect(&["peak 79.0 GiB"]);
+    tty.press("p");
+    tty.expect(&["could disturb a job", "probe GPU 1, which is idle"]);
+    tty.press("i");
+    tty.expect(&["Probe of GPU 1", "Kept as the baseline"]);
+    assert!(!fs::exists(sandbox.path(&format!("standin/usage/0/{}", tty.pid()))).unwrap());
+    tty.quit();
+}

@@ -1,5 +1,6 @@
 //! The real binary on a pseudo-terminal.
 
+mod bench;
 mod recordings;
 #[path = "../support/mod.rs"]
 mod support;

@@ -28,6 +28,8 @@ pub struct Tty {
     parser: vt100::Parser,
     /// All that the program has written.
     pub bytes: Vec<u8>,
+    /// When the screen first had any text.
+    pub first_output: Option<Instant>,
 }
 
 fn size(cols: u16, rows: u16) -> PtySize {
@@ -61,7 +63,7 @@ impl Tty {
         let file = unsafe { BorrowedFd::borrow_raw(pair.master.as_raw_fd().unwrap()) }.try_clone_to_owned().unwrap();
         let (rows, columns) = emulated(columns, rows);
         let parser = vt100::Parser::new(rows, columns, 0);
-        Self { master: Some((pair.master, file.into())), child, parser, bytes: Vec::new() }
+        Self { master: Some((pair.master, file.into())), child, parser, bytes: Vec::new(), first_output: None }
     }
 
     pub fn pid(&self) -> u32 {
@@ -100,6 +102,9 @@ impl Tty {
                 Ok(count) => {
                     self.parser.process(&chunk[..count]);
                     self.bytes.extend(&chunk[..count]);
+                    if self.first_output.is_none() && !self.parser.screen().contents().trim().is_empty() {
+                        self.first_output = Some(Instant::now());
+                    }
                 }
             }
         }

@@ -8,10 +8,16 @@ use crate::{
     tty::Tty,
 };
 
-/// The rows of devices and processes. Those under them move with time.
+/// The rows of devices and processes. The charts under them move with time.
 fn top(tty: &Tty) -> String {
     let text = tty.text();
-    text.lines().skip(1).take_while(|row| !row.contains("▼ peak")).collect::<Vec<_>>().join("\n")
+    let rows = text.lines().skip(1).take_while(|row| !row.contains("▼ peak"));
+    let (mut kept, mut in_notice) = (Vec::new(), false);
+    for row in rows {
+        in_notice = row.starts_with(" !") || in_notice && !row.contains("PID");
+        kept.extend((!in_notice).then_some(row));
+    }
+    kept.join("\n")
 }
 
 #[test]
@@ -24,7 +30,8 @@ fn eight_gpus_and_their_processes_look_as_they_did() {
     let sandbox = Sandbox::with_gpus(&(0..8).map(gpu).collect::<Vec<_>>());
     for (columns, rows) in [(80, 24), (160, 48)] {
         let mut tty = Tty::start(&sandbox, &[BINARY], (columns, rows));
-        tty.expect(&["total 73728 73728", "84%", "5000005 "]);
+        tty.expect(&["total 73728 73728", "GPU 0 (and 7 more)"]);
+        tty.wait_until("every process", |tty| tty.has("1-3 of 8") || (0..8).all(|n| tty.has(&format!("500000{n} "))));
         insta::assert_snapshot!(format!("eight_gpus_{columns}x{rows}"), top(&tty));
         tty.quit();
     }

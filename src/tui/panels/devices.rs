@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{WIDE, first_shown};
 use crate::{
     bands::{Band, Bands},
-    history::DeviceHistory,
+    history::{DeviceHistory, ProcessHistory},
     tui::{
         draw::{Canvas, Theme, width_of},
         state::{Drawn, Target, View},
@@ -30,9 +30,11 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) -> i32 {
 
     let mut held = BTreeMap::<u32, Bands>::new();
     let alive = view.history.processes.values().filter(|process| process.alive_at(view.at));
-    for (device, track) in alive.flat_map(|process| process.gpus()) {
+    for (device, track) in alive.flat_map(ProcessHistory::gpus) {
         let bands = view.reading(&track.timeline).unwrap_or_default().bands;
-        Band::ALL.into_iter().for_each(|band| held.entry(device).or_default().add(band, bands.get(band)));
+        for band in Band::ALL {
+            held.entry(device).or_default().add(band, bands.get(band));
+        }
     }
     let columns = Columns {
         index: devices.keys().next_back().map_or(1, |index| index.to_string().len() as i32),

@@ -53,7 +53,8 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let height = canvas.height();
     let air = i32::from(height >= 40);
     let mut y = devices::draw(&mut canvas.rows(0, (height / 5).max(1)), view, drawn);
-    y += notices::draw(&mut canvas.rows(y, (height / 6).max(1)), view);
+    // With no GPU to list, the notice that says why has their rows too.
+    y += notices::draw(&mut canvas.rows(y, (height / if y == 0 { 5 } else { 10 }).max(1)), view);
     y += air;
     let rows = view.rows();
     // The charts and findings come first, but three processes always show.

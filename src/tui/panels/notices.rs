@@ -1,8 +1,11 @@
 //! What is missing and why, under the devices.
 
-use crate::tui::{
-    draw::{Canvas, wrap},
-    state::{Source, View},
+use crate::{
+    source::topic,
+    tui::{
+        draw::{Canvas, wrap},
+        state::{Source, View},
+    },
 };
 
 /// Topics written for reports. The screen makes these offers among the selected process's findings.
@@ -10,15 +13,32 @@ const OFFERED_PER_PROCESS: [&str; 2] = ["unattributed", "ptrace"];
 
 /// Every notice, and with no GPU to show, the offer of the demo.
 pub fn all(view: &View) -> Vec<String> {
-    let mut notices: Vec<_> = (view.history.notices.iter())
-        .filter(|(topic, _)| !OFFERED_PER_PROCESS.contains(&topic.as_str()))
-        .map(|(_, text)| text.clone())
-        .collect();
+    let mut topics: Vec<_> = view.history.notices.iter().collect();
+    topics.retain(|(topic, _)| !OFFERED_PER_PROCESS.contains(&topic.as_str()));
+    // That figures are stale matters more than anything said about them.
+    topics.sort_by_key(|(name, _)| !name.starts_with(topic::STALE));
+    let mut notices = merged(topics.into_iter().map(|(_, text)| text.as_str()));
     let no_gpu = view.state.source == Source::Watch && view.history.devices.is_empty() && !notices.is_empty();
     if no_gpu && !notices.iter().any(|notice| notice.contains("vramscope demo")) {
         notices.push("`vramscope demo` shows this screen over a recording of a real job.".into());
     }
     notices
+}
+
+/// What is said of several GPUs in the same words is said once.
+fn merged<'a>(texts: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut groups: Vec<(&str, &str, usize)> = Vec::new();
+    for text in texts {
+        let rest = text.strip_prefix("GPU ").map_or(text, |rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
+        match groups.iter_mut().find(|(_, other, _)| *other == rest) {
+            Some((.., more)) => *more += 1,
+            None => groups.push((&text[..text.len() - rest.len()], rest, 0)),
+        }
+    }
+    let said = |(gpu, rest, more): (&str, &str, usize)| {
+        if more == 0 || gpu.is_empty() { [gpu, rest].concat() } else { format!("{gpu} (and {more} more){rest}") }
+    };
+    groups.into_iter().map(said).collect()
 }
 
 /// Gives the number of rows that it took.

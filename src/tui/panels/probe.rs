@@ -19,9 +19,7 @@ use crate::{
 pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) {
     let name = view.history.devices.get(&probe.device).map_or("", |listed| &listed.device.name);
     let x = canvas.heading(&format!("Probe of GPU {} {name}", probe.device));
-    if let Some(pid) = probe.mapped_by {
-        canvas.text(x, 0, &format!("with the libraries of PID {pid} "), Theme::FAINT);
-    }
+
     let (mut prose, theme) = (Prose::new(canvas), canvas.theme);
     match &probe.stage {
         Stage::Checking => prose.add(1, "Checking that no job would be disturbed…", Theme::FAINT),
@@ -32,7 +30,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) 
         Stage::Over(Ok(conclusion)) if canvas.height() < 36 => prose.add(1, &conclusion.join(" "), Theme::PLAIN),
         Stage::Over(Ok(conclusion)) => {
             prose.gap();
-            conclusion.iter().for_each(|sentence| prose.item(1, '•', sentence, Theme::PLAIN));
+            for sentence in conclusion {
+                prose.item(1, '•', sentence, Theme::PLAIN);
+            }
         }
         Stage::Over(Err(error)) => prose.item(1, '!', &format!("The probe stopped: {error}"), theme.alarm()),
     }
@@ -43,9 +43,10 @@ pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) 
         let spare = height - y - table - prose.height();
         let rows = if spare >= 4 { spare.min(height / 3 + 1) } else { 0 };
         y += draw_own(&mut canvas.rows(y, rows), view, probe);
+        canvas.text(x, 0, if y > 1 { "in vramscope's own memory " } else { "" }, Theme::FAINT);
     }
     let table = table.min(height - y - 1);
-    draw_waterfall(&mut canvas.rows(y, table), &probe.steps);
+    draw_waterfall(&mut canvas.rows(y, table), &probe.steps, probe.mapped_by);
     drawn.last_scroll = prose.draw(&mut canvas.rows(y + table, height - y - table), view.state.scroll);
 }
 
@@ -76,7 +77,7 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
         let high = track.and_then(|track| track.timeline.span(window.from, window.end())).map(|span| span.high);
         let chart = Chart {
             title: title.into(),
-            remark: "vramscope itself".into(),
+            remark: String::new(),
             window,
             columns: track.map(|track| timelines::stack(own, track, window)).unwrap_or_default(),
             // We hold nothing on the GPU but contexts, though the ledger cannot know that before the probe has ended.
@@ -92,13 +93,16 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
     canvas.height()
 }
 
-fn draw_waterfall(canvas: &mut Canvas, steps: &[Step]) {
+fn draw_waterfall(canvas: &mut Canvas, steps: &[Step], mapped_by: Option<u32>) {
     const ENDS: [i32; 3] = [25, 35, 45];
     let bar = ((canvas.width() - ENDS[2]) * 2 / 5).max(0);
     for (end, head) in ENDS.into_iter().zip(["GPU", "HOST", "RETURNED"]) {
         canvas.right(end, 0, head, Theme::FAINT);
     }
     canvas.text(1, 0, "STEP", Theme::FAINT);
+    if let Some(pid) = mapped_by {
+        canvas.text(ENDS[2] + 2, 0, &format!("libraries as PID {pid} has them"), Theme::FAINT);
+    }
     let stacked: Bytes = steps.iter().filter(|step| step.stacks).filter_map(|step| step.gpu).sum();
     let full = steps.iter().filter_map(|step| step.gpu).fold(stacked, Bytes::max);
     let mut sum = Bytes::ZERO;

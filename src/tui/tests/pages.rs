@@ -171,7 +171,7 @@ fn a_probe_shows_our_own_memory_and_its_steps_and_can_be_cancelled() {
     rig.feed.push(own.snapshots);
     let step = Step { name: "context".into(), gpu: Some(Bytes::mib(518)), stacks: true, ..Step::default() };
     hear(&mut rig, ProbeNews::Step(Box::new(step)));
-    rig.shows(&["peak 518 MiB", "vramscope itself", "context 518 MiB n/a n/a ▆▆▆"]);
+    rig.shows(&["peak 518 MiB", "own memory", "context 518 MiB n/a n/a ▆▆▆"]);
     assert_eq!(rig.press("\x1b"), Some(Reply::Request(Request::CancelProbe)));
     hear(&mut rig, ProbeNews::Over(Ok(vec!["Cancelled before the end.".into()])));
     rig.shows(&["Cancelled before the end."]);

@@ -7,7 +7,7 @@ mod runs;
 mod shift;
 
 use std::{
-    mem,
+    fmt, mem,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         mpsc::{self, Receiver, RecvTimeoutError},
@@ -74,6 +74,16 @@ impl Filters {
             ensure!(exists, "there is no user {user:?}; give a login name or a number");
         }
         Ok(Filter { pids: self.pids.clone(), users: self.users.clone(), gpus: self.gpus.clone() })
+    }
+}
+
+/// The one mistake in a filter that shows only once the driver has started.
+#[derive(Debug)]
+pub struct NoSuchGpu(pub String);
+
+impl fmt::Display for NoSuchGpu {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::bail;
 
-use super::live::{self, Filters};
+use super::live::{self, Filters, NoSuchGpu};
 use crate::{history::History, recording::Writer, report, source::topic};
 
 pub fn run(filters: &Filters, json: bool, mut record: Option<Writer>) -> anyhow::Result<()> {
@@ -18,7 +18,7 @@ pub fn run(filters: &Filters, json: bool, mut record: Option<Writer>) -> anyhow:
     })?;
     recorded.and_then(|()| record.map_or(Ok(()), Writer::finish)).map_err(super::record::cannot_write)?;
     if let Some(mistake) = history.notices.get(topic::FILTER) {
-        bail!("{mistake}");
+        bail!(NoSuchGpu(mistake.clone()));
     }
     let mut out = BufWriter::new(io::stdout().lock());
     if json {

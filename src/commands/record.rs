@@ -1,7 +1,7 @@
 //! `vramscope record`: watches with no screen, into a file or a pipe.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, IsTerminal, Write},
     os::fd::AsFd,
     path::{Path, PathBuf},
@@ -17,7 +17,7 @@ use std::{
 use anyhow::{bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::live::{Filters, Live};
+use super::live::{Filters, Live, NoSuchGpu};
 use crate::{recording::Writer, snapshot::Snapshot, source::topic, text::printable, units::Time};
 
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(200);
@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupted))?;
         signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
     }
-    let mut writer = if args.file == Path::new("-") {
+    let writer = if args.file == Path::new("-") {
         ensure!(
             !io::stdout().is_terminal(),
             "a recording is not text; pipe it into `vramscope replay -`, or name a file"
@@ -62,12 +62,16 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if args.duration.is_none() && io::stdout().is_terminal() {
         let _ = writeln!(io::stderr(), "Recording to {}. Ctrl-C stops.", printable(&args.file.to_string_lossy()));
     }
+    record(args, writer, &interrupted).inspect_err(|error| discard_if_mistaken(&args.file, error))?;
+    Ok(ExitCode::SUCCESS)
+}
 
+fn record(args: &Args, mut writer: Writer, interrupted: &AtomicBool) -> anyhow::Result<()> {
     let (sender, batches) = mpsc::channel();
     let live = Live::start(&args.filters, move |batch| drop(sender.send(batch)))?;
     let (began, duration) = (Instant::now(), Duration::from(args.duration.unwrap_or(Time::MAX)));
     let mut write = |snapshot: Snapshot| match snapshot {
-        Snapshot::Notice { topic, text } if topic == topic::FILTER => bail!("{text}"),
+        Snapshot::Notice { topic, text } if topic == topic::FILTER => bail!(NoSuchGpu(text)),
         _ => writer.write(&snapshot).map_err(cannot_write),
     };
     while let Some(left) = duration.checked_sub(began.elapsed()).filter(|_| !interrupted.load(Ordering::Relaxed)) {
@@ -81,8 +85,14 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     live.stop();
     batches.into_iter().flatten().try_for_each(write)?;
-    writer.finish().map_err(cannot_write)?;
-    Ok(ExitCode::SUCCESS)
+    writer.finish().map_err(cannot_write)
+}
+
+/// Removes a recording of nothing, which would stand in the way of the corrected command.
+pub fn discard_if_mistaken(file: &Path, error: &anyhow::Error) {
+    if error.is::<NoSuchGpu>() && file != Path::new("-") && file.symlink_metadata().is_ok_and(|it| it.is_file()) {
+        let _ = fs::remove_file(file);
+    }
 }
 
 pub fn cannot_write(error: io::Error) -> anyhow::Error {

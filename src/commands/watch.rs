@@ -10,6 +10,7 @@ use anyhow::ensure;
 use super::{
     live::Filters,
     once,
+    record::discard_if_mistaken,
     screen::{self, Looks},
 };
 use crate::recording::Writer;
@@ -43,7 +44,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     );
     let record = args.record.as_ref().map(|path| Writer::create(path, args.force)).transpose()?;
     if args.once || args.json || !screen::usable() {
-        once::run(&args.filters, args.json, record)?;
+        let tidy = |error: &_| args.record.iter().for_each(|file| discard_if_mistaken(file, error));
+        once::run(&args.filters, args.json, record).inspect_err(tidy)?;
     } else {
         screen::watch(&args.filters, record, &args.looks)?;
     }

@@ -2,3 +2,11 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod commands;
+mod containers;
+mod counters;
+mod drivers;
+mod processes;
+mod rig;
+mod runs;

@@ -31,12 +31,15 @@ impl Climb {
         let life = to - timeline.start()?;
         let lengths = std::iter::successors(Some(life), |length| Some(Time((length.0 as f64 * SHRINK) as u64)));
         let lengths = lengths.take_while(|&length| length > SHORTEST).chain((life >= SHORTEST).then_some(SHORTEST));
-        let windows = lengths.filter_map(|length| {
+        let steady_over = |length: Time| {
             let spans: Vec<_> = timeline.columns(to - length, to, SPANS).into_iter().collect::<Option<_>>()?;
             let rise = floor(&spans[SPANS - 1], ignored) - floor(&spans[0], ignored);
-            Some(Self { from: to - length, to, rise, spans, ignored })
-        });
-        windows.into_iter().find(Self::is_steady)
+            Some(Self { from: to - length, to, rise, spans, ignored }).filter(Self::is_steady)
+        };
+        let rough = lengths.into_iter().find_map(steady_over)?;
+        // Its length is held against limits, and must not jump back and forth across one as time passes.
+        let longer = (1..8).rev().map(|eighths| rough.length() + Time(rough.length().0 / 32 * eighths));
+        longer.filter(|&length| length <= life).find_map(steady_over).or(Some(rough))
     }
 
     pub fn length(&self) -> Time {

@@ -92,7 +92,7 @@ fn a_watched_leak_is_found_from_counters_soon_and_from_totals_later() {
     let totals = Run { temporary: (0, false), band: Band::Unattributed, ..Run::new(Job::watched(), GPU) };
     let job = totals.lasting(70, |second| 4000.0 + 20.0 * second);
     assert_never(&job, 0..=59);
-    assert!(at(&job, 70).is_some());
+    assert!((64..=70).all(|second| at(&job, second).is_some()));
 }
 
 #[test]

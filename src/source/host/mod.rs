@@ -9,7 +9,7 @@ pub mod resident;
 pub mod smaps;
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::Read,
     os::unix::fs::OpenOptionsExt,
     path::Path,
@@ -26,10 +26,10 @@ fn read_text(path: impl AsRef<Path>, limit: u64) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Opens a regular file. A job chooses its own paths, and a pipe at one of them must not hold us up.
+/// Opens a regular file. A job chooses its own paths, and a pipe or a device at one of them is left alone.
 pub fn open_plain(path: impl AsRef<Path>) -> Option<File> {
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
-    file.metadata().ok()?.is_file().then_some(file)
+    fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
+    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()
 }
 
 fn proc_text(pid: u32, file: &str) -> Option<String> {

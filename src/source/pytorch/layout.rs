@@ -3,7 +3,11 @@
 //! An exported pointer leads to an object that holds a vector of per-device allocators. Each of those starts with a
 //! lock, then arrays of `{current, peak, allocated, freed}` for all, small and large blocks.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::Path,
+};
 
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
 
@@ -20,10 +24,12 @@ const SYMBOL: &[u8] = b"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// In 8-byte words, as all sizes here are.
 const ARRAY: usize = 12;
 const ARRAYS: usize = 8;
+const ALLOCATIONS: usize = 0;
 const ALLOCATED_BYTES: usize = 4;
 const RESERVED_BYTES: usize = 5;
 const ACTIVE_BYTES: usize = 6;
 const INACTIVE_SPLIT_BYTES: usize = 7;
+const AFTER_THE_LOCK: usize = size_of::<libc::pthread_mutex_t>() / 8;
 const OBJECT_SEARCHED: usize = 8192;
 const DEVICE_SEARCHED: usize = 512;
 const MOST_DEVICES: u64 = 128;
@@ -47,13 +53,14 @@ pub enum Reading {
 
 /// The address of each CUDA ordinal's counters.
 pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
-    let mut objects = mapping::all(pid).filter(|mapping| mapping.offset == 0 && mapping.path.starts_with('/'));
-    let program = objects.next()?;
-    let library = objects.find(|mapping| file_name(&mapping.path).starts_with("libc10_cuda"))?;
+    let objects: Vec<_> = mapping::all(pid).filter(|mapping| mapping.offset == 0 && !mapping.path.is_empty()).collect();
+    let library = objects.iter().find(|mapping| file_name(&mapping.path).starts_with("libc10_cuda"))?;
+    let pointer_in = |object: &Mapping| words(memory, symbol_address(pid, object)?, 1).pop().filter(|&word| word != 0);
     // A C++ program that names the pointer has its own copy, and the library's stays null.
-    let allocator = [library, program]
-        .iter()
-        .find_map(|object| words(memory, symbol_address(pid, object)?, 1).pop().filter(|&pointer| pointer != 0))?;
+    let allocator = pointer_in(library).or_else(|| {
+        let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+        pointer_in(objects.iter().find(|mapping| program == Path::new(&mapping.path))?)
+    })?;
     let object = words(memory, allocator, OBJECT_SEARCHED);
     let vectors = object.windows(3).filter_map(|vector| {
         let length = vector[1].checked_sub(vector[0])?;
@@ -62,8 +69,11 @@ pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
     });
     vectors.take(MOST_CANDIDATES).find_map(|(start, count)| {
         let devices = Some(words(memory, start, count)).filter(|devices| devices.iter().copied().all(is_pointer))?;
-        // A busy job may be caught mid-update, so look more than once.
-        let offset = (0..3).find_map(|_| devices.iter().find_map(|&device| offset_of_counters(memory, device)))?;
+        // A busy job may be caught mid-update, so two looks must agree.
+        let agreed = |&device: &u64| {
+            offset_of_counters(memory, device).filter(|&offset| offset_of_counters(memory, device) == Some(offset))
+        };
+        let offset = (0..3).find_map(|_| devices.iter().find_map(agreed))?;
         Some(devices.iter().map(|device| device + offset).collect())
     })
 }
@@ -93,8 +103,11 @@ fn symbol_address(pid: u32, mapping: &Mapping) -> Option<u64> {
 
 fn offset_of_counters(memory: &File, device: u64) -> Option<u64> {
     let words = words(memory, device, DEVICE_SEARCHED);
-    let index = words.windows(ARRAY * ARRAYS).position(|words| stats(words).is_some_and(|stats| stats.used))?;
-    Some(8 * index as u64)
+    let fits = |index: usize| words.get(index..index + ARRAY * ARRAYS).and_then(stats).is_some_and(|stats| stats.used);
+    // A pool that has freed nothing, read one word early, looks like one that has freed everything. So the place
+    // that every known release uses comes first, and any other must be beyond doubt.
+    let elsewhere = || (0..words.len()).find(|&index| fits(index)).filter(|&index| !fits(index + 1));
+    Some(AFTER_THE_LOCK).filter(|&index| fits(index)).or_else(elsewhere).map(|index| 8 * index as u64)
 }
 
 /// `None` unless the words keep the allocator's own rules.
@@ -113,7 +126,7 @@ fn stats(words: &[u64]) -> Option<Stats> {
     let pinned = current(ACTIVE_BYTES).zip(current(INACTIVE_SPLIT_BYTES));
     let pinned = pinned.filter(|&(active, pinned)| allocated <= active && active + pinned <= reserved);
     // Even the smallest segment is larger than this.
-    let used = ever(RESERVED_BYTES) >= 1 << 20;
+    let used = ever(RESERVED_BYTES) >= 1 << 20 && ever(ALLOCATIONS) > 0;
     Some(Stats { allocated, reserved, pinned: pinned.map(|(_, pinned)| pinned), used })
 }
 

@@ -1,0 +1,68 @@
+/* A stand-in for PyTorch's libc10_cuda.so: an allocator with the same shape in memory, and no GPU behind it.
+ * -DGAP=N moves the counters N words further into each device's allocator, as another release might. */
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#ifndef GAP
+#define GAP 0
+#endif
+
+typedef struct { int64_t current, peak, allocated, freed; } Stat;
+enum { ALL, SMALL, LARGE };
+enum { ALLOCATION, SEGMENT, ACTIVE, SPLIT, ALLOCATED_BYTES, RESERVED_BYTES, ACTIVE_BYTES, SPLIT_BYTES, REQUESTED, ARRAYS };
+
+typedef struct {
+    pthread_mutex_t lock;
+    int64_t gap[GAP];
+    Stat stats[ARRAYS][3];
+} Device;
+
+typedef struct { Device **begin, **end, **capacity; } Vector;
+
+static struct {
+    char shards[22000];
+    /* Another vector of pointers, which a search meets first. */
+    Vector other;
+    Vector devices;
+} native;
+
+void *_ZN3c104cuda20CUDACachingAllocator9allocatorE = &native;
+
+static Vector make(int count) {
+    Device **devices = calloc(count, sizeof *devices);
+    for (int i = 0; i < count; i++) devices[i] = calloc(1, sizeof(Device));
+    return (Vector){devices, devices + count, devices + count};
+}
+
+void standin_init(int count) {
+    native.other = make(3);
+    native.devices = make(count);
+}
+
+static void move(Stat array[3], int64_t to) {
+    int64_t by = to - array[ALL].current;
+    for (int type = ALL; type <= LARGE; type += LARGE) {
+        Stat *stat = &array[type];
+        stat->current += by;
+        *(by > 0 ? &stat->allocated : &stat->freed) += llabs(by);
+        if (stat->current > stat->peak) stat->peak = stat->current;
+    }
+}
+
+/* Sizes are in MiB. */
+void standin_set(int ordinal, int allocated, int reserved, int split) {
+    int64_t mib = 1 << 20;
+    int64_t values[ARRAYS] = {allocated > 0,  reserved > 0,    allocated > 0, split > 0,      allocated * mib,
+                              reserved * mib, allocated * mib, split * mib,   allocated * mib};
+    for (int array = 0; array < ARRAYS; array++) move(native.devices.begin[ordinal]->stats[array], values[array]);
+}
+
+/* As torch.cuda.reset_accumulated_memory_stats does. */
+void standin_reset_accumulated(int ordinal) {
+    for (int array = 0; array < ARRAYS; array++)
+        for (int type = ALL; type <= LARGE; type++) {
+            Stat *stat = &native.devices.begin[ordinal]->stats[array][type];
+            stat->allocated = stat->freed = 0;
+        }
+}

@@ -1,0 +1,94 @@
+//! PyTorch's counters, read from outside a process that has the stand-in allocator loaded.
+
+use serde_json::Value;
+
+use crate::{
+    rig::*,
+    support::{Gpu, MIB, Sandbox},
+};
+
+fn torch(sandbox: &Sandbox, devices: u32, variables: &[(&str, &str)], flags: &[&str]) -> Python {
+    sandbox.install("c10_cuda.c", "libc10_cuda.so", flags);
+    let mut python = Python::start(sandbox, variables);
+    python.run(&format!("c10 = ctypes.CDLL('libc10_cuda.so'); c10.standin_init({devices}); pool = c10.standin_set"));
+    python
+}
+
+/// Allocated and cached MiB, on each of the process's GPUs.
+fn pools(report: &Value, pid: u32) -> Vec<(u64, u64)> {
+    let band = |usage: &Value, name| mib(&usage["bands"][name]).unwrap();
+    let pool = |usage| (band(usage, "model") + band(usage, "workspace"), band(usage, "cached"));
+    list(&row(report, pid)["gpu"]).iter().map(pool).collect()
+}
+
+#[test]
+fn cached_is_exact_and_the_findings_tell_what_would_come_back() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    job.run("pool(0, 1500, 2000, 0); pool(0, 1200, 2000, 300)");
+    sandbox.hold(0, job.pid(), 2700 * MIB);
+    let report = once(&sandbox, &[]);
+    assert_eq!(pools(&report, job.pid()), [(1200, 800)]);
+    let [cache, pinned] = ["allocator-cache", "fragmentation"].map(|kind| finding(row(&report, job.pid()), kind));
+    assert_eq!([mib(&cache["bytes"]), mib(&pinned["bytes"])], [Some(500), Some(300)]);
+    assert!(cache["text"].as_str().unwrap().starts_with("~500 MiB"));
+}
+
+#[test]
+fn a_pool_is_found_untouched_emptied_or_with_its_statistics_reset() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    sandbox.hold(0, job.pid(), 2700 * MIB);
+    for (code, expected) in [
+        ("pool(0, 1024, 1024, 0)", (1024, 0)),
+        ("pool(0, 0, 0, 0)", (0, 0)),
+        ("pool(0, 600, 800, 0); c10.standin_reset_accumulated(0); pool(0, 100, 800, 0)", (100, 700)),
+    ] {
+        job.run(code);
+        assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [expected], "{code}");
+    }
+}
+
+#[test]
+fn counters_at_another_offset_are_found_by_their_shape() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &["-DGAP=7"]);
+    job.run("pool(0, 1500, 2000, 10); pool(0, 1200, 2000, 0)");
+    sandbox.hold(0, job.pid(), 2700 * MIB);
+    assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [(1200, 800)]);
+}
+
+#[test]
+fn counters_larger_than_the_total_are_discarded() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    job.run("pool(0, 1500, 2000, 0)");
+    sandbox.hold(0, job.pid(), 700 * MIB);
+    assert_eq!(mib(&row(&once(&sandbox, &[]), job.pid())["gpu"][0]["bands"]["unattributed"]), Some(700));
+}
+
+#[test]
+fn pools_go_to_the_right_gpu_when_cuda_numbers_them_otherwise() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default(), Gpu::default(), Gpu::default()]);
+    let mut job = torch(&sandbox, 2, &[("CUDA_VISIBLE_DEVICES", "2,0")], &[]);
+    job.run("pool(0, 10, 20, 0); pool(1, 30, 100, 0)");
+    [0, 2].into_iter().for_each(|gpu| sandbox.hold(gpu, job.pid(), 700 * MIB));
+    assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [(30, 70), (10, 10)]);
+    assert_eq!(pools(&once(&sandbox, &["-o", "2"]), job.pid()), [(10, 10)]);
+}
+
+#[test]
+fn a_pool_that_starts_late_is_followed_and_one_lost_to_an_exec_is_dropped() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    let pid = job.pid();
+    sandbox.hold(0, pid, 3000 * MIB);
+    let recorder = Recorder::start(&sandbox, &[]);
+    recorder.until("the process", |report| held(report, pid) == Some(3000));
+    job.run("pool(0, 1500, 2000, 0)");
+    recorder.until("the pool", |report| pools(report, pid) == [(1500, 500)]);
+    job.run("pool(0, 100, 2400, 0)");
+    recorder.until("the change", |report| pools(report, pid) == [(100, 2300)]);
+    job.run("print('null', flush=True); os.execvp('sleep', ['sleep', '600'])");
+    recorder.until("the exec", |report| pools(report, pid) == [(0, 0)] && row(report, pid)["command"] == "sleep 600");
+}

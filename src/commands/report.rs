@@ -3,7 +3,7 @@
 use std::{
     fs::{self, OpenOptions},
     io::{self, ErrorKind, Read, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -52,21 +52,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let path = args.file.clone().map_or_else(last_run, Ok)?;
     let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
-    let text = match read(&path).with_context(|| format!("cannot read {name}"))? {
+    match read(&path).with_context(|| format!("cannot read {name}"))? {
         Input::Recording(history) => explain_recording(args, &history)?,
         Input::Log(log) => {
-            ensure!(
-                args.html.is_none() && args.pids.is_empty(),
-                "{name} is a TensorRT log; --html and -p need a recording"
-            );
-            explain_log(&log, args.contexts.unwrap_or(1), args.json)?
+            let for_recordings = args.html.is_some() || !args.pids.is_empty();
+            ensure!(!for_recordings, "{name} is a TensorRT log; --html and -p need a recording");
+            writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json)?.trim_end())?;
         }
-    };
-    match &args.html {
-        Some(out) if out != Path::new("-") => {
-            save(out, &text, args.force).with_context(|| format!("cannot write {}", out.display()))?;
-        }
-        _ => writeln!(io::stdout(), "{}", text.trim_end())?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -105,18 +97,22 @@ fn read(path: &Path) -> anyhow::Result<Input> {
         .context("it is neither a recording nor a TensorRT log; `vramscope run` and `vramscope record` make recordings")
 }
 
-fn explain_recording(args: &Args, history: &History) -> anyhow::Result<String> {
+fn explain_recording(args: &Args, history: &History) -> anyhow::Result<()> {
     ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is a recording; leave it out");
     if let Some(pid) = args.pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
         bail!("the recording has no PID {pid}; the report without -p lists its processes");
     }
-    Ok(if args.json {
-        report::json_text(&report::json(history, &history.scene_last_held()))
-    } else if args.html.is_some() {
-        report::html(history, &args.pids)
-    } else {
-        report::text(history, &args.pids)
-    })
+    let mut out = io::stdout().lock();
+    match args.html.as_ref().map(|path| (path, report::html(history, &args.pids))) {
+        Some((path, page)) if path == Path::new("-") => out.write_all(page.as_bytes())?,
+        Some((path, page)) => {
+            save(path, &page, args.force).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        // With thousands of marks it runs to hundreds of megabytes, so it is never whole in memory.
+        None if args.json => report::write_json(out, &report::json(history, &history.scene_last_held()))?,
+        None => out.write_all(report::text(history, &args.pids).as_bytes())?,
+    }
+    Ok(())
 }
 
 /// Private, as the recording is: the page shows the same command lines.
@@ -127,7 +123,13 @@ fn save(path: &Path, page: &str, force: bool) -> anyhow::Result<()> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("it exists; choose another name, or pass --force to replace it")
         }
-        file => Ok(file?.write_all(page.as_bytes())?),
+        Err(error) => Err(error.into()),
+        Ok(mut file) => {
+            if !is_device {
+                file.set_permissions(fs::Permissions::from_mode(0o600))?;
+            }
+            Ok(file.write_all(page.as_bytes())?)
+        }
     }
 }
 
@@ -140,7 +142,7 @@ fn list(json: bool) -> anyhow::Result<()> {
         }
     }
     if json {
-        write!(out, "{}", report::json_text(&listed.iter().map(Listed::json).collect::<Vec<_>>()))?;
+        report::write_json(out, &listed.iter().map(Listed::json).collect::<Vec<_>>())?;
     } else if listed.is_empty() {
         writeln!(out, "No run has been recorded yet. `vramscope run -- CMD` records one.")?;
     } else {

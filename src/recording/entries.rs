@@ -55,7 +55,7 @@ fn shortened(snapshot: &Snapshot) -> Snapshot {
         Snapshot::Start(origin) => origin.job.iter_mut().for_each(|job| cut(&mut job.command)),
         Snapshot::Process(_, process) => cut(&mut process.command),
         Snapshot::Detail(detail) | Snapshot::Peak(detail) => {
-            detail.lines.iter_mut().for_each(|line| line.inner.clear())
+            detail.lines.iter_mut().for_each(|line| line.inner.clear());
         }
         _ => {}
     }

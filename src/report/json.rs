@@ -1,6 +1,6 @@
 //! The JSON of `--once` and `report`. Scripts rely on it: a key may be added, but never renamed or removed.
 
-use std::fmt::Write;
+use std::io::{self, BufWriter, Write};
 
 use serde::{Serialize, Serializer};
 
@@ -42,18 +42,40 @@ impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Lazy<F> {
 }
 
 /// Indented, with a last newline, and with no character that could act on a terminal or end a `<script>`.
+pub fn write_json(out: impl Write, value: &impl Serialize) -> io::Result<()> {
+    let mut out = Inert(BufWriter::new(out));
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+/// What `write_json` writes.
 pub fn json_text(value: &impl Serialize) -> String {
-    let raw = serde_json::to_string_pretty(value).unwrap_or_default();
-    let acts = |c: char| c == '<' || (c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\'));
-    let mut text = String::with_capacity(raw.len() + 1);
-    for c in raw.chars().chain(['\n']) {
-        if acts(c) {
-            let _ = write!(text, "\\u{:04x}", u32::from(c));
-        } else {
-            text.push(c);
+    let mut bytes = Vec::new();
+    write_json(&mut bytes, value).ok().and_then(|()| String::from_utf8(bytes).ok()).unwrap_or_default()
+}
+
+/// Escapes what `serde_json` leaves raw. Such characters can only be inside strings, which come in whole characters.
+struct Inert<W>(W);
+
+impl<W: Write> Write for Inert<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.iter().all(|&byte| byte != b'<' && byte <= b'~') {
+            return self.0.write(bytes);
         }
+        for c in String::from_utf8_lossy(bytes).chars() {
+            if c == '<' || (c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\')) {
+                write!(self.0, "\\u{:04x}", u32::from(c))?;
+            } else {
+                write!(self.0, "{c}")?;
+            }
+        }
+        Ok(bytes.len())
     }
-    text
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// `scene` gives the top-level `processes`.

@@ -55,9 +55,8 @@ impl Gauges {
 pub fn metrics(history: &History, since: Time) -> String {
     let mut gauges = Gauges::default();
     gauges.set("build_info", "The version of vramscope.", &[("version", history.origin.version.clone())], 1.0);
-    for (topic, text) in &history.notices {
-        let labels = [("topic", topic.clone()), ("text", text.clone())];
-        gauges.set("notice_info", "Something that vramscope cannot see, and why.", &labels, 1.0);
+    for topic in history.notices.keys() {
+        gauges.set("notice_info", "Something that vramscope cannot see.", &[("topic", topic.clone())], 1.0);
     }
     for known in history.devices.values() {
         device(&mut gauges, history, known, since);

@@ -19,7 +19,7 @@ mod words;
 pub use self::{
     budget::{Budget, Verdict},
     html::html,
-    json::{json, json_text},
+    json::{json, json_text, write_json},
     metrics::metrics,
     once::once_text,
     summary::{Listed, summary},

@@ -17,6 +17,10 @@ pub fn once_text(history: &History) -> String {
     let driver = history.devices.values().map(|known| &known.device.driver).find(|driver| !driver.is_empty());
     let driver = driver.map(|driver| format!(", driver {driver}")).unwrap_or_default();
     page.line(&format!("vramscope on {}{driver}", history.origin.host));
+    // With no device to show, the reason comes first.
+    if history.devices.is_empty() {
+        write_notices(&mut page, history);
+    }
     devices(&mut page, history);
 
     let scene = history.scene_now();
@@ -40,7 +44,9 @@ pub fn once_text(history: &History) -> String {
             write_finding(&mut page, &finding);
         }
     }
-    write_notices(&mut page, history);
+    if !history.devices.is_empty() {
+        write_notices(&mut page, history);
+    }
     page.finish()
 }
 
@@ -77,7 +83,7 @@ fn processes(everyone: &[Subject]) -> Table {
         }
         let container = process.container.as_ref().map(|name| format!("[{name}] ")).unwrap_or_default();
         for gpu in gpus {
-            let rest = [or_absent(subject.host().map(total)), format!("{container}{}", process.title())];
+            let rest = [or_absent(subject.host().map(total)), format!("{container}{}", words::brief(process.title()))];
             table.add([process.pid.to_string(), process.user.clone()].into_iter().chain(gpu).chain(rest));
         }
     }

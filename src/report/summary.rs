@@ -34,7 +34,11 @@ pub fn summary(history: &History) -> String {
     }
     let (time, ending) = words::job_exit(history)
         .map_or_else(|| (history.now, "was still running".into()), |(time, exit)| (time, words::ending(exit)));
-    page.hanging(0, 2, &format!("vramscope: {} {ending} after {time}", shorten(&words::title(history), 120)));
+    page.hanging(
+        0,
+        2,
+        &format!("vramscope: {} {ending} after {time}", shorten(&words::brief(&words::title(history)), 120)),
+    );
 
     let scene = history.scene_last_held();
     let mut job = by_importance(history, &scene);

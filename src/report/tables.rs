@@ -53,7 +53,8 @@ pub fn processes(subjects: &[Subject]) -> Table {
         }
         for (index, (device, gpu)) in gpus.into_iter().enumerate() {
             let rank = subject.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
-            let rest = figures(subject.host()).into_iter().chain([format!("{rank}{}", subject.process.title())]);
+            let rest =
+                figures(subject.host()).into_iter().chain([format!("{rank}{}", words::brief(subject.process.title()))]);
             table.add(
                 [subject.process.pid.to_string(), device].into_iter().chain(gpu).chain(rest.filter(|_| index == 0)),
             );

@@ -7,7 +7,7 @@ use super::{
     words::{self, count, largest_parts, make_up, who},
 };
 use crate::{
-    history::{History, ProcessHistory, Refusal},
+    history::{History, ProcessHistory, Refusal, Track},
     snapshot::Memory,
     units::{Bytes, Time},
 };
@@ -67,7 +67,7 @@ fn killed(history: &History, past: &ProcessHistory) -> Option<Trouble> {
     let limit = past.process.host_limit.map(|limit| format!("Its cgroup allows {limit}."));
     let mut evidence: Vec<_> =
         limit.or(past.process.host_total.map(|ram| format!("The machine has {ram}."))).into_iter().collect();
-    let host = past.tracks.get(&Memory::Host).map(|track| track.last_held());
+    let host = past.tracks.get(&Memory::Host).map(Track::last_held);
     evidence.extend(host.map(|usage| {
         let peak = usage.peak.bands.total().max(usage.detail.high_water.unwrap_or_default());
         format!("Its RSS was last seen to peak at {peak}.")

@@ -9,9 +9,11 @@ use crate::{
     bands::Band,
     history::History,
     snapshot::{Detail, Exit, Memory, Process, Sample},
+    text::file_name,
     units::{Bytes, Time},
 };
 
+const LONGEST_WHOLE: usize = 30;
 const LONGEST_TITLE: usize = 48;
 
 pub fn utc(since_epoch: Time, format: &str) -> String {
@@ -33,7 +35,13 @@ pub fn memory(memory: Memory) -> String {
 /// `PID 4121 (python train.py)`
 pub fn who(process: &Process) -> String {
     let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
-    format!("PID {} ({rank}{})", process.pid, shorten(process.title(), LONGEST_TITLE))
+    format!("PID {} ({rank}{})", process.pid, shorten(&brief(process.title()), LONGEST_TITLE))
+}
+
+/// A long command without the folders of its absolute paths, which would leave no room for the names.
+pub fn brief(command: &str) -> String {
+    let is_path = |word: &str| command.len() > LONGEST_WHOLE && word.starts_with('/') && !word.ends_with('/');
+    command.split(' ').map(|word| if is_path(word) { file_name(word) } else { word }).collect::<Vec<_>>().join(" ")
 }
 
 pub fn count(count: usize, one: &str, many: &str) -> String {

@@ -96,7 +96,7 @@ fn idle_slow_and_rude_clients_do_not_stall_a_scrape() {
         (b"POST /metrics HTTP/1.1\r\n\r\n", 405),
         (b"GET /other HTTP/1.0\r\n\r\n", 404),
         (b"HEAD /metrics?x=1 HTTP/1.1\r\n\r\n", 200),
-        (&[b"GET /", &[b'a'; 20_000][..]].concat(), 431),
+        (&[b"GET /", &b"a".repeat(20_000)[..]].concat(), 431),
     ] {
         assert!(ask(&server.address, request).starts_with(&format!("HTTP/1.1 {status} ")), "{status}");
     }

@@ -17,10 +17,12 @@ use signal_hook::{
 };
 
 use super::live::{Filters, Live};
-use crate::{history::History, report, units::Time};
+use crate::{history::History, report, snapshot::Snapshot, units::Time};
 
 /// After a longer silence nobody is scraping, and old spikes are no longer recent.
 const LONGEST_INTERVAL: Time = Time::seconds(15 * 60);
+/// A sample is written a little after its time.
+const LAG: Time = Time::seconds(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,12 +50,21 @@ struct State {
 }
 
 impl State {
+    /// A server runs for months, so it keeps no process that no scrape can ask about.
+    fn take_in(&mut self, snapshots: Vec<Snapshot>, window: Time) {
+        let history = &mut self.history;
+        for snapshot in snapshots {
+            history.apply(snapshot);
+        }
+        let oldest = history.now - window.max(LONGEST_INTERVAL) - LAG;
+        history.processes.retain(|_, past| past.alive_at(oldest));
+    }
+
     /// The window serves several scrapers alike; the last scrape covers one that comes later than the window.
     fn scrape(&mut self, window: Time) -> String {
         let now = self.history.now;
         let scraped = self.scraped.replace(now).filter(|&scraped| now - scraped <= LONGEST_INTERVAL);
-        // A sample is written a little after its time.
-        let since = (now - window).min(scraped.unwrap_or(now)) - Time::seconds(1);
+        let since = (now - window).min(scraped.unwrap_or(now)) - LAG;
         report::metrics(&self.history, since)
     }
 }
@@ -70,13 +81,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let state = Arc::new(Mutex::new(State::default()));
     let fed = Arc::clone(&state);
-    let _live = Live::start(&args.filters, move |snapshots| {
-        let history = &mut lock(&fed).history;
-        snapshots.into_iter().for_each(|snapshot| history.apply(snapshot));
-    })?;
+    let window = args.window;
+    let _live = Live::start(&args.filters, move |snapshots| lock(&fed).take_in(snapshots, window))?;
     let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
 
-    let (window, waiting) = (args.window, signals.handle());
+    let waiting = signals.handle();
     let server = thread::spawn(move || {
         let outcome = http::serve(listener, move || lock(&state).scrape(window));
         waiting.close();

@@ -65,9 +65,11 @@ impl Tally {
                 self.members.insert(*id, parent.map(|(id, _)| *id));
             }
             Snapshot::Sample(sample) if is_member(&sample.series.process) => {
-                self.wait(sample.time, Step::Sample(*sample))
+                self.wait(sample.time, Step::Sample(*sample));
             }
             Snapshot::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
+            // It comes late, and can be higher than any sample that was written.
+            Snapshot::Peak(detail) if is_member(&detail.sample.series.process) => self.add_peak(detail.sample),
             Snapshot::Moment(Moment { time, process: Some(id), kind: MomentKind::Exit(_) }) => {
                 self.members.remove(id);
                 self.wait(*time, Step::Exit(*id));
@@ -91,6 +93,13 @@ impl Tally {
         if let Some(mark) = detail.high_water {
             self.wait(sample.time, Step::HighWater(sample, mark));
         }
+    }
+
+    fn add_peak(&mut self, sample: Sample) {
+        let memory = sample.series.memory;
+        let alone =
+            Together { sum: sample.bands.total(), time: sample.time, parts: vec![sample], between_samples: false };
+        self.offer(if memory == Memory::Host { Measure::Host } else { Measure::Gpu }, memory, alone);
     }
 
     fn wait(&mut self, time: Time, step: Step) {

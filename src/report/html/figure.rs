@@ -78,7 +78,7 @@ impl Figure<'_> {
             write!(out, "<path class={} d=\"M0 {HEIGHT}", if self.stacked { band.name() } else { "used" })?;
             let mut last = HEIGHT as u32;
             for (column, high) in highs.iter().enumerate() {
-                let below = Band::ALL[..=band as usize].iter().flat_map(|&band| high.map(|it| it.bands.get(band)));
+                let below = Band::ALL[..=band as usize].iter().filter_map(|&band| high.map(|it| it.bands.get(band)));
                 let y = (HEIGHT * (1.0 - below.sum::<Bytes>().0 as f64 / top)).round() as u32;
                 if y != std::mem::replace(&mut last, y) {
                     write!(out, "H{column}V{y}")?;

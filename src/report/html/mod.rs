@@ -126,13 +126,17 @@ fn overview(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) -
 fn process(out: &mut fmt::Formatter, history: &History, scene: &Scene, subject: &Subject) -> fmt::Result {
     let how = if subject.process.traced { "traced" } else { "watched" };
     writeln!(out, "<section><h2>{} <span class=tag>{how}</span></h2>", Text(words::who(subject.process)))?;
+    let found = subject.findings(history, scene);
     for (&memory, usage) in &subject.usages {
         one_memory(out, history, subject, memory, usage)?;
-    }
-    let found = subject.findings(history, scene);
-    if !found.is_empty() {
-        writeln!(out, "<h3>Why is it still here?</h3>")?;
-        findings(out, &found)?;
+        // A finding on a memory that has no chart goes under the last.
+        let is_last = subject.usages.keys().next_back() == Some(&memory);
+        let belongs = |it: &&Finding| it.memory == memory || (is_last && !subject.usages.contains_key(&it.memory));
+        let here: Vec<_> = found.iter().filter(belongs).cloned().collect();
+        if !here.is_empty() {
+            writeln!(out, "<h4>Why is it still here?</h4>")?;
+            findings(out, &here)?;
+        }
     }
     let marks = tables::marks(history, subject, tables::main_gpu(subject), ROOM);
     if !marks.rows.is_empty() {

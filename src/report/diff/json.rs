@@ -1,0 +1,54 @@
+//! A diff as JSON.
+
+use serde::Serialize;
+
+use super::{Compared, Diff, Pair, change_of};
+use crate::{
+    bands::{Band, BandSet},
+    report::{
+        change::Shift,
+        json::{self, Joined, SCHEMA, by_band, device_of, estimated, object},
+    },
+    snapshot::Detail,
+    units::{Bytes, Time},
+};
+
+impl<'a> Diff<'a> {
+    pub fn json(&'a self) -> impl Serialize + 'a {
+        let [before, after] =
+            self.0.each_ref().map(|side| object! { name: side.name, time: side.time.map(Time::as_seconds) });
+        let process = |pair: Pair<'a>| {
+            let [before, after] =
+                pair.map(|it| it.map(|it| object! { pid: it.process.pid, command: &it.process.command }));
+            let memory = |it: Compared| {
+                let rest = object! { device: device_of(it.memory), peak: change_json(&it.peak) };
+                Joined(change_json(&it.held), rest)
+            };
+            let mut memories: Vec<_> = self.compare(pair).into_iter().map(memory).collect();
+            let host = memories.pop();
+            object! { before: before, after: after, gpu: memories, host: host }
+        };
+        let processes: Vec<_> = self.pairs().into_iter().map(process).collect();
+        object! { schema: SCHEMA, before: before, after: after, processes: processes }
+    }
+}
+
+fn change_json(sides: &[Option<Detail>; 2]) -> impl Serialize + use<> {
+    let figures = |[before, after]: [Option<Bytes>; 2]| {
+        let change = before.zip(after).map(|(before, after)| i128::from(after.0) - i128::from(before.0));
+        object! { before: before, after: after, change: change.map(|change| change.clamp(i64::MIN.into(), i64::MAX.into()) as i64) }
+    };
+    let shift = |shift: &Shift| figures([Some(shift.before), Some(shift.after)]);
+    let samples = sides.each_ref().map(|side| side.as_ref().map(|detail| detail.sample));
+    let change = change_of(sides).unwrap_or_default();
+    let owners =
+        change.owners.iter().map(|(band, name, it)| Joined(object! { band: *band, name: name.clone() }, shift(it)));
+    let either = samples.iter().flatten().fold(0, |set, sample| set | sample.estimated.0);
+    object! {
+        total: figures(samples.map(|sample| sample.map(|sample| sample.bands.total()))),
+        bands: by_band(Band::ALL.map(|band| figures(samples.map(|sample| sample.map(|it| it.bands.get(band)))))),
+        estimated: estimated(BandSet(either)),
+        owners: owners.collect::<Vec<_>>(),
+        lines: change.lines.iter().map(|(place, it)| Joined(json::place(place), shift(it))).collect::<Vec<_>>(),
+    }
+}

@@ -1,0 +1,104 @@
+//! What changed between two recordings, or two moments in them: which figures go with which.
+
+mod json;
+mod side;
+mod text;
+
+use std::collections::BTreeSet;
+
+pub use self::side::Side;
+use super::{
+    change::{Change, between},
+    subject::{Subject, in_job},
+};
+use crate::{
+    bands::Band,
+    snapshot::{Detail, Memory},
+};
+
+type Likeness<'a> = &'a dyn Fn(&Subject, &Subject) -> bool;
+type Pair<'a> = [Option<&'a Subject<'a>>; 2];
+
+/// One memory of a pair. A process that is absent, or not on a GPU, holds nothing there.
+struct Compared {
+    memory: Memory,
+    /// `None` where a side has no figure.
+    held: [Option<Detail>; 2],
+    peak: [Option<Detail>; 2],
+}
+
+pub struct Diff<'a>(pub [Side<'a>; 2]);
+
+impl<'a> Diff<'a> {
+    fn is_one_recording(&self) -> bool {
+        self.0[0].history.origin == self.0[1].history.origin
+    }
+
+    /// Within a recording a process is itself. Across two, it is the one with its rank and command, or else the next largest.
+    fn pairs(&'a self) -> Vec<Pair<'a>> {
+        let [mut pairs, mut unmatched] = self.0.each_ref().map(|side| {
+            let ours = |it: &&Subject| side.history.origin.job.is_none() || in_job(side.history, it.process);
+            side.subjects.iter().filter(ours).map(|subject| [Some(subject), None]).collect::<Vec<Pair>>()
+        });
+        let role = |subject: &Subject| (subject.process.rank, subject.past.gpus().next().is_some());
+        let tests: &[Likeness] = if self.is_one_recording() {
+            &[&|a, b| a.id == b.id]
+        } else {
+            &[
+                &|a, b| role(a) == role(b) && a.process.command == b.process.command,
+                &|a, b| role(a) == role(b),
+                &|a, b| role(a).1 == role(b).1,
+                &|_, _| true,
+            ]
+        };
+        for alike in tests {
+            for [before, after] in pairs.iter_mut().filter(|pair| pair[1].is_none()) {
+                let found = unmatched.iter().position(|[it, _]| before.zip(*it).is_some_and(|(a, b)| alike(a, b)));
+                *after = found.and_then(|index| unmatched.remove(index)[0]);
+            }
+        }
+        pairs.extend(unmatched.into_iter().map(|[after, _]| [None, after]));
+        pairs
+    }
+
+    /// Across recordings GPUs pair up in order, for the same job may be given another device.
+    fn compare(&self, pair: Pair) -> Vec<Compared> {
+        let gpus = pair.map(|subject| {
+            let devices = subject.iter().flat_map(|it| it.gpus().map(|(device, _)| device).chain(it.unmeasured()));
+            devices.map(Memory::Gpu).collect::<Vec<_>>()
+        });
+        let mut memories: Vec<[Memory; 2]> = if self.is_one_recording() {
+            gpus.concat().into_iter().collect::<BTreeSet<_>>().into_iter().map(|memory| [memory; 2]).collect()
+        } else {
+            let nth =
+                |index: usize| Some([0, 1].map(|side| gpus[side].get(index).or(gpus[1 - side].get(index)).copied()));
+            (0..).map_while(|index| nth(index).and_then(|[a, b]| Some([a?, b?]))).collect()
+        };
+        memories.push([Memory::Host; 2]);
+        let compared = |memory: [Memory; 2]| {
+            let figures = |of: &dyn Fn(&Side, &Subject, Memory) -> Option<Detail>| {
+                [0, 1].map(|side| match pair[side] {
+                    Some(subject) if memory[side] == Memory::Host || gpus[side].contains(&memory[side]) => {
+                        of(&self.0[side], subject, memory[side])
+                    }
+                    _ => Some(Detail::default()),
+                })
+            };
+            let held = figures(&|_, subject, memory| Some(Detail::clone(&subject.usages.get(&memory)?.detail)));
+            Compared { memory: memory[1], held, peak: figures(&|side, subject, memory| side.peak_of(subject, memory)) }
+        };
+        memories.into_iter().map(compared).collect()
+    }
+}
+
+/// The change, with no owners or lines if one side's were not kept: they would all look new.
+fn change_of(sides: &[Option<Detail>; 2]) -> Option<Change> {
+    let [Some(before), Some(after)] = sides else { return None };
+    let mut change = between(before, after);
+    let is_bare =
+        |it: &Detail| it.owners.is_empty() && it.sample.bands.total() > it.sample.bands.get(Band::Unattributed);
+    if is_bare(before) || is_bare(after) {
+        (change.owners, change.lines) = (Vec::new(), Vec::new());
+    }
+    Some(change)
+}

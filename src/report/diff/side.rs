@@ -1,0 +1,83 @@
+//! The moment of a recording that a diff starts or ends at.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::bail;
+
+use crate::{
+    history::{History, Mark},
+    report::{
+        layout::shorten,
+        subject::{Subject, bare_detail, by_importance, subjects},
+    },
+    snapshot::{Detail, Memory},
+    units::Time,
+};
+
+const MOST_MARKS_NAMED: usize = 12;
+
+/// One end of a comparison.
+pub struct Side<'a> {
+    pub(super) name: &'a str,
+    pub(super) history: &'a History,
+    /// `None` where each process is taken at its own peak.
+    pub(super) time: Option<Time>,
+    pub(super) at_mark: bool,
+    pub(super) subjects: Vec<Subject<'a>>,
+}
+
+impl<'a> Side<'a> {
+    /// `moment` is a mark's name (the last so named, or the Nth as `NAME#N`), `peak` or `end`.
+    pub fn new(name: &'a str, history: &'a History, moment: Option<&str>) -> anyhow::Result<Self> {
+        let mark = moment.and_then(|moment| find_mark(history, moment));
+        let mut side = Self { name, history, time: Some(history.now), at_mark: mark.is_some(), subjects: Vec::new() };
+        side.subjects = by_importance(history, &history.scene_last_held());
+        match (mark, moment) {
+            (Some(mark), _) => {
+                let order: Vec<_> = side.subjects.iter().map(|subject| subject.id).collect();
+                (side.time, side.subjects) = (Some(mark.time), subjects(history, &mark.scene, mark.time));
+                side.subjects.sort_by_cached_key(|subject| order.iter().position(|&id| id == subject.id));
+            }
+            (None, None | Some("end")) => {}
+            (None, Some("peak")) => {
+                side.time = None;
+                side.subjects.iter_mut().for_each(move_to_peak);
+            }
+            (None, Some(missing)) => bail!("there is no mark {missing:?}; {}", known_marks(history)),
+        }
+        Ok(side)
+    }
+
+    /// The stretch that a mark ends, or the whole life.
+    pub(super) fn peak_of(&self, subject: &Subject, memory: Memory) -> Option<Detail> {
+        let usage = subject.usages.get(&memory)?;
+        Some(match subject.peak_detail(memory) {
+            Some(detail) if !self.at_mark || usage.peak == usage.peak_since_mark => detail.clone(),
+            _ => Detail { sample: if self.at_mark { usage.peak_since_mark } else { usage.peak }, ..Detail::default() },
+        })
+    }
+}
+
+fn move_to_peak(subject: &mut Subject) {
+    for memory in subject.usages.keys().copied().collect::<Vec<_>>() {
+        let kept = subject.peak_detail(memory).cloned();
+        subject
+            .usages
+            .entry(memory)
+            .and_modify(|usage| usage.detail = Arc::new(kept.unwrap_or(bare_detail(usage.peak))));
+    }
+}
+
+fn find_mark<'a>(history: &'a History, name: &str) -> Option<&'a Mark> {
+    history.marks.iter().rfind(|mark| mark.name == name).or_else(|| {
+        let (name, ordinal) = name.rsplit_once('#')?;
+        history.marks.iter().filter(|mark| mark.name == name).nth(ordinal.parse::<usize>().ok()?.checked_sub(1)?)
+    })
+}
+
+fn known_marks(history: &History) -> String {
+    let mut seen = BTreeSet::new();
+    let names = history.marks.iter().filter(|mark| seen.insert(&mark.name)).take(MOST_MARKS_NAMED);
+    let names: Vec<_> = names.map(|mark| format!("\"{}\", ", shorten(&mark.name, 40))).collect();
+    format!("choose from {}\"peak\" and \"end\"", names.concat())
+}

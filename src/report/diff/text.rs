@@ -1,0 +1,92 @@
+//! A diff as text.
+
+use super::{Compared, Diff, change_of};
+use crate::{
+    report::{
+        change::Shift,
+        layout::{Page, Table, shorten},
+        words::{self, count, figure, or_absent},
+    },
+    snapshot::{Detail, Memory},
+    units::Bytes,
+};
+
+const MOST_IN_TEXT: usize = 8;
+const MOST_OWNERS: usize = 5;
+const MOST_LINES: usize = 10;
+
+impl<'a> Diff<'a> {
+    pub fn text(&'a self) -> String {
+        let mut page = Page::default();
+        for (word, side) in ["before", "after "].into_iter().zip(&self.0) {
+            let when = side.time.map_or_else(|| "each process at its peak".into(), |time| format!("at {time}"));
+            page.line(&format!("{word}  {} ({when})", shorten(side.name, 44)));
+        }
+        let pairs = self.pairs();
+        for &pair in pairs.iter().take(MOST_IN_TEXT) {
+            page.heading(&match pair.map(|subject| subject.map(|subject| subject.process)) {
+                [Some(before), Some(after)] if before.pid != after.pid => {
+                    format!("PID {} -> {}", before.pid, words::who(after))
+                }
+                [Some(_), Some(after)] => words::who(after),
+                [Some(before), None] => format!("{}, gone", words::who(before)),
+                [None, after] => format!("{}, new", after.map(words::who).unwrap_or_default()),
+            });
+            for compared in self.compare(pair) {
+                self.write_memory(&mut page, &compared);
+            }
+        }
+        page.gap();
+        match pairs.len() {
+            0 => page.line("No process is in either."),
+            1..=MOST_IN_TEXT => {}
+            all => page.line(&format!(
+                "({}; --json has them all)",
+                count(all - MOST_IN_TEXT, "more process", "more processes")
+            )),
+        }
+        format!("{}\n", page.finish().trim_end())
+    }
+
+    fn write_memory(&self, page: &mut Page, Compared { memory, held, peak }: &Compared) {
+        let mut table = Table::new(&["<", "before", "after", "change"]);
+        add_rows(&mut table, &words::memory(*memory), held, *memory, true);
+        if self.0.iter().all(|side| side.time.is_some()) {
+            let name = if self.0.iter().all(|side| side.at_mark) { "peak since the last mark" } else { "peak" };
+            table.add([]);
+            add_rows(&mut table, name, peak, *memory, !self.is_one_recording());
+        }
+        page.gap();
+        page.table(0, &table);
+    }
+}
+
+fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: Memory, in_depth: bool) {
+    let Some(change) = change_of(sides) else {
+        let totals = sides.each_ref().map(|side| or_absent(side.as_ref().map(|it| it.sample.bands.total())));
+        table.add([name.into()].into_iter().chain(totals).chain([or_absent(None)]));
+        return;
+    };
+    let mut add = |name: String, shift: Shift, estimated: [bool; 2]| {
+        let about = if estimated.contains(&true) { "~" } else { "" };
+        let change = format!("{about}{}", shift.signed());
+        table.add([name, figure(shift.before, estimated[0]), figure(shift.after, estimated[1]), change]);
+    };
+    add(name.into(), change.total, [false; 2]);
+    if !in_depth {
+        return;
+    }
+    for &(band, shift) in &change.bands {
+        let estimated = sides.each_ref().map(|side| side.as_ref().is_some_and(|it| it.sample.estimated.contains(band)));
+        let owners: Vec<_> = change.owners.iter().filter(|owner| owner.0 == band).take(MOST_OWNERS).collect();
+        if shift.size() > Bytes::ZERO || !owners.is_empty() {
+            add(format!("  {}", band.name()), shift, estimated);
+        }
+        for (_, owner, shift) in owners {
+            add(format!("    {owner}"), *shift, estimated);
+        }
+    }
+    for (place, shift) in change.lines.iter().take(MOST_LINES) {
+        add(format!("  at {place}"), *shift, [memory == Memory::Host; 2]);
+    }
+}

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::{Engine, Log};
 use crate::{text::printable, units::Bytes};
@@ -34,6 +33,26 @@ struct Part {
     bytes: Option<Bytes>,
     #[serde(skip)]
     how: String,
+}
+
+#[derive(Serialize)]
+struct Expected {
+    total: Option<Bytes>,
+    parts: Vec<Part>,
+    unknown: Vec<&'static str>,
+    estimated: bool,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    schema: u32,
+    engines: &'a [Engine],
+    contexts: u32,
+    expected: Vec<Expected>,
+    expected_together: Option<Expected>,
+    probed_on: Option<&'a str>,
+    measure_with: String,
+    notices: Vec<String>,
 }
 
 fn total(parts: &[Part]) -> Option<Bytes> {
@@ -117,22 +136,22 @@ impl Explanation<'_> {
         notices.into_iter().flatten().collect()
     }
 
-    pub fn json(&self) -> Value {
+    pub fn json(&self) -> impl Serialize {
         let expected = |engines: &[Engine]| {
             let parts = self.parts(engines);
-            json!({ "total": total(&parts), "parts": parts, "unknown": unknown(&parts), "estimated": true })
+            Expected { total: total(&parts), unknown: unknown(&parts), parts, estimated: true }
         };
         let engines = &self.log.engines;
-        json!({
-            "schema": 1,
-            "engines": engines,
-            "contexts": self.contexts,
-            "expected": engines.chunks(1).map(expected).collect::<Vec<_>>(),
-            "expected_together": (!engines.is_empty()).then(|| expected(engines)),
-            "probed_on": self.overhead.map(|overhead| &overhead.gpu),
-            "measure_with": self.command(),
-            "notices": self.notices(),
-        })
+        Json {
+            schema: 1,
+            engines,
+            contexts: self.contexts,
+            expected: engines.chunks(1).map(expected).collect(),
+            expected_together: (!engines.is_empty()).then(|| expected(engines)),
+            probed_on: self.overhead.map(|overhead| overhead.gpu.as_str()),
+            measure_with: self.command(),
+            notices: self.notices(),
+        }
     }
 
     fn expected(&self, title: &str, engines: &[Engine]) -> String {

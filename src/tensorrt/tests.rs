@@ -142,7 +142,7 @@ fn the_expected_figure_counts_weights_once_and_each_context() {
     let libraries = [("cuBLAS".into(), Bytes::mib(60)), ("cuDNN".into(), Bytes::mib(8))].into();
     let overhead = Overhead { gpu: "Other GPU".into(), context: Bytes::mib(500), libraries };
     let explanation = Explanation { log: &log(BUILD_AND_LOAD), contexts: 3, overhead: Some(&overhead) };
-    assert_eq!(explanation.json()["expected"][0]["total"], Bytes::mib(5120 + 3 * (1 + 10) + 500 + 60).0);
+    assert_eq!(json!(explanation.json())["expected"][0]["total"], Bytes::mib(5120 + 3 * (1 + 10) + 500 + 60).0);
     let text = explanation.text();
     for words in ["not the peak of inference", "--loadEngine='my modèle.plan'", "from Test GPU", "3 x 10 MiB"] {
         assert!(text.contains(words), "{words} in {text}");
@@ -152,7 +152,7 @@ fn the_expected_figure_counts_weights_once_and_each_context() {
 #[test]
 fn what_is_unknown_is_named_and_never_zero() {
     let log = log("Loaded engine size: 6 MiB\n");
-    let expected = &Explanation { log: &log, contexts: 1, overhead: None }.json()["expected"][0];
+    let expected = &json!(Explanation { log: &log, contexts: 1, overhead: None }.json())["expected"][0];
     assert_eq!(expected["total"], 6 << 20);
     assert_eq!(expected["unknown"].as_array().unwrap()[..3], ["persistent", "activation", "CUDA context"]);
 }
@@ -175,7 +175,7 @@ proptest! {
         if let Some(log) = read(&parts.concat()[..]).unwrap() {
             let explanation = Explanation { log: &log, contexts, overhead: None };
             prop_assert!(!explanation.text().contains(|c: char| c.is_control() && c != '\n'));
-            prop_assert_eq!(explanation.json()["engines"].as_array().unwrap().len(), log.engines.len());
+            prop_assert_eq!(json!(explanation.json())["engines"].as_array().unwrap().len(), log.engines.len());
         }
     }
 }

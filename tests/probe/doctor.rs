@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     Machine, assert_says, json,
-    support::{DRIVER_VERSION, GIB, Gpu, NOT_AVAILABLE, Sandbox, status},
+    support::{BINARY, DRIVER_VERSION, GIB, Gpu, NOT_AVAILABLE, Sandbox, status},
 };
 
 /// The worst check of that name. On the way, holds every line to the rule that a fault says what is lost and the fix.
@@ -70,4 +70,14 @@ fn an_unusable_state_folder_names_where_runs_go() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("state/vramscope"), "").unwrap();
     assert_says(check(&sandbox, "state folder")["found"].as_str().unwrap(), "so runs go to");
+}
+
+#[test]
+fn a_tracer_that_cannot_be_written_out_is_a_failure() {
+    let output =
+        Sandbox::new().command("sh").args(["-c", "ulimit -f 64; exec \"$0\" doctor", BINARY]).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    for words in ["FAIL tracer", "`ulimit -f`", "lost: tracing with `vramscope run`"] {
+        assert_says(&text, words);
+    }
 }

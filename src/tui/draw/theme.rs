@@ -131,6 +131,19 @@ impl Theme {
         }
     }
 
+    /// In ASCII the arrow keys get names, since `<` and `>` are keys too.
+    pub fn spell(self, keys: &str) -> String {
+        let names = [
+            ("Shift← Shift→", "Shift-arrows"),
+            ("↑↓", "k/j"),
+            ("←→", "Left/Right"),
+            ("↑ ↓", "Up Down"),
+            ("← →", "Left Right"),
+        ];
+        let names = names.into_iter().filter(|_| self.glyphs == Glyphs::Ascii);
+        names.fold(keys.to_owned(), |keys, (arrows, name)| keys.replace(arrows, name))
+    }
+
     /// Replaces what the terminal cannot show, so that panels need only one way to draw.
     pub fn restrict(self, buffer: &mut Buffer) {
         if self.glyphs == Glyphs::Unicode {

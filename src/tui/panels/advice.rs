@@ -6,11 +6,14 @@ use super::{
     notices::{self, shortened},
     prose::Prose,
 };
-use crate::tui::{
-    draw::{Canvas, Theme, wrap},
-    state::{
-        Drawn, View,
-        advice::{self, Advice, Tone},
+use crate::{
+    text::printable,
+    tui::{
+        draw::{Canvas, Theme, wrap},
+        state::{
+            Drawn, View,
+            advice::{self, Advice, Tone},
+        },
     },
 };
 
@@ -25,37 +28,58 @@ fn sign(tone: Tone, theme: Theme) -> (char, Style) {
     }
 }
 
+fn whole(item: &Advice) -> String {
+    if item.remedy.is_empty() { item.text.clone() } else { format!("{} → {}", item.text, item.remedy) }
+}
+
+/// What to say of each item in so many rows. The first, alarms and offers come whole if they can; the notes
+/// after them get their remedies only once all have been named.
+fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
+    let height = |text: &str| wrap(text, width).len() as i32;
+    let mut texts = Vec::new();
+    for item in advice {
+        if rows <= 0 {
+            break;
+        }
+        let with_remedy = item.tone != Tone::Note || texts.is_empty() && height(&whole(item)) <= rows;
+        let text = if with_remedy { whole(item) } else { item.text.clone() };
+        rows -= height(&text);
+        texts.push(text);
+    }
+    for (text, item) in texts.iter_mut().zip(advice) {
+        let more = height(&whole(item)) - height(text);
+        if more <= rows.max(0) {
+            (*text, rows) = (whole(item), rows - more);
+        }
+    }
+    texts
+}
+
 pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     canvas.heading(TITLE);
     if advice.is_empty() {
         canvas.text(1, 1, NOTHING, Theme::FAINT);
     }
-    let (width, mut y, mut shown, mut cut) = (canvas.width() - 4, 1, 0, false);
-    for item in advice {
-        let (left, later) = (canvas.height() - y, (advice.len() - shown - 1) as i32);
-        if left <= 0 {
-            break;
-        }
-        let whole = format!("{} {}", item.text, item.remedy);
-        let needed = wrap(&whole, width).len() as i32;
-        // A note leaves a row for each that follows. An alarm or an offer is worth more than they are.
-        let allowed = if item.tone == Tone::Note { (left - later).max(left.min(2)) } else { left };
-        cut |= needed > allowed;
+    let (width, rows) = (canvas.width() - 4, canvas.height() - 1);
+    let texts = chosen(advice, width, rows);
+    let mut y = 1;
+    for (item, text) in advice.iter().zip(&texts) {
         let (glyph, style) = sign(item.tone, canvas.theme);
         canvas.put(1, y, glyph, style);
         let style = if item.tone == Tone::Alarm { style } else { Theme::PLAIN };
-        let mut words = item.text.split_whitespace().count();
-        for line in shortened(&whole, width, allowed) {
+        // The words after these are the remedy.
+        let mut words = printable(&item.text).split_whitespace().count();
+        for line in shortened(text, width, rows + 1 - y) {
             let split = line.split_inclusive(' ').take(words).map(str::len).sum();
             words = words.saturating_sub(line.split_whitespace().count());
             let x = canvas.fit(3, y, width, &line[..split], style);
             canvas.fit(x, y, width + 3 - x, &line[split..], canvas.theme.accent());
             y += 1;
         }
-        shown += 1;
     }
-    let more = match advice.len() - shown {
-        0 if cut => " w: in full ".into(),
+    let needed: usize = advice.iter().take(texts.len()).map(|item| wrap(&whole(item), width).len()).sum();
+    let more = match advice.len() - texts.len() {
+        0 if needed as i32 > rows => " w: in full ".into(),
         0 => String::new(),
         count => format!(" w: {count} more "),
     };

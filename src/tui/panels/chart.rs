@@ -1,6 +1,6 @@
 //! A stacked timeline: its title, scale, columns and time axis, and what is marked on them.
 
-use ratatui::style::{Color, Modifier, Style};
+use ratatui::style::{Color, Style};
 
 use crate::{
     tui::{
@@ -53,7 +53,7 @@ impl Chart<'_> {
             canvas.right(GUTTER - 1, y, &label.unwrap_or_default(), Theme::FAINT);
         }
         canvas.fit(1, 0, GUTTER - 1, &self.title, Theme::STRONG);
-        self.draw_title_row(&mut canvas.part(GUTTER, 0, self.window.columns, 1));
+        self.draw_title_row(&mut canvas.part(GUTTER, 0, self.window.columns, 1), limit.is_some());
 
         let plot = &mut canvas.part(GUTTER, 1, self.window.columns, rows);
         for (x, sizes) in (0..).zip(&self.columns) {
@@ -70,7 +70,7 @@ impl Chart<'_> {
         }
     }
 
-    fn draw_title_row(&self, row: &mut Canvas) {
+    fn draw_title_row(&self, row: &mut Canvas, near_limit: bool) {
         row.repeat(1, 0, row.width() - 1, '─', Theme::FAINT);
         let mut lane = Lane::new(row.width());
         let mut flags = Vec::new();
@@ -95,7 +95,7 @@ impl Chart<'_> {
         }
         let (remark, width) = (format!(" {} ", self.remark), width_of(&self.remark) + 2);
         if let Some(x) = (0..row.width()).find(|&x| !self.remark.is_empty() && lane.take(x, width)) {
-            row.text(x, 0, &remark, if self.limit.is_some() { row.theme.warning() } else { Theme::FAINT });
+            row.text(x, 0, &remark, if near_limit { row.theme.warning() } else { Theme::FAINT });
         }
     }
 
@@ -152,10 +152,8 @@ pub fn draw_cursor(plot: &mut Canvas, x: i32, glyph: char) {
     let smooth = plot.theme.is_smooth();
     for y in 0..plot.height() {
         in_the_sky(plot, x, y, glyph, Theme::STRONG);
-        match plot.cell(x, y) {
-            Some(cell) if smooth && cell.symbol() == "█" => drop(cell.set_char(glyph).set_fg(Color::Indexed(231))),
-            Some(cell) if !smooth && !cell.symbol().starts_with(glyph) => cell.modifier = Modifier::REVERSED,
-            _ => {}
+        if let Some(cell) = plot.cell(x, y).filter(|cell| smooth && cell.symbol() == "█") {
+            cell.set_char(glyph).set_fg(Color::Indexed(231));
         }
     }
 }
@@ -193,7 +191,7 @@ pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
     }
 
     if rolling && lane.take(window.columns - 4, 4) {
-        row.right(window.columns, 0, "now", Theme::FAINT);
+        row.right(window.columns, 0, " now", Theme::FAINT);
     }
     let step = time_step(Time(window.step.0.saturating_mul(12))).0;
     let ticks = (0..=window.columns as u64 / 12 + 1).map(|count| {
@@ -207,8 +205,9 @@ pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
     });
     for (time, text) in ticks {
         let Some(x) = time.and_then(|time| window.column_of(time)) else { continue };
-        let start = (x - width_of(&text) / 2).max(1);
-        if lane.take(start - 1, width_of(&text) + 2) {
+        let text = format!(" {text} ");
+        let start = (x - width_of(&text) / 2).max(0);
+        if lane.take(start, width_of(&text)) {
             row.text(start, 0, &text, Theme::FAINT);
         }
     }

@@ -22,7 +22,9 @@ const NAMED: usize = 5;
 
 pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     let Some(device) = view.history.devices.get(&index) else { return };
-    let (window, memory) = (view.window(timelines::columns(canvas)), Memory::Gpu(index));
+    // Commands are longer than the names of bands.
+    let columns = (timelines::columns(canvas) - legend::width(canvas.width()) / 3).max(1);
+    let (window, memory) = (view.window(columns), Memory::Gpu(index));
     let mut holders: Vec<(&ProcessHistory, &Timeline, Bytes)> = (view.history.processes.values())
         .filter(|process| process.alive_at(window.from))
         .filter_map(|process| {
@@ -83,7 +85,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     let sides = [Some(layers_at(view.at)), peak.map(|(_, layers)| layers)];
     let layer = |layer: usize, name: String| {
         let figures = sides.map(|side| side.filter(|_| known || layer < NAMED).map(|side| (side[layer], false)));
-        Layer { ink: inks[layer], name, figures, parts: Vec::new() }
+        Layer { ink: inks[layer], name, figures, unknown: [false; 2], parts: Vec::new() }
     };
     let mut layers: Vec<_> = (holders.iter().enumerate())
         .map(|(place, (listed, ..))| layer(place, format!("{} {}", listed.process.pid, table::title(listed))))

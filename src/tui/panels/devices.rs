@@ -85,7 +85,8 @@ fn draw_one(cell: &mut Canvas, view: &View, listed: &DeviceHistory, mut bands: B
     let (used, load) = if view.is_following() {
         (listed.load.used, Some(listed.load))
     } else {
-        (view.reading(&listed.used).map(|sample| sample.bands.total()), None)
+        // The tracer sees spikes that fall between two readings of the device.
+        (view.reading(&listed.used).map(|sample| sample.bands.total().max(bands.total())), None)
     };
     let mut end = width - 1;
     if width >= 110 {

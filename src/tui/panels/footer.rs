@@ -23,12 +23,13 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
         }
         (None, None, _) => return draw_hints(canvas, &hints(view, drawn)),
     };
-    canvas.text(1, 0, &text, style);
+    canvas.text(1, 0, &canvas.theme.spell(&text), style);
 }
 
 fn draw_hints(canvas: &mut Canvas, hints: &[(String, &str)]) {
     let mut x = 1;
     for (keys, what) in hints {
+        let keys = &canvas.theme.spell(keys);
         if x + width_of(keys) + 1 + width_of(what) > canvas.width() {
             break;
         }

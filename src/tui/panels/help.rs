@@ -42,7 +42,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     for ((title, bindings), (x, y)) in GROUPS.into_iter().zip(places) {
         canvas.text(x + 1, top + y, title, canvas.theme.accent());
         for (y, binding) in (top + y + 1..).zip(bindings) {
-            canvas.text(x + 1, y, &binding.names(), Theme::STRONG);
+            canvas.text(x + 1, y, &canvas.theme.spell(&binding.names()), Theme::STRONG);
             canvas.text(x + 15, y, binding.help, Theme::PLAIN);
         }
     }

@@ -15,6 +15,8 @@ pub struct Layer {
     pub ink: Ink,
     pub name: String,
     pub figures: [Figure; 2],
+    /// Nothing is placed in it, but much is unattributed, so 0 would be a guess.
+    pub unknown: [bool; 2],
     /// What it is made of, largest first. Shown in the rows that are spare.
     pub parts: Vec<(String, [Figure; 2])>,
 }
@@ -65,7 +67,12 @@ pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: V
         let style = if largest(layer.figures) > Bytes::ZERO { Theme::PLAIN } else { Theme::FAINT };
         canvas.swatch(1, y, layer.ink);
         canvas.fit(4, y, names_end - 3, &layer.name, style);
-        write(canvas, y, layer.figures.map(text), style);
+        write(
+            canvas,
+            y,
+            [0, 1].map(|side| if layer.unknown[side] { "?".into() } else { text(layer.figures[side]) }),
+            style,
+        );
         y += 1;
         for (name, figures) in layer.parts.iter().filter(|(_, figures)| largest(*figures) >= least).take(spare) {
             canvas.fit(6, y, names_end - 5, name, Theme::FAINT);

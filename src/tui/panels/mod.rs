@@ -58,7 +58,9 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     y += air;
     let rows = view.rows();
     // The charts and findings come first, but three processes always show.
-    let listed = (height - y - 21).clamp(3, (height / 4).max(3)).min(rows.len().max(1) as i32);
+    let listed = (height - y - if view.history.devices.is_empty() { 13 } else { 21 })
+        .clamp(3, (height / 4).max(3))
+        .min(rows.len().max(1) as i32);
     table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
     y += 1 + listed + air;
 

@@ -52,7 +52,7 @@ fn draw_sheet(canvas: &mut Canvas, view: &View, sheet: &Sheet, highlighted: Opti
         let row = &mut canvas.rows(1 + index - first, 1);
         draw_entry(&mut row.part(0, 0, end, 1), view, entry, names_end);
         if let Some((size, band)) = entry.bar {
-            let ink = row.theme.band(band);
+            let ink = band.map_or(row.theme.processes()[0], |band| row.theme.band(band));
             row.part(end + 1, 0, bar, 1).plain_bar(size, ink, longest);
         }
         if highlighted == Some(index) {

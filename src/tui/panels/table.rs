@@ -31,9 +31,10 @@ impl Columns {
         let pid = 2 + listed().map(|process| process.pid.max(100).ilog10() as i32 + 1).max().unwrap_or(3);
         let longest_user = listed().map(|process| process.user.len().min(99) as i32).max().unwrap_or(0);
         let user = pid + if width >= 70 { 1 + longest_user.clamp(4, if width >= 110 { 12 } else { 6 }) } else { 0 };
-        let gpu = user + 4;
+        let has_gpus = !view.history.devices.is_empty();
+        let gpu = user + if has_gpus { 4 } else { 0 };
         let (now, peak) = (gpu + 10, gpu + if width >= 50 { 20 } else { 10 });
-        let host = peak + if width >= 60 { 10 } else { 0 };
+        let host = peak + if width >= 60 && has_gpus { 10 } else { 0 };
         let bands = host + if width >= 78 { 2 + ((width - 56) / 4).min(40) } else { 0 };
         Self { pid, user, gpu, now, peak, host, bands }
     }
@@ -55,7 +56,11 @@ impl Columns {
 
 pub fn draw(canvas: &mut Canvas, view: &View, rows: &[Row], drawn: &mut Drawn) {
     let (columns, selection) = (Columns::new(canvas, view), &view.state.selection);
-    let now = if view.is_following() { "NOW" } else { "CURSOR" };
+    let now = match (view.history.devices.is_empty(), view.is_following()) {
+        (true, _) => "HOST",
+        (false, true) => "NOW",
+        (false, false) => "CURSOR",
+    };
     columns.write(canvas, 0, ["PID", "USER", "GPU", now, "PEAK", "HOST"], Theme::FAINT);
     canvas.fit(columns.host + 2, 0, columns.bands - columns.host - 2, "BANDS", Theme::FAINT);
     canvas.text(columns.bands + 1, 0, "COMMAND", Theme::FAINT);
@@ -92,9 +97,11 @@ fn why_empty(view: &View) -> &'static str {
     }
 }
 
-/// On all its GPUs together.
+/// On all its GPUs together, or on the host where there is no GPU.
 fn held(view: &View, process: &ProcessHistory) -> Option<Bands> {
-    let samples = process.gpus().filter_map(|(_, track)| view.reading(&track.timeline));
+    let tracks =
+        process.tracks.iter().filter(|&(&memory, _)| (memory == Memory::Host) == view.history.devices.is_empty());
+    let samples = tracks.filter_map(|(_, track)| view.reading(&track.timeline));
     let add = |sum: Bands, more: Bands| Bands::new(Band::ALL.map(|band| sum.get(band) + more.get(band)));
     samples.map(|sample| sample.bands).reduce(add).filter(|_| process.alive_at(view.at))
 }
@@ -120,14 +127,15 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
     let now = held.filter(|_| gpus > 0).map_or(absent.into(), |held| held.total().to_string());
     let unread = if alive && !listed.tracks.contains_key(&Memory::Host) { "n/a" } else { "-" };
     let host = resident.map_or(unread.into(), |sample| sample.bands.total().to_string());
+    let (now, peak) = match listed.tracks.get(&Memory::Host).filter(|_| view.history.devices.is_empty()) {
+        Some(track) => (host.clone(), track.now().peak.bands.total().to_string()),
+        None => (now, peak),
+    };
     columns.write(line, 0, [&process.pid.to_string(), &process.user, &gpu, &now, &peak, &host], style);
 
     let bar = &mut line.part(columns.host + 2, 0, columns.bands - columns.host - 2, 1);
-    let (bands, full) = match resident {
-        Some(sample) if view.history.devices.is_empty() => (sample.bands, sample.bands.total()),
-        _ => (held.unwrap_or_default(), largest),
-    };
-    bar.bar(Band::ALL.map(|band| bands.get(band)), &bar.theme.bands(), full);
+    let bands = held.unwrap_or_default();
+    bar.bar(Band::ALL.map(|band| bands.get(band)), &bar.theme.bands(), largest);
 
     let selected = view.state.selection.process() == Some(row.id);
     draw_command(&mut line.part(columns.bands + 1, 0, line.width() - columns.bands - 2, 1), view, row, selected);
@@ -149,8 +157,7 @@ fn draw_command(cell: &mut Canvas, view: &View, row: &Row, selected: bool) {
     let aside_width = if asides.is_empty() { 0 } else { width_of(&asides) + 1 };
     let (tag, tag_style) = tag(listed, alive, cell.theme);
     // Being watched is the usual state, and the first thing to give way.
-    let fits = x + width_of(title) + aside_width + width_of(&tag) < end;
-    if roomy || fits || end - x >= 16 && (!alive || listed.process.traced) {
+    if cell.width() >= 30 || end - x >= 16 && (!alive || listed.process.traced) {
         end = cell.right(end, 0, &tag, tag_style) - 1;
     }
     let style = match (alive, selected) {

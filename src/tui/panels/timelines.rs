@@ -127,5 +127,11 @@ fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Optio
     let parts = sheet::owners(band, details).into_iter().map(|(name, sizes)| {
         (name.to_owned(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
     });
-    Layer { ink: theme.band(band), name: band.name().into(), figures, parts: parts.collect() }
+    Layer {
+        ink: theme.band(band),
+        name: band.name().into(),
+        figures,
+        unknown: samples.map(|sample| sample.is_some_and(|sample| sheet::is_unknown(&sample, band))),
+        parts: parts.collect(),
+    }
 }

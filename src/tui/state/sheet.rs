@@ -6,7 +6,7 @@ use super::{Pin, View};
 use crate::{
     bands::Band,
     report::change::{self, Shift},
-    snapshot::{Detail, Line, Memory, Place, Series},
+    snapshot::{Detail, Line, Memory, Place, Sample, Series},
     tui::draw::mib,
     units::{Bytes, Time},
 };
@@ -29,8 +29,8 @@ pub struct Entry {
     pub label: String,
     pub aside: String,
     pub figures: Vec<String>,
-    /// The length of its bar, and the band whose colour that takes.
-    pub bar: Option<(Bytes, Band)>,
+    /// The length of its bar, and the band whose colour that takes, if it is of one.
+    pub bar: Option<(Bytes, Option<Band>)>,
     /// A line that Enter opens or closes.
     pub line: Option<Place>,
 }
@@ -71,6 +71,11 @@ fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 2]) -> Vec<(K, [Opti
     pairs
 }
 
+/// Nothing is placed in the band, while a good part of the total is unattributed and may belong there.
+pub fn is_unknown(sample: &Sample, band: Band) -> bool {
+    sample.bands.get(band) == Bytes::ZERO && sample.bands.get(Band::Unattributed).0 > sample.bands.total().0 / 10
+}
+
 /// The owners of one band, at two moments.
 pub fn owners(band: Band, sides: [Option<&Detail>; 2]) -> Vec<(&str, [Option<Bytes>; 2])> {
     paired(&sides.map(|side| side.map(|side| side.owners_of(band).map(|owner| (&*owner.name, owner.bytes)).collect())))
@@ -80,7 +85,7 @@ pub fn lines(sides: [Option<&Detail>; 2]) -> Vec<(&Place, [Option<Bytes>; 2])> {
     paired(&sides.map(|side| side.map(|side| side.lines.iter().map(|line| (&line.place, line.bytes)).collect())))
 }
 
-fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Band) -> Entry {
+fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Option<Band>) -> Entry {
     let figures = (0..2).map(|side| sizes[side].map_or("n/a".into(), |size| mib(size, estimated[side]))).collect();
     Entry { figures, bar: sizes[0].map(|size| (size, band)), ..entry }
 }
@@ -94,13 +99,19 @@ pub fn details(view: &View, series: Series) -> Sheet {
         sides[1].map(|detail| detail.sample).or(track.map(|track| track.now().peak)),
     ];
     let totals = samples.map(|sample| sample.map(|sample| sample.bands.total()));
-    let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 2], Band::Model) }];
+    let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 2], None) }];
     for band in Band::ALL.into_iter().rev() {
         let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(band)));
         let sizes = samples.map(|sample| sample.map(|sample| sample.bands.get(band)));
-        entries.push(sized(entry(Role::Band(band), band.name()), sizes, estimated, band));
+        let mut row = sized(entry(Role::Band(band), band.name()), sizes, estimated, Some(band));
+        for (figure, sample) in row.figures.iter_mut().zip(samples) {
+            if sample.is_some_and(|sample| is_unknown(&sample, band)) {
+                *figure = "?".into();
+            }
+        }
+        entries.push(row);
         let owners = owners(band, sides).into_iter();
-        entries.extend(owners.map(|(name, sizes)| sized(entry(Role::Item, name), sizes, estimated, band)));
+        entries.extend(owners.map(|(name, sizes)| sized(entry(Role::Item, name), sizes, estimated, Some(band))));
     }
 
     entries.push(lines_heading(series.memory));
@@ -113,7 +124,7 @@ pub fn details(view: &View, series: Series) -> Sheet {
     for (place, sizes) in lines {
         let line =
             Entry { aside: function_of(place), line: Some(place.clone()), ..entry(Role::Item, place.to_string()) };
-        entries.push(sized(line, sizes, estimated, Band::Unattributed));
+        entries.push(sized(line, sizes, estimated, None));
         if view.state.opened.contains(place) {
             entries.extend(inside(place, sides, estimated, view.at));
         }
@@ -130,7 +141,7 @@ fn inside(place: &Place, sides: [Option<&Detail>; 2], estimated: [bool; 2], at: 
     let mut entries = vec![entry(Role::Remark, place.file.as_str())];
     entries.extend(paired(&frames).into_iter().map(|(frame, sizes)| {
         let inner = Entry { aside: function_of(&frame), ..entry(Role::Inner, frame.to_string()) };
-        sized(inner, sizes, estimated, Band::Unattributed)
+        sized(inner, sizes, estimated, None)
     }));
     for (side, line) in found.into_iter().enumerate() {
         let then = sides[side].filter(|_| side == 1).map_or(at, |peak| peak.sample.time);
@@ -152,26 +163,25 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> Sheet {
     let nothing = Detail::default();
     let [before, after] = sides.map(|(_, detail)| detail.unwrap_or(&nothing));
     let change = change::between(before, after);
-    let shifted = |entry: Entry, shift: Shift, estimated: [bool; 2], band: Band| {
+    let shifted = |entry: Entry, shift: Shift, estimated: [bool; 2], band: Option<Band>| {
         let sign = ["-", "", "+"][(shift.after.cmp(&shift.before) as i32 + 1) as usize];
         let change = format!("{sign}{}", mib(shift.size(), estimated.contains(&true)));
         let figures = vec![mib(shift.before, estimated[0]), mib(shift.after, estimated[1]), change];
         Entry { figures, bar: Some((shift.size(), band)), ..entry }
     };
 
-    let mut entries =
-        vec![Entry { bar: None, ..shifted(entry(Role::Total, "total"), change.total, [false; 2], Band::Model) }];
+    let mut entries = vec![Entry { bar: None, ..shifted(entry(Role::Total, "total"), change.total, [false; 2], None) }];
     for &(band, shift) in change.bands.iter().rev() {
         let estimated = [before, after].map(|detail| detail.sample.estimated.contains(band));
-        entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, band));
+        entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, Some(band)));
         let owners = change.owners.iter().filter(|(of, ..)| *of == band);
-        entries.extend(owners.map(|(_, name, shift)| shifted(entry(Role::Item, name), *shift, estimated, band)));
+        entries.extend(owners.map(|(_, name, shift)| shifted(entry(Role::Item, name), *shift, estimated, Some(band))));
     }
     entries.push(lines_heading(series.memory));
     entries.extend(change.lines.is_empty().then(|| entry(Role::Remark, "no known line changed")));
     entries.extend(change.lines.iter().map(|(place, shift)| {
         let line = Entry { aside: function_of(place), ..entry(Role::Item, place.to_string()) };
-        shifted(line, *shift, [series.memory == Memory::Host; 2], Band::Unattributed)
+        shifted(line, *shift, [series.memory == Memory::Host; 2], None)
     }));
     let [from, to] = sides.map(|(time, _)| view.name_of(time));
     Sheet {

@@ -126,7 +126,7 @@ impl<'a> Tree<'a> {
             let (process, family) = (self.get(id), self.family(id));
             let members = || family.iter().map(|&member| self.get(member));
             let (dead, gpu) = (members().all(|member| member.exit.is_some()), members().map(gpu_peak).sum::<Bytes>());
-            (dead, process.process.rank.unwrap_or(0), Reverse((gpu, host_peak(process))), id)
+            (dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
         });
         ids
     }

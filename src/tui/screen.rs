@@ -138,6 +138,10 @@ impl Session {
             Input::End(ending) => return Ok(Some(ending)),
             Input::Terminal(Event::Key(key)) => self.state.press(key, &feed.lock()),
             Input::Terminal(Event::Mouse(mouse)) => self.state.point(mouse, &feed.lock()),
+            Input::Terminal(Event::Paste(text)) => {
+                self.state.paste(&text);
+                None
+            }
             Input::Terminal(Event::Resize(..)) => Some(Reply::Repaint),
             Input::Terminal(_) | Input::News => None,
             Input::Probe(news) => self.state.hear_probe(news, feed.lock().history.now),

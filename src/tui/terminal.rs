@@ -12,11 +12,12 @@ use ratatui::{
     layout::Rect,
 };
 
-/// The alternate screen, no cursor, and no wrapping: a glyph wider than expected must not scroll the screen.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
+/// The alternate screen and no cursor. No wrapping, so that a glyph wider than expected cannot scroll the screen.
+/// Bracketed paste, so that text pasted by mistake is not taken for keys.
+const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[?2004h";
 const CLEAR: &str = "\x1b[0m\x1b[2J";
 /// Clears first, for terminals with no alternate screen.
-const LEAVE: &str = "\x1b[0m\x1b[2J\x1b[H\x1b[?7h\x1b[?25h\x1b[?1049l";
+const LEAVE: &str = "\x1b[0m\x1b[2J\x1b[H\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[?1049l";
 /// Buttons and the wheel only. crossterm's own command also asks for every movement, which would wake us.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";

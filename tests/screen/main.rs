@@ -2,6 +2,7 @@
 
 mod bench;
 mod recordings;
+mod running;
 #[path = "../support/mod.rs"]
 mod support;
 mod terminal;

@@ -105,6 +105,18 @@ fn the_wheel_and_arrows_are_understood() {
     tty.quit();
 }
 
+#[test]
+fn pasted_text_goes_into_the_filter_and_is_never_taken_for_keys() {
+    let (sandbox, _job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(DRAWN);
+    assert!(tty.screen().bracketed_paste());
+    tty.press("\x1b[200~q\x1b[201~/\x1b[200~sleep\n\x1b[201~");
+    tty.expect(&["/sleep_"]);
+    tty.press("\r");
+    tty.quit();
+}
+
 /// With no PATH, the Python that runs here lends the probe no real libraries.
 fn with_cuda(sandbox: &Sandbox, gpus: u32) -> Tty {
     let driver = sandbox.install("cuda_driver.c", "libcuda.so.1", &[]);

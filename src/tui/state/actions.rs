@@ -37,6 +37,13 @@ impl State {
         None
     }
 
+    /// Only the filter takes pasted text.
+    pub fn paste(&mut self, text: &str) {
+        if self.prompt == Some(Prompt::Filter) {
+            text.trim().chars().for_each(|letter| self.edit_filter(KeyCode::Char(letter).into()));
+        }
+    }
+
     pub fn point(&mut self, mouse: MouseEvent, data: &Data) -> Option<Reply> {
         let (x, y) = (i32::from(mouse.column), i32::from(mouse.row));
         let over =

@@ -33,12 +33,7 @@ pub fn library_state(case: &Case) -> Option<Claim> {
     let figure = case.figure(bytes, Band::Libraries);
     let mut owners: Vec<_> =
         case.detail().owners_of(Band::Libraries).map(|owner| (owner.bytes, owner.name.as_str())).collect();
-    let mut in_pool = case.detail().cublas_workspaces;
-    owners.sort_by_key(|(_, name)| !name.contains("workspace"));
-    for (bytes, _) in owners.iter_mut().filter(|(_, name)| name.starts_with("cuBLAS")) {
-        (*bytes, in_pool) = (*bytes - in_pool, in_pool - *bytes);
-    }
-    owners.retain(|&(bytes, name)| bytes > Bytes::ZERO && name != owner::OUTSIDE_POOL);
+    owners.retain(|&(_, name)| name != owner::OUTSIDE_POOL && name != "cuBLAS workspaces");
     owners.sort_by(|a, b| b.cmp(a));
     if owners.is_empty() {
         let text =
@@ -100,7 +95,9 @@ mod tests {
     #[test]
     fn library_state_leaves_out_the_workspaces_and_gives_the_largest_librarys_call() {
         let found = Job::traced().holding(GPU, &[(Band::Libraries, 230)], Kind::LibraryState, |it| {
-            it.owners = vec![owner(Band::Libraries, "cuBLAS", 130), owner(Band::Libraries, "cuFFT", 100)];
+            it.owners = [("cuFFT", 100), ("cuBLAS", 66), ("cuBLAS workspaces", 64)]
+                .map(|(name, size)| owner(Band::Libraries, name, size))
+                .into();
             it.cublas_workspaces = Bytes::mib(64);
         });
         assert_says(found, 166, &["cuFFT 100 MiB, cuBLAS 66 MiB.", "cufft_plan_cache"]);

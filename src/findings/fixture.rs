@@ -35,7 +35,9 @@ impl Job {
 
     pub fn sample(&mut self, second: f64, memory: Memory, sizes: &[(Band, u64)]) -> Sample {
         let mut bands = Bands::default();
-        sizes.iter().for_each(|&(band, size)| bands.add(band, Bytes::mib(size)));
+        for &(band, size) in sizes {
+            bands.add(band, Bytes::mib(size));
+        }
         let sample = Sample { time: time(second), series: Series { process: JOB, memory }, bands, ..Sample::default() };
         self.history.apply(Snapshot::Sample(sample));
         sample

@@ -17,7 +17,7 @@ fn filters_choose_processes_users_and_gpus() {
     sandbox.hold(0, first, GIB);
     sandbox.hold(1, second, GIB);
     let me = nix::unistd::Uid::current().as_raw();
-    let shown = |flags: &str| pids(&once(&sandbox, &Vec::from_iter(flags.split_whitespace())));
+    let shown = |flags: &str| pids(&once(&sandbox, &flags.split_whitespace().collect::<Vec<_>>()));
     assert_eq!(shown(""), sorted([first, second]));
     assert_eq!(shown(&format!("-p {second} {idle}")), sorted([second, idle]));
     assert_eq!(shown("-o 1"), [second]);
@@ -44,7 +44,7 @@ fn a_mistake_is_named_and_leaves_no_file() {
         ("--record -", 1, "vramscope record -"),
         ("record nowhere/left.vrs", 1, "cannot record to nowhere/left.vrs"),
     ] {
-        let (code, message) = sandbox.failure(&Vec::from_iter(args.split(' ')));
+        let (code, message) = sandbox.failure(&args.split(' ').collect::<Vec<_>>());
         assert!(code == status && message.contains(words), "{args}: {code} {message}");
         assert!(!sandbox.path("left.vrs").exists(), "{args}");
     }

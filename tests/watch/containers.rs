@@ -93,7 +93,7 @@ fn a_reused_pid_is_a_new_process() {
     container.run("recorder.send_signal(18)");
     let report = report_when(&sandbox, "reuse.vrs", "the second", |report| rows(report, 500).len() == 2);
     let lives = rows(&report, 500).into_iter().map(|row| (row["command"].as_str().unwrap(), row["exit"].is_null()));
-    assert_eq!(std::collections::BTreeSet::from_iter(lives), [("sleep 600", false), ("sleep 700", true)].into());
+    assert_eq!(lives.collect::<std::collections::BTreeSet<_>>(), [("sleep 600", false), ("sleep 700", true)].into());
 }
 
 #[test]
@@ -176,5 +176,24 @@ answer = once(user=65534, group=65534, extra_groups=[])"
         ));
         assert_eq!((held(&report, pid), &row(&report, pid)["host"]["total"]), (Some(1024), &Value::Null));
         assert_notices(&report, "hidepid");
+    }
+}
+
+#[test]
+fn running_a_client_says_that_only_it_would_be_traced_and_what_works() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    std::fs::create_dir(sandbox.path("bin")).unwrap();
+    for (client, recipe) in [
+        ("docker", "IMAGE vramscope run -- CMD"),
+        ("apptainer", "exec --nv"),
+        ("srun", "srun vramscope run -- CMD"),
+        ("ssh", "ssh -t HOST vramscope run -- CMD"),
+    ] {
+        // Each is `true` under another name.
+        let stand_in = sandbox.path("bin").join(client);
+        std::os::unix::fs::symlink("/bin/true", &stand_in).unwrap();
+        let output = sandbox.vramscope(&["run", "--no-tui", "--"]).arg(stand_in).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(said.contains(&format!("only the {client} client")) && said.contains(recipe), "{said}");
     }
 }

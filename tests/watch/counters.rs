@@ -72,7 +72,9 @@ fn pools_go_to_the_right_gpu_when_cuda_numbers_them_otherwise() {
     let sandbox = Sandbox::with_gpus(&[Gpu::default(), Gpu::default(), Gpu::default()]);
     let mut job = torch(&sandbox, 2, &[("CUDA_VISIBLE_DEVICES", "2,0")], &[]);
     job.run("pool(0, 10, 20, 0); pool(1, 30, 100, 0)");
-    [0, 2].into_iter().for_each(|gpu| sandbox.hold(gpu, job.pid(), 700 * MIB));
+    for gpu in [0, 2] {
+        sandbox.hold(gpu, job.pid(), 700 * MIB);
+    }
     assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [(30, 70), (10, 10)]);
     assert_eq!(pools(&once(&sandbox, &["-o", "2"]), job.pid()), [(10, 10)]);
 }

@@ -93,7 +93,7 @@ fn a_lost_or_forbidden_gpu_hides_no_other_and_gives_no_false_zero() {
     sandbox.hold(2, job.pid(), GIB);
     let report = once(&sandbox, &[]);
     assert_eq!(held(&report, job.pid()), Some(1024));
-    assert_eq!(Vec::from_iter(list(&report["devices"]).iter().map(|it| mib(&it["used"]))), [None, None, Some(1024)]);
+    assert_eq!([0, 1, 2].map(|index| mib(&report["devices"][index]["used"])), [None, None, Some(1024)]);
     assert_notices(&report, "GPU 0 is lost");
     assert_notices(&report, "GPU 1 is forbidden");
 }

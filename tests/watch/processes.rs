@@ -86,7 +86,9 @@ fn a_rank_whose_launcher_dies_raises_the_alarm() {
         |variables| format!("answer = subprocess.Popen(['sleep', '600'], env={{**os.environ, {variables}}}).pid");
     let [rank, detached] =
         ["'TORCHELASTIC_RUN_ID': 'x'", ""].map(|variables| Stray(number(&launcher.run(&start(variables)))));
-    [rank.0, detached.0].into_iter().for_each(|pid| sandbox.hold(0, pid, GIB));
+    for pid in [rank.0, detached.0] {
+        sandbox.hold(0, pid, GIB);
+    }
     let recorder = Recorder::start(&sandbox, &[]);
     let report = recorder.until("both", |report| held(report, rank.0).and(held(report, detached.0)).is_some());
     assert!(finding(row(&report, rank.0), "orphan-holder").is_null());

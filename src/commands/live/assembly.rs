@@ -59,7 +59,7 @@ impl Assembly {
     }
 
     pub fn load_baselines(&mut self, now: Time, out: &mut Vec<Snapshot>) {
-        for index in Vec::from_iter(self.baselines.keys().copied()) {
+        for index in self.baselines.keys().copied().collect::<Vec<_>>() {
             self.load_baseline(index, now, out);
         }
     }

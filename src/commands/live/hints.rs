@@ -41,7 +41,7 @@ impl Hints {
             match snapshot {
                 // Nothing here would help with a process that we cannot see.
                 Snapshot::Process(id, process) if process.traced || process.uid.is_none() => {
-                    _ = self.subjects.remove(id)
+                    self.subjects.remove(id);
                 }
                 Snapshot::Process(id, process) => {
                     let subject = self.subjects.entry(*id).or_default();
@@ -58,7 +58,7 @@ impl Hints {
                     }
                 }
                 Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
-                    _ = self.subjects.remove(id)
+                    self.subjects.remove(id);
                 }
                 _ => continue,
             }

@@ -165,7 +165,9 @@ mod tests {
         fn hear(&mut self, feed: Feed, snapshot: Snapshot) {
             let mut out = Vec::new();
             self.0.add(feed, snapshot, &mut out);
-            out.into_iter().for_each(|snapshot| self.1.apply(snapshot));
+            for snapshot in out {
+                self.1.apply(snapshot);
+            }
         }
 
         /// Each feed numbers processes in its own way.
@@ -180,7 +182,9 @@ mod tests {
         fn release(&mut self, alive: bool) {
             let mut out = Vec::new();
             self.0.release(0, Time::seconds(9), |_| alive, &mut out);
-            out.into_iter().for_each(|snapshot| self.1.apply(snapshot));
+            for snapshot in out {
+                self.1.apply(snapshot);
+            }
         }
 
         /// Each row's PID, and the band that it holds now if it is alive.

@@ -27,7 +27,8 @@ pub struct Climb {
 }
 
 impl Climb {
-    pub fn find(timeline: &Timeline, to: Time, ignored: &'static [Band]) -> Option<Self> {
+    /// Windows that cannot have risen by `least` are not tried.
+    pub fn find(timeline: &Timeline, to: Time, ignored: &'static [Band], least: Bytes) -> Option<Self> {
         let life = to - timeline.start()?;
         let lengths = std::iter::successors(Some(life), |length| Some(Time((length.0 as f64 * SHRINK) as u64)));
         let lengths = lengths.take_while(|&length| length > SHORTEST).chain((life >= SHORTEST).then_some(SHORTEST));
@@ -36,7 +37,12 @@ impl Climb {
             let rise = floor(&spans[SPANS - 1], ignored) - floor(&spans[0], ignored);
             Some(Self { from: to - length, to, rise, spans, ignored }).filter(Self::is_steady)
         };
-        let rough = lengths.into_iter().find_map(steady_over)?;
+        let floor_over =
+            |length: Time| timeline.span(to - length, to).map_or(Bytes::ZERO, |span| floor(&span, ignored));
+        let latest = floor_over(Time(SHORTEST.0 / SPANS as u64));
+        // Most jobs are level, and this spares them all but a window or two.
+        let may_rise = |length: &Time| (latest - floor_over(*length - Time(length.0 / SPANS as u64))).0 >= least.0 / 2;
+        let rough = lengths.take_while(may_rise).find_map(steady_over)?;
         // Its length is held against limits, and must not jump back and forth across one as time passes.
         let longer = (1..8).rev().map(|eighths| rough.length() + Time(rough.length().0 / 32 * eighths));
         longer.filter(|&length| length <= life).find_map(steady_over).or(Some(rough))

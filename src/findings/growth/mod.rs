@@ -16,6 +16,7 @@ use crate::{
     units::{Bytes, Time},
 };
 
+const LEAST_RISE: Bytes = Bytes::mib(64);
 /// In bytes a second. Few leaks are faster, and few loads from disk slower.
 const LOADING_RATE: f64 = Bytes::mib(128).0 as f64;
 /// Parts of the paths, and of the function names, of code that fills memory once, at the start.
@@ -30,8 +31,10 @@ pub fn growth(case: &Case) -> Option<Claim> {
     let (to, latest) = last_moment(case, track);
     let ignored: &[Band] =
         if case.on_host() { &[Band::Context, Band::Libraries, Band::Model] } else { &[Band::Context] };
-    let climb = Climb::find(&track.timeline, to, ignored)?;
-    let least = if case.on_host() { Bytes(climb.first_floor().0 / 20).max(Bytes::mib(128)) } else { Bytes::mib(64) };
+    let climb = Climb::find(&track.timeline, to, ignored, LEAST_RISE)?;
+    // A healthy heap creeps.
+    let least =
+        if case.on_host() { Bytes(climb.first_floor().0 / 20).max(LEAST_RISE + LEAST_RISE) } else { LEAST_RISE };
     if climb.rise < least || climb.is_levelling_off() || climb.repeats(&track.timeline) {
         return None;
     }

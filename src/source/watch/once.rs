@@ -51,7 +51,7 @@ pub fn read_once(filter: Filter, clock: Clock) -> Vec<Event> {
             let mut pids: Vec<_> =
                 watch.roster().entries.iter().map(|(&pid, entry)| (Reverse(entry.reason), pid)).collect();
             pids.sort_unstable();
-            surveyor::survey_all(watch, &Vec::from_iter(pids.into_iter().map(|(_, pid)| pid)), &others);
+            surveyor::survey_all(watch, &pids.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>(), &others);
         });
     });
     if !finished {

@@ -162,7 +162,9 @@ impl Roster {
         }
         self.listed.insert(device, listed);
         outbox.send([EventKind::Holders { device, began, holders }]);
-        gone.into_iter().for_each(|pid| self.exit(pid, outbox));
+        for pid in gone {
+            self.exit(pid, outbox);
+        }
     }
 
     /// Reads the resident sets that are due, and notices exits. Returns the PIDs whose counters are due too.
@@ -181,7 +183,9 @@ impl Roster {
             }
         }
         outbox.send(events);
-        gone.into_iter().for_each(|pid| self.exit(pid, outbox));
+        for pid in gone {
+            self.exit(pid, outbox);
+        }
         pools
     }
 

@@ -50,9 +50,10 @@ fn tick(watch: &Watch, now: Time) {
     // The host comes first, so that it is read even while sampler after sampler gets stuck in the driver.
     let with_pools = watch.roster().poll(now, watch.interval, &watch.outbox);
     let slots = watch.devices.open(watch, false);
-    slots.iter().for_each(|slot| slot.read(watch, Effort::Routine));
+    let read_devices = |effort| slots.iter().for_each(|slot| slot.read(watch, effort));
+    read_devices(Effort::Routine);
     // A pool may have been resized after the driver was asked; the two must be from the same moment to add up.
     if with_pools.into_iter().filter(|&pid| counters::read(watch, pid)).count() > 0 {
-        slots.iter().for_each(|slot| slot.read(watch, Effort::Relist));
+        read_devices(Effort::Relist);
     }
 }

@@ -87,7 +87,9 @@ pub fn run(watch: &Watch) {
         }
         check_descriptions(watch, now);
         let to_search = counters::to_search(&watch.roster(), now);
-        to_search.into_iter().for_each(|pid| counters::search(watch, pid));
+        for pid in to_search {
+            counters::search(watch, pid);
+        }
         survey_newcomers(watch);
         while paid_by <= now + Time(MOST_SAVED.0 * SHARE_OF_ALL)
             && let Some(pid) = most_urgent(watch, now)
@@ -123,7 +125,11 @@ fn survey(watch: &Watch, pid: u32) -> Time {
     let mappings = smaps::survey(pid);
     let now = watch.clock.now();
     let cost = (now - began).max(Time(1));
-    if let Some(entry) = watch.roster().entries.get_mut(&pid).filter(|entry| entry.started() == Some(started)) {
+    // A mark's survey may have begun later than this one and finished sooner.
+    let is_news = |entry: &&mut Entry| {
+        entry.started() == Some(started) && entry.survey.last.is_none_or(|(ended, cost, _)| ended - cost <= began)
+    };
+    if let Some(entry) = watch.roster().entries.get_mut(&pid).filter(is_news) {
         let mut events =
             Vec::from_iter(mappings.map(|mappings| EventKind::Mappings { pid, mappings: Box::new(mappings) }));
         let before = entry.resident.take();
@@ -211,7 +217,7 @@ mod tests {
         let resident = |total, anonymous| Resident { total: Bytes::mib(total), anonymous: Bytes::mib(anonymous) };
         let wait = |asked, now: Resident| {
             let survey = Survey { asked, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
-            (0..).find(|&second| survey.urgency(now, Time::seconds(second)).is_some()).unwrap()
+            (0..9_999).find(|&second| survey.urgency(now, Time::seconds(second)).is_some()).unwrap()
         };
         assert_eq!(wait(true, resident(9000, 8000)), 20);
         assert_eq!(wait(false, resident(9500, 8000)), 20);

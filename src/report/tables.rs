@@ -68,7 +68,10 @@ pub fn tree_sum(history: &History, everyone: &[Subject]) -> Option<String> {
     let job: Vec<_> = everyone.iter().filter(|subject| in_job(history, subject.process)).collect();
     let sum_at = |time: Time| {
         let alive = job.iter().filter(|subject| subject.at >= time);
-        let shares = alive.filter_map(|subject| subject.past.tracks.get(&Memory::Host)?.at(time)?.detail.pss);
+        let shares = alive.filter_map(|subject| {
+            let last_held = subject.host().filter(|usage| usage.detail.sample.time <= time);
+            last_held.or_else(|| subject.past.tracks.get(&Memory::Host)?.at(time))?.detail.pss
+        });
         let (count, sum) = shares.fold((0, Bytes::ZERO), |(count, sum), pss| (count + 1, sum + pss));
         (count, time, sum)
     };

@@ -4,6 +4,7 @@ mod diff;
 mod format;
 mod hostile;
 mod report;
+mod runs;
 mod serve;
 mod server;
 mod story;

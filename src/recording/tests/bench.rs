@@ -1,7 +1,13 @@
 //! `cargo test --release --lib bench_ -- --ignored --nocapture --test-threads 1`
 
-use std::{fs, io::BufWriter, path::Path, time::Instant};
+use std::{
+    fs,
+    io::BufWriter,
+    path::Path,
+    time::{Duration, Instant},
+};
 
+use nix::time::{ClockId, clock_gettime};
 use procfs::process::Process;
 
 use super::{Job, job};
@@ -19,6 +25,11 @@ fn memory() -> (f64, f64) {
     (status.vmrss.unwrap() as f64 * 1024e-6, status.vmhwm.unwrap() as f64 * 1024e-6)
 }
 
+/// Seconds of CPU time, which other work on the machine disturbs less than it does the clock.
+fn cpu() -> f64 {
+    Duration::from(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap()).as_secs_f64()
+}
+
 fn write(path: &Path, length: Time) -> Job {
     let (mut job, mut writer) = (Job::steady(), Writer::new(BufWriter::new(fs::File::create(path).unwrap())));
     job.run(length, &mut |snapshot| writer.write(&snapshot).unwrap());
@@ -32,16 +43,17 @@ fn bench_recording_size_and_opening_time() {
     let folder = tempfile::tempdir().unwrap();
     for hours in [1.0 / 60.0, 1.0, 2.4, 24.0] {
         let path = folder.path().join("busy.vrs");
-        let began = Instant::now();
+        let began = cpu();
         let job = write(&path, Time::seconds((hours * HOUR as f64) as u64));
-        let core = began.elapsed().as_secs_f64() / hours / HOUR as f64 * 100.0;
+        let core = (cpu() - began) / hours / HOUR as f64 * 100.0;
         let size = fs::metadata(&path).unwrap().len() as f64 / 1e6;
 
-        let (began, mut history) = (Instant::now(), History::default());
+        let (began, cpu_before, mut history) = (Instant::now(), cpu(), History::default());
         read(&path, |snapshot| history.apply(snapshot)).unwrap();
+        let busy = cpu() - cpu_before;
         let (opened, rate, (_, most)) = (began.elapsed().as_secs_f64(), size / hours, memory());
         println!(
-            "{hours:5.2} h: {rate:.1} MB an hour, written with {core:.3}% of a core; opens in {opened:.2} s and {most:.0} MB"
+            "{hours:5.2} h: {rate:.1} MB an hour, {core:.2}% of a core; opens in {opened:.2} s ({busy:.2} s of CPU) and {most:.0} MB"
         );
         assert_eq!((history.track(job::GPU).unwrap().now().peak, history.marks.len()), (job.peak, job.marks));
     }
@@ -50,14 +62,16 @@ fn bench_recording_size_and_opening_time() {
 #[test]
 #[ignore = "a benchmark"]
 fn bench_history_memory_over_a_week() {
-    let (mut history, mut job, began) = (History::default(), Job::steady(), Instant::now());
+    let (mut history, mut job, began) = (History::default(), Job::steady(), cpu());
     let mut stops = [1, 10, 24, 72, 168].map(|hours| Time::seconds(hours * HOUR)).into_iter().peekable();
     let (before, _) = memory();
     job.run(Time::seconds(168 * HOUR), &mut |snapshot| {
         history.apply(snapshot);
         if let Some(stop) = stops.next_if(|&stop| history.now >= stop) {
-            let (taken, held, marks) = (began.elapsed().as_secs_f64(), memory().0 - before, history.marks.len());
-            println!("{stop:>7}: history holds {held:.1} MB, with {marks} marks; {taken:.1} s to simulate and take in");
+            let (taken, held, marks) = (cpu() - began, memory().0 - before, history.marks.len());
+            println!(
+                "{stop:>7}: history holds {held:.1} MB, with {marks} marks; {taken:.1} s of CPU to simulate and take in"
+            );
         }
     });
     assert_eq!(history.track(job::GPU).unwrap().now().peak, job.peak);

@@ -1,5 +1,6 @@
 //! Holds a job's peak against a limit.
 
+mod shares;
 mod tally;
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, str::FromStr};

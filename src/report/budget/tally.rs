@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::shares::Shares;
 use crate::{
     history::History,
     report::subject::in_job,
@@ -29,29 +30,19 @@ pub struct Together {
 }
 
 enum Step {
-    Sample(Sample),
-    Share { sample: Sample, pss: Bytes },
+    Sample { sample: Sample, parent: Option<ProcessId>, pss: Option<Bytes> },
     HighWater(Sample, Bytes),
     Exit(ProcessId),
 }
 
-/// What a process has in common with others on the host.
-#[derive(Clone, Copy)]
-struct Share {
-    /// RSS less PSS.
-    of_others: Bytes,
-    /// After a fork, the parent's last PSS still covers the child's pages. This is the child's part of those.
-    counted_twice: Bytes,
-}
-
 #[derive(Default)]
 pub struct Tally {
-    /// Each member's parent, if that is one too.
+    /// The job's live processes, each with its parent.
     members: BTreeMap<ProcessId, Option<ProcessId>>,
     waiting: BTreeMap<(Time, u64), Step>,
     arrivals: u64,
     held: BTreeMap<Series, Sample>,
-    shares: BTreeMap<ProcessId, Share>,
+    shares: Shares,
     peaks: BTreeMap<(Measure, Memory), Together>,
 }
 
@@ -65,7 +56,7 @@ impl Tally {
                 self.members.insert(*id, parent.map(|(id, _)| *id));
             }
             Snapshot::Sample(sample) if is_member(&sample.series.process) => {
-                self.wait(sample.time, Step::Sample(*sample));
+                self.wait_with(*sample, None);
             }
             Snapshot::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
             // It comes late, and can be higher than any sample that was written.
@@ -86,10 +77,7 @@ impl Tally {
 
     fn add_detail(&mut self, detail: &Detail) {
         let sample = detail.sample;
-        if let Some(pss) = detail.pss {
-            self.wait(sample.time, Step::Share { sample, pss });
-        }
-        self.wait(sample.time, Step::Sample(sample));
+        self.wait_with(sample, detail.pss);
         if let Some(mark) = detail.high_water {
             self.wait(sample.time, Step::HighWater(sample, mark));
         }
@@ -102,6 +90,11 @@ impl Tally {
         self.offer(if memory == Memory::Host { Measure::Host } else { Measure::Gpu }, memory, alone);
     }
 
+    fn wait_with(&mut self, sample: Sample, pss: Option<Bytes>) {
+        let parent = self.members.get(&sample.series.process).copied().flatten();
+        self.wait(sample.time, Step::Sample { sample, parent, pss });
+    }
+
     fn wait(&mut self, time: Time, step: Step) {
         self.arrivals += 1;
         self.waiting.insert((time, self.arrivals), step);
@@ -110,29 +103,19 @@ impl Tally {
     fn run_until(&mut self, time: Time) {
         while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < time || time == Time::MAX) {
             match first.remove() {
-                Step::Sample(sample) => self.add_sample(sample),
-                Step::Share { sample, pss } => self.add_share(sample, pss),
+                Step::Sample { sample, parent, pss } => {
+                    self.shares.see(sample, parent, pss);
+                    self.add_sample(sample);
+                }
                 Step::HighWater(sample, mark) => {
                     let alone = Together { sum: mark, time: sample.time, parts: vec![sample], between_samples: true };
                     self.offer(Measure::Host, Memory::Host, alone);
                 }
                 Step::Exit(id) => {
                     self.held.retain(|series, _| series.process != id);
-                    self.shares.remove(&id);
+                    self.shares.forget(id);
                 }
             }
-        }
-    }
-
-    fn add_share(&mut self, sample: Sample, pss: Bytes) {
-        let id = sample.series.process;
-        let of_others = sample.bands.total() - pss;
-        let has_parent = self.members.get(&id).copied().flatten().is_some_and(|it| self.shares.contains_key(&it));
-        let at_first = if has_parent { pss.min(of_others) } else { Bytes::ZERO };
-        let counted_twice = self.shares.get(&id).map_or(at_first, |share| share.counted_twice.min(at_first));
-        self.shares.insert(id, Share { of_others, counted_twice });
-        for (_, share) in self.shares.iter_mut().filter(|(child, _)| self.members.get(child) == Some(&Some(id))) {
-            share.counted_twice = Bytes::ZERO;
         }
     }
 
@@ -140,16 +123,10 @@ impl Tally {
         self.held.insert(sample.series, sample);
         let memory = sample.series.memory;
         let holders = self.held.values().filter(|it| it.series.memory == memory && it.bands.total() > Bytes::ZERO);
-        let mut parts: Vec<_> = holders.copied().collect();
+        let parts: Vec<_> = holders.copied().collect();
         let together = |sum, parts| Together { sum, time: sample.time, parts, between_samples: false };
         if memory == Memory::Host {
-            // Until its PSS is read, a forked worker's RSS may be all its parent's.
-            parts.retain(|part| self.shares.contains_key(&part.series.process));
-            let own = |part: &Sample| {
-                let share = self.shares[&part.series.process];
-                part.bands.total() - share.of_others - share.counted_twice
-            };
-            let sum = parts.iter().map(own).sum();
+            let sum = self.shares.sum(&parts, sample.time);
             self.offer(Measure::Host, memory, together(sample.bands.total(), vec![sample]));
             self.offer(Measure::Host, memory, together(sum, parts));
         } else {

@@ -106,6 +106,15 @@ fn forked_workers_count_once_and_spawned_ones_in_full() {
 }
 
 #[test]
+fn readings_taken_between_forks_do_not_count_the_same_pages_again() {
+    let mut story = vec![host(0, 1, 900, 900, 900), host(10, 2, 900, 450, 900), host(20, 3, 900, 300, 900)];
+    story.extend([host(5_000, 3, 900, 300, 900), host(6_000, 1, 900, 300, 900), host(7_000, 2, 900, 300, 900)]);
+    assert!(!verdict("host=900MiB", &story).0);
+    story.extend([host(8_000, 2, 1_000, 400, 1_000), host(8_000, 3, 1_000, 400, 1_000)]);
+    assert!(verdict("host=1GiB", &story).1.contains("~1.1 GiB at 8.0 s, 76 MiB too much"));
+}
+
+#[test]
 fn a_limit_with_no_figure_says_that_it_was_not_checked() {
     assert!(verdict("gpu=1GiB", &[]).1.contains("not checked, for no GPU could be read"));
     let unmeasured = Box::new(Process { pid: 1, unmeasured: vec![0], ..Process::default() });

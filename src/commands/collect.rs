@@ -99,7 +99,7 @@ fn start_job(
     let mut child = job::spawn(&mut command).inspect_err(|_| drop(fs::remove_file(&log_path)))?;
     described.pid = child.id();
     described.log = Some(log_path.to_string_lossy().into_owned());
-    thread::spawn(move || sender.send(Message::JobEnded(child.wait().ok().map(job::shell_status))));
+    thread::spawn(move || sender.send(Message::JobEnded(job::wait(&mut child))));
     Ok(notices)
 }
 
@@ -125,8 +125,8 @@ fn await_job(control: &mut Channel, described: &mut Job, sender: mpsc::Sender<Me
     described.pid = pid;
     let mut orders = control.take_reader()?;
     thread::spawn(move || {
-        let status = if let Some(Order::Ended { status }) = orders.receive() { Some(status) } else { None };
-        sender.send(Message::JobEnded(status))
+        let ending = if let Some(Order::Ended(ending)) = orders.receive() { ending } else { None };
+        sender.send(Message::JobEnded(ending))
     });
     Ok(notices)
 }

@@ -122,13 +122,14 @@ fn as_parent(args: &Args, socket: &str, control: &mut Channel) -> u8 {
         Err(error) => {
             say(&format!("{error:#}"));
             // Anything but `Started` has the collector remove its files; its answer says that it has.
-            let _ = control.send(&Order::Ended { status: 0 }).map(|()| control.receive::<Reply>());
+            let _ = control.send(&Order::Ended(None)).map(|()| control.receive::<Reply>());
             return job::status_of(&error);
         }
     };
     let _ = control.send(&Order::Started { pid: child.id(), notices });
-    let status = wait_and_relay_signals(&mut child);
-    let _ = control.send(&Order::Ended { status });
+    let ending = wait_and_relay_signals(&mut child);
+    let status = ending.map_or(1, |ending| ending.status);
+    let _ = control.send(&Order::Ended(ending));
     let Some(Reply::Recording { path }) = control.receive() else {
         say("the collector was lost, so there is no recording");
         return status as u8;
@@ -146,7 +147,7 @@ fn as_parent(args: &Args, socket: &str, control: &mut Channel) -> u8 {
 }
 
 /// The terminal sends Ctrl-C to the job itself. A signal that is sent to us by PID is meant for the job.
-fn wait_and_relay_signals(child: &mut Child) -> i32 {
+fn wait_and_relay_signals(child: &mut Child) -> Option<job::Ending> {
     let pid = child.id() as i32;
     // Only now, so that the job has inherited the dispositions that we were given, such as `nohup`'s.
     let relay = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2]).map(|mut signals| {
@@ -159,9 +160,9 @@ fn wait_and_relay_signals(child: &mut Child) -> i32 {
         });
         handle
     });
-    let status = child.wait().map_or(1, job::shell_status);
+    let ending = job::wait(child);
     relay.iter().for_each(signal_hook::iterator::Handle::close);
-    status
+    ending
 }
 
 fn on_screen(args: &Args, recording: &Path) -> anyhow::Result<u8> {

@@ -160,14 +160,18 @@ impl Interpreter {
         if self.minor >= 12 {
             return memory.int(code.wrapping_add(CODE_VERSION)).map(u64::from);
         }
-        // Older versions do not number their code objects: take the ends of the file's name and of the line table.
+        // Older versions do not number their code objects: take the end of the file's name, and both ends of the table.
         let mut hash = u64::from(memory.int(code.wrapping_add(self.layout.first_line))?);
-        for (field, header) in [(self.layout.file, self.layout.headers[0]), (self.layout.table, BYTES_DATA)] {
+        let table = (self.layout.table, BYTES_DATA);
+        for ((field, header), at_end) in
+            [((self.layout.file, self.layout.headers[0]), true), (table, false), (table, true)]
+        {
             let object = memory.word(code.wrapping_add(field))?;
             let length = memory.word(object.wrapping_add(LENGTH))?;
-            let (mut tail, taken) = ([0; 32], length.min(32));
-            memory.read(object.wrapping_add(header).wrapping_add(length - taken), &mut tail[..taken as usize])?;
-            hash = tail.as_chunks().0.iter().fold(mix(hash, length), |hash, word| mix(hash, u64::from_ne_bytes(*word)));
+            let (mut part, taken) = ([0; 32], length.min(32));
+            let start = object.wrapping_add(header).wrapping_add(if at_end { length - taken } else { 0 });
+            memory.read(start, &mut part[..taken as usize])?;
+            hash = part.as_chunks().0.iter().fold(mix(hash, length), |hash, word| mix(hash, u64::from_ne_bytes(*word)));
         }
         Some(hash)
     }

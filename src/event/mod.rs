@@ -60,6 +60,11 @@ pub enum EventKind {
         pid: u32,
         pools: Vec<Counters>,
     },
+    /// The kernel's high-water mark of RSS, as the parent of a dead process learns it.
+    HighWater {
+        pid: u32,
+        bytes: Bytes,
+    },
     /// From inside a traced process.
     Trace {
         pid: u32,

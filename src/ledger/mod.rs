@@ -119,6 +119,7 @@ impl Ledger {
             EventKind::Resident { pid, .. }
             | EventKind::Mappings { pid, .. }
             | EventKind::Counters { pid, .. }
+            | EventKind::HighWater { pid, .. }
             | EventKind::Trace { pid, .. } => {
                 let subject = self.subjects.get_mut(&pid);
                 if let Some(moment) = subject.and_then(|subject| subject.apply(time, kind, &self.machine, out)) {

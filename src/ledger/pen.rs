@@ -99,6 +99,13 @@ impl Pen {
         }
     }
 
+    /// Repeats the last detail with a mark that was learnt after the process's end.
+    pub fn write_high_water(&mut self, time: Time, bytes: Bytes, out: &mut Vec<Snapshot>) {
+        if let Some(last) = self.written.clone() {
+            self.write_detail(Detail { sample: Sample { time, ..last.sample }, high_water: Some(bytes), ..last }, out);
+        }
+    }
+
     /// The process is gone, and its memory with it.
     pub fn close(&mut self, time: Time, out: &mut Vec<Snapshot>) {
         if let Some(last) = self.last {

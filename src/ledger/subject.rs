@@ -103,6 +103,10 @@ impl Subject {
                 self.host.set_mappings(*mappings);
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
+            EventKind::HighWater { bytes, .. } => {
+                self.write(time, Urgency::Now, machine, out);
+                self.pens.get_mut(&Memory::Host).into_iter().for_each(|pen| pen.write_high_water(time, bytes, out));
+            }
             EventKind::Counters { pools, .. } if self.traced.is_none() => {
                 for pool in pools.iter().filter(|pool| pool.reserved > Bytes::ZERO) {
                     self.watched.entry(pool.device).or_default();

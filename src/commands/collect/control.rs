@@ -9,11 +9,13 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::commands::run::job::Ending;
+
 /// From `run`, when it is the job's parent.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Started { pid: u32, notices: Vec<String> },
-    Ended { status: i32 },
+    Ended(Option<Ending>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -116,7 +116,7 @@ impl Journal {
         self.events = None;
     }
 
-    fn write(&mut self) {
+    pub fn write(&mut self) {
         for snapshot in std::mem::take(&mut self.snapshots) {
             let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&snapshot));
             self.note(written);

@@ -13,13 +13,14 @@ use super::{
 };
 use crate::{
     clock::Clock,
+    commands::run::job::Ending,
     event::{Event, EventKind, Trace},
     snapshot::{Exit, Job, Process},
     source::{
         Filter, Watcher,
         link::{Haul, Link},
     },
-    units::Time,
+    units::{Bytes, Time},
 };
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
@@ -31,8 +32,8 @@ const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub enum Message {
     Events(Vec<Event>),
-    /// The job's status, unless its parent is gone too.
-    JobEnded(Option<i32>),
+    /// How the job ended, unless its parent is gone too.
+    JobEnded(Option<Ending>),
 }
 
 enum JobState {
@@ -49,6 +50,8 @@ pub struct Pump {
     state: JobState,
     /// `Some` once the job's parent has spoken.
     ended: Option<Exit>,
+    /// The highest of the kernel's marks seen in any process of the job.
+    high_water: Bytes,
     link: Link,
     watcher: Watcher,
     journal: Journal,
@@ -63,7 +66,18 @@ impl Pump {
             drop(sender.send(Message::Events(events)))
         });
         let (haul, known) = Default::default();
-        Self { clock, job, state: JobState::Running, ended: None, link, watcher, journal, haul, known }
+        Self {
+            clock,
+            job,
+            state: JobState::Running,
+            ended: None,
+            high_water: Bytes::ZERO,
+            link,
+            watcher,
+            journal,
+            haul,
+            known,
+        }
     }
 
     pub fn run(mut self, messages: &Receiver<Message>, control: &mut Channel) {
@@ -113,6 +127,7 @@ impl Pump {
         }
         for mark in marks {
             self.apply(Event { time: self.clock.now(), kind: mark.kind.clone() });
+            self.journal.write();
             self.link.acknowledge(&mark);
         }
     }
@@ -145,7 +160,14 @@ impl Pump {
     fn receive(&mut self, messages: impl Iterator<Item = Message>) {
         for message in messages {
             match message {
-                Message::JobEnded(status) => self.ended = Some(Exit { status, oom_killed: false }),
+                Message::JobEnded(ending) => {
+                    self.ended = Some(Exit { status: ending.map(|ending| ending.status), oom_killed: false });
+                    // A spike that came after the last survey, in the first process or one that it waited for.
+                    let unseen =
+                        ending.map(|ending| ending.high_water).filter(|&bytes| bytes > self.high_water + Bytes::mib(1));
+                    let kind = unseen.map(|bytes| EventKind::HighWater { pid: self.job.pid, bytes });
+                    self.haul.events.extend(kind.map(|kind| Event { time: self.clock.now(), kind }));
+                }
                 Message::Events(events) => {
                     for event in events {
                         let moved = if let EventKind::Resident { pid, resident } = event.kind {
@@ -173,6 +195,9 @@ impl Pump {
                     self.state = JobState::Dead(event.time, exit);
                     return;
                 }
+            }
+            EventKind::Mappings { pid, mappings } if self.link.has(*pid) => {
+                self.high_water = self.high_water.max(mappings.high_water.unwrap_or_default());
             }
             EventKind::Trace { pid, trace: Trace::HostCost { .. }, .. } => self.watcher.survey_soon(*pid),
             _ => {}

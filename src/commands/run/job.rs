@@ -4,10 +4,13 @@ use std::{
     ffi::OsString,
     fmt, io,
     os::unix::process::ExitStatusExt,
-    process::{Child, Command, ExitStatus},
+    process::{Child, Command},
 };
 
-use crate::{source::link::Preload, text::file_name};
+use nix::sys::resource::{UsageWho, getrusage};
+use serde::{Deserialize, Serialize};
+
+use crate::{source::link::Preload, text::file_name, units::Bytes};
 
 /// The job, and a notice for each reason why it will not be traced as the user expects.
 pub fn command(words: &[OsString], socket: &str) -> (Command, Vec<String>) {
@@ -81,6 +84,18 @@ pub fn status_of(error: &anyhow::Error) -> u8 {
     }
 }
 
-pub fn shell_status(status: ExitStatus) -> i32 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Ending {
+    /// As a shell gives it: 128 + N for signal N.
+    pub status: i32,
+    /// The largest resident set that the process, or any that it waited for, ever had.
+    pub high_water: Bytes,
+}
+
+/// The job is the only child that either of its possible parents waits for.
+pub fn wait(child: &mut Child) -> Option<Ending> {
+    let status = child.wait().ok()?;
+    let kibibytes = getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.max_rss() as u64);
+    let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0));
+    Some(Ending { status, high_water: Bytes(kibibytes << 10) })
 }

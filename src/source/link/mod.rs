@@ -54,6 +54,10 @@ impl Link {
         self.peers.insert(pid, Peer::new(pid, self.clock.now(), true));
     }
 
+    pub fn has(&self, pid: u32) -> bool {
+        self.peers.contains_key(&pid)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.peers.is_empty() && self.door.is_idle()
     }

@@ -3,7 +3,7 @@
 #
 #   tests/tools/check-packages.sh [wheel] [path] [git] [crate]      (default: all four)
 #
-# `wheel` needs `pip install maturin ziglang` and objdump, and leaves the wheel in target/wheels.
+# `wheel` needs `pip install maturin ziglang` and binutils, and leaves the wheel in target/wheels.
 # `git` installs the last commit, not the working tree.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -47,6 +47,8 @@ traces() (
 links_against_old_glibc() {
     newest=$(objdump -T "$2" | grep -o 'GLIBC_[0-9.]*' | sort -uV | tail -1)
     [ "$(printf '%s\n' "$newest" GLIBC_2.17 | sort -V | tail -1)" = GLIBC_2.17 ] || fail "wheel: the $1 needs $newest"
+    # A function that the old glibc lacks links with no version at all, and fails only when it is loaded.
+    if nm -D -u "$2" | grep ' U ' | grep -v @GLIBC; then fail "wheel: the $1 needs symbols that 2.17 lacks"; fi
     if objdump -p "$2" | grep -q 'NEEDED.*libgcc_s'; then fail "wheel: the $1 needs libgcc_s"; fi
     echo "ok   wheel: the $1 needs nothing newer than $newest"
 }

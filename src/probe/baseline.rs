@@ -49,7 +49,7 @@ pub(super) fn save_libraries(name: &str, driver: &str, costs: BTreeMap<String, B
     keep(&entry)
 }
 
-pub fn folder() -> Option<PathBuf> {
+fn folder() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("vramscope"))
 }

@@ -50,9 +50,7 @@ numbered! {
         Free,
         /// root, handle, device instance
         DeviceHandle,
-        /// GPU id, device instance
-        GpuInstance,
-        /// GPU id; text: UUID
+        /// device instance; text: UUID
         GpuUuid,
         /// request
         UnknownLayout,

@@ -20,7 +20,7 @@ pub trait Memory {
     }
 }
 
-pub const MOST_FRAMES: usize = 96;
+pub const MOST_FRAMES: usize = 250;
 
 const TYPE: u64 = 8;
 const LENGTH: u64 = 16;

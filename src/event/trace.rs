@@ -127,12 +127,8 @@ pub enum Driver {
         handle: u32,
         instance: u32,
     },
-    GpuInstance {
-        gpu: u32,
-        instance: u32,
-    },
     GpuUuid {
-        gpu: u32,
+        instance: u32,
         uuid: String,
     },
     UnknownLayout {

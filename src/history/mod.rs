@@ -3,7 +3,10 @@
 mod timeline;
 mod track;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 pub use self::{
     timeline::{Span, Timeline},
@@ -12,7 +15,8 @@ pub use self::{
 use crate::{
     bands::{Band, Bands},
     snapshot::{
-        Device, Exit, Failure, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Sample, Series, Snapshot,
+        Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Sample,
+        Series, Snapshot,
     },
     units::{Bytes, Time},
 };
@@ -20,6 +24,7 @@ use crate::{
 const MOST_EXITED: usize = 256;
 const MOST_LABELS: usize = 2_000;
 const MOST_MARKS: usize = 10_000;
+const FULL_MARKS: usize = 100;
 const MOST_FAILURES: usize = 200;
 
 #[derive(Clone, Debug, Default)]
@@ -167,6 +172,7 @@ impl History {
         match (kind, process) {
             (MomentKind::Mark(name), _) => {
                 let mark = Mark { name, time, scene: self.scene_now() };
+                self.make_room_for_a_mark();
                 push_bounded(&mut self.marks, mark, MOST_MARKS);
                 let alive = self.processes.values_mut().filter(|process| process.exit.is_none());
                 alive.flat_map(|process| process.tracks.values_mut()).for_each(|track| track.start_stretch(time));
@@ -198,6 +204,19 @@ impl History {
                 self.forget_a_process();
             }
             (_, None) => {}
+        }
+    }
+
+    /// Old marks keep their owners and lines, but not what is inside each line, which is most of their size.
+    fn make_room_for_a_mark(&mut self) {
+        if self.marks.len() >= MOST_MARKS {
+            self.notices.insert("marks".into(), format!("Only the last {MOST_MARKS} marks are shown."));
+        }
+        let old = self.marks.len().checked_sub(FULL_MARKS).and_then(|index| self.marks.get_mut(index));
+        for usage in old.into_iter().flat_map(|mark| mark.scene.values_mut()) {
+            let bare = |line: &Line| Line { place: line.place.clone(), bytes: line.bytes, ..Line::default() };
+            usage.detail =
+                Arc::new(Detail { lines: usage.detail.lines.iter().map(bare).collect(), ..(*usage.detail).clone() });
         }
     }
 

@@ -99,7 +99,7 @@ impl Host {
         makeup.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));
         makeup.measured(Band::Context, "driver's pinned memory", take(&mut pinned, inside.context_pinned));
         makeup.measured(Band::Libraries, "libraries' pinned memory", take(&mut pinned, inside.library_pinned));
-        makeup.measured(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
+        makeup.estimated(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
         makeup.measured(Band::Workspace, "pinned", pinned);
         makeup.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
         self.claim_files(&mut makeup, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");

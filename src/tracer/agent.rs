@@ -36,11 +36,16 @@ const BETWEEN_TURNS: u64 = 200_000_000;
 static NAMESPACE: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(null_mut());
 static STOPPED: AtomicBool = AtomicBool::new(false);
 static DUE: AtomicU64 = AtomicU64::new(0);
-static DRIVER_CHANGES: AtomicU64 = AtomicU64::new(0);
 
 pub fn driver_changed() {
-    DRIVER_CHANGES.fetch_add(1, Relaxed);
-    request();
+    if let Some(local) = channel::local() {
+        local.driver_changes.fetch_add(1, Relaxed);
+        request();
+    }
+}
+
+fn driver_changes() -> u64 {
+    channel::local().map_or(0, |local| local.driver_changes.load(Relaxed))
 }
 
 /// Asks for a turn if the last was long enough ago.
@@ -121,7 +126,7 @@ unsafe fn call(api: &Api, function: &CStr) -> c_int {
         tracing(&LEAVE, c"PyThreadState_LeaveTracing");
         if !result.is_null() {
             (api.Py_DecRef)(result);
-            if DRIVER_CHANGES.load(Relaxed) > 0 {
+            if driver_changes() > 0 {
                 harmless(heap::report_arenas_when_due);
             }
             return 0;
@@ -225,7 +230,7 @@ unsafe extern "C-unwind" fn drop_mark(_: Object, name: Object) -> Object {
 unsafe extern "C-unwind" fn status(_: Object, nothing: Object) -> Object {
     let wanted = || channel::ring().map_or(0, |ring| ring.control(Control::Resynchronise).swap(0, Relaxed));
     // SAFETY: Python is the caller.
-    unsafe { serve(nothing, |_| DRIVER_CHANGES.load(Relaxed) * 2 + wanted().min(1)) }
+    unsafe { serve(nothing, |_| driver_changes() * 2 + wanted().min(1)) }
 }
 
 unsafe extern "C-unwind" fn stop(_: Object, nothing: Object) -> Object {

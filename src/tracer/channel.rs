@@ -32,6 +32,8 @@ pub struct Local {
     pub python_announced: AtomicBool,
     /// A call to the agent waits in the interpreter's queue.
     pub agent_queued: AtomicBool,
+    /// A forked child must not touch CUDA, and with none of these the agent does not.
+    pub driver_changes: AtomicU64,
     pub marks: AtomicU64,
     /// Ids that the collector knows already. A collision only means that one is sent again.
     seen: [AtomicU64; SEEN_SLOTS],

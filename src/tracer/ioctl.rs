@@ -8,6 +8,7 @@ use std::{ffi::c_int, mem, slice};
 use crate::{
     agent, arch,
     channel::{self, send, send_text},
+    cpython::mix,
     harmless,
     lookup::{self, Cached},
     native_stack, python_stack, sys,
@@ -25,7 +26,6 @@ const DEVICE: u64 = 0x80;
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64) -> c_int {
-    static NEXT: Cached = Cached::new();
     let number = request & 0xff;
     let is_drivers = request >> 8 & 0xff == u64::from(b'F') && request >> 30 & 3 == 3 && argument != 0;
     let counted = is_drivers && matches!(number, ALLOCATE_MEMORY | FREE | ALLOCATE | VIDEO_HEAP);
@@ -33,24 +33,29 @@ unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64
         harmless(|| send(Kind::Enter, &[]));
     }
     // SAFETY: the job's own arguments go to the function that they were meant for.
-    let result = unsafe {
-        match NEXT.get(|| lookup::symbol(sys::RTLD_NEXT, c"ioctl")) {
-            Some(next) => mem::transmute::<u64, unsafe extern "C-unwind" fn(c_int, u64, u64) -> c_int>(next)(
-                descriptor, request, argument,
-            ),
-            None => sys::call(arch::IOCTL, [descriptor as u64, request, argument]).map_or(-1, |result| result as c_int),
-        }
-    };
+    let result = unsafe { next(descriptor, request, argument) };
     if is_drivers {
         harmless(|| {
             // SAFETY: the kernel has just read and written this many bytes there.
             let fields = (result == 0).then(|| unsafe { Fields::at(argument, request >> 16 & 0x3fff) });
-            if fields.and_then(|fields| report(request, fields)).is_none() && counted {
+            if fields.and_then(|fields| report(descriptor, request, fields)).is_none() && counted {
                 send(Kind::Leave, &[]);
             }
         });
     }
     result
+}
+
+unsafe fn next(descriptor: c_int, request: u64, argument: u64) -> c_int {
+    type Ioctl = unsafe extern "C-unwind" fn(c_int, u64, u64) -> c_int;
+    static NEXT: Cached = Cached::new();
+    // SAFETY: the caller's promise that these are the arguments of an `ioctl`.
+    unsafe {
+        match NEXT.get(|| lookup::symbol(sys::RTLD_NEXT, c"ioctl")) {
+            Some(next) => mem::transmute::<u64, Ioctl>(next)(descriptor, request, argument),
+            None => sys::call(arch::IOCTL, [descriptor as u64, request, argument]).map_or(-1, |result| result as c_int),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -76,7 +81,7 @@ impl Fields<'_> {
 }
 
 /// `Some` if it sent an allocation or a free.
-fn report(request: u64, fields: Fields) -> Option<()> {
+fn report(descriptor: c_int, request: u64, fields: Fields) -> Option<()> {
     match (request & 0xff, fields.0.len()) {
         (ALLOCATE, 32 | 40 | 48) => allocate(fields),
         (ALLOCATE_MEMORY, 48 | 56) => {
@@ -85,7 +90,7 @@ fn report(request: u64, fields: Fields) -> Option<()> {
         }
         (FREE, 16) => fields.succeeded(12).and_then(|()| freed(fields, 8)),
         (VIDEO_HEAP, 184) => video_heap(fields),
-        (CONTROL, 32) => control(fields).and(None),
+        (CONTROL, 32) => control(descriptor, request, fields).and(None),
         (ALLOCATE | ALLOCATE_MEMORY | FREE | VIDEO_HEAP, _) => {
             channel::once(request, || send(Kind::UnknownLayout, &[request]));
             None
@@ -124,20 +129,24 @@ fn video_heap(fields: Fields) -> Option<()> {
     }
 }
 
-/// The answers that tie a device handle to a UUID.
-fn control(fields: Fields) -> Option<bool> {
+/// Ties a device handle to a UUID. CUDA asks which instance each GPU is, but not for its UUID: that we ask ourselves.
+fn control(descriptor: c_int, request: u64, fields: Fields) -> Option<bool> {
     const GPU_ID_INFO: [u64; 2] = [0x202, 0x205];
     const UUID_FROM_GPU_ID: u64 = 0x275;
-    let command = fields.int(8).filter(|command| GPU_ID_INFO.contains(command) || *command == UUID_FROM_GPU_ID)?;
+    fields.int(8).filter(|command| GPU_ID_INFO.contains(command))?;
     fields.succeeded(28)?;
     // SAFETY: the call succeeded, so the kernel has copied parameters of the stated size.
     let parameters = unsafe { Fields::at(fields.long(16)?, fields.int(24)?) };
-    let gpu = parameters.int(0)?;
-    Some(if command == UUID_FROM_GPU_ID {
-        send_text(Kind::GpuUuid, &[gpu], parameters.0.get(8..48)?)
-    } else {
-        send(Kind::GpuInstance, &[gpu, parameters.int(8)?])
-    })
+    let (root, gpu, instance) = (fields.int(0)?, parameters.int(0)?, parameters.int(8)?);
+    Some(channel::once(mix(mix(UUID_FROM_GPU_ID, gpu), instance), || {
+        // The GPU's id, flags, 256 bytes of text, and their length.
+        let mut answer = [0u8; 268];
+        answer[..4].copy_from_slice(&(gpu as u32).to_ne_bytes());
+        let mut query = [root << 32 | root, UUID_FROM_GPU_ID, sys::address(&raw mut answer), answer.len() as u64];
+        // SAFETY: a read-only query, in the layout of the call that has just succeeded, with room for its answer.
+        let answered = unsafe { next(descriptor, request, sys::address(&raw mut query)) } == 0 && query[3] >> 32 == 0;
+        answered && send_text(Kind::GpuUuid, &[instance], &answer[8..48])
+    }))
 }
 
 fn allocated(fields: Fields, handle: u64, size: u64, pinned: bool) -> Option<()> {

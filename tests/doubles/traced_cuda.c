@@ -63,10 +63,8 @@ int cuInit(unsigned flags) {
     for (list = list ? list : "0"; *list; list++)
         if (*list != ',') visible[count++] = *list - '0';
     for (int ordinal = 0; ordinal < count; ordinal++) {
-        uint32_t info[8] = {0x500 + visible[ordinal], 0, 7 + visible[ordinal]}, uuid[68] = {info[0]};
-        sprintf((char *)&uuid[2], "GPU-%08x-0000-0000-0000-000000000000", visible[ordinal]);
+        uint32_t info[8] = {0x500 + visible[ordinal], 0, 7 + visible[ordinal]};
         control(0x205, info, sizeof info);
-        control(0x275, uuid, sizeof uuid);
     }
     return flags;
 }

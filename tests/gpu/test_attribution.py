@@ -149,6 +149,7 @@ def test_transformer(run):
     assert run.at("loaded").owner("model", "parameters") == pytest.approx(weights, rel=0.02)
     assert run.at("trained").owner("model", "optimizer state") == pytest.approx(2 * weights, rel=0.02)
     assert run.at("deleted").gpu["bands"]["model"] == 0
+    assert "finetune.kept_logits" in run.at("deleted").finding("still-referenced")["text"]
     lines = run.at("trained").gpu["lines"]
     assert {line["file"].rsplit("/")[-1] for line in lines} == {"finetune.py"}
 
@@ -189,3 +190,20 @@ def test_ranks_and_their_workers(run):
     for rank in ranks:
         workers = [process for process in everyone if process["parent"] == rank.process["pid"]]
         assert [(worker["traced"], worker["gpu"]) for worker in workers] == [(True, [])] * 2
+
+
+@job(
+    TRAIN
+    + """
+    import gc
+    torch.optim.SGD([torch.ones(1)])  # The first optimizer is caught in a cycle, by the imports that it sets off.
+    gc.disable()
+    model = network().cuda()
+    train(model, 300)
+    del model, optimizer
+    torch._C._cuda_clearCublasWorkspaces()
+    mark("deleted", allocated=torch.cuda.memory_allocated())
+    """
+)
+def test_the_agent_keeps_nothing_alive(run):
+    assert run.at("deleted").truth["allocated"] == 0

@@ -27,7 +27,7 @@ PINNED_SEGMENT = """
 def test_cache_leaves_out_pinned_segments(run):
     fragmentation = kept(run, "allocator-cache").finding("fragmentation")
     assert fragmentation["bytes"] == 1022 * MiB
-    assert "job.py:5" in fragmentation["text"]
+    assert "truth.py:" in fragmentation["text"]
 
 
 @job(PINNED_SEGMENT, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
@@ -145,7 +145,7 @@ def test_malloc_retained(run):
 """)
 def test_still_referenced(run):
     finding = kept(run, "still-referenced").finding("still-referenced")
-    for words in ("history", "job.py:6", "the traceback of saved: logits in validate()"):
+    for words in ("history", "truth.py:", "the traceback of saved: logits in validate()"):
         assert words in finding["text"] + finding["remedy"]
 
 
@@ -177,7 +177,7 @@ def test_failed_allocation(run):
     (process,) = [process for process in run.report["processes"] if process["traced"] and process["gpu"]]
     (finding,) = [finding for finding in process["findings"] if finding["kind"] == "failed-allocation"]
     assert (finding["bytes"], finding["level"]) == (2**42, "alarm")
-    assert "4.0 TiB" in run.job.stderr.split("vramscope: ")[-1][:400]
+    assert "4.0 TiB" in run.job.stderr.split("vramscope: ", 1)[1][:200]
 
 
 @job("""

@@ -187,7 +187,12 @@ impl Pump {
 
     fn apply(&mut self, event: Event) {
         match &event.kind {
-            EventKind::Process(process) => drop(self.known.insert(process.pid)),
+            EventKind::Process(process) => {
+                // A fork changes the parent's share of the pages that the two now have in common.
+                if self.known.insert(process.pid) {
+                    process.parent.inspect(|&parent| self.watcher.survey_soon(parent));
+                }
+            }
             &EventKind::Exit { pid, exit } => {
                 self.known.remove(&pid);
                 self.watcher.forget(pid);

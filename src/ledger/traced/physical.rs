@@ -32,9 +32,8 @@ struct Allocation {
 #[derive(Default)]
 pub struct Physical {
     live: BTreeMap<Handle, Allocation>,
-    /// From a device's handle to its instance number, and from there by the GPU's id to its UUID.
+    /// From a device's handle to its instance number, and from there to its UUID.
     instances: BTreeMap<Handle, u32>,
-    ids: BTreeMap<u32, u32>,
     uuids: BTreeMap<u32, String>,
     /// For each device whose context is being made, its largest allocation so far: that will be the stack block.
     making: BTreeMap<u32, Handle>,
@@ -44,7 +43,7 @@ pub struct Physical {
 
 impl Physical {
     fn device_of(&self, parent: Handle, machine: &Machine) -> Option<u32> {
-        machine.index_of(self.uuids.get(self.ids.get(self.instances.get(&parent)?)?)?)
+        machine.index_of(self.uuids.get(self.instances.get(&parent)?)?)
     }
 }
 
@@ -84,8 +83,7 @@ impl Traced {
             Driver::DeviceHandle { root, handle, instance } => {
                 self.physical.instances.insert((root, handle), instance);
             }
-            Driver::GpuInstance { gpu, instance } => drop(self.physical.ids.insert(instance, gpu)),
-            Driver::GpuUuid { gpu, uuid } => drop(self.physical.uuids.insert(gpu, uuid)),
+            Driver::GpuUuid { instance, uuid } => drop(self.physical.uuids.insert(instance, uuid)),
             Driver::UnknownLayout { request } => {
                 self.distrust(&format!("this driver lays out its call {request:#x} in a way that is not known"), scope);
             }

@@ -121,12 +121,7 @@ fn driver(record: &Record) -> Option<Driver> {
         Kind::Leave => Driver::Leave,
         Kind::Free => Driver::Free { root: number(0)?, handle: number(1)? },
         Kind::DeviceHandle => Driver::DeviceHandle { root: number(0)?, handle: number(1)?, instance: number(2)? },
-        Kind::GpuInstance => Driver::GpuInstance { gpu: number(0)?, instance: number(1)? },
-        Kind::GpuUuid => {
-            // The caller chooses between the text and the bytes.
-            let text = str::from_utf8(record.text).ok().filter(|text| text.starts_with("GPU-")).map(str::to_owned);
-            Driver::GpuUuid { gpu: number(0)?, uuid: text.or_else(|| uuid(record.text))? }
-        }
+        Kind::GpuUuid => Driver::GpuUuid { instance: number(0)?, uuid: str::from_utf8(record.text).ok()?.into() },
         Kind::UnknownLayout => Driver::UnknownLayout { request: *record.numbers.first()? },
         _ => return None,
     })

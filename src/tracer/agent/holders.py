@@ -9,7 +9,7 @@ from .link import TYPE_CHECKING, say
 from .roles import plain_tensors
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
 MOST_VISITED = 20_000
@@ -41,6 +41,11 @@ def roots() -> Iterator[tuple[str, Any]]:
     if isinstance(names.get("Out"), dict):
         yield from ((f"Out[{number}]", value) for number, value in list(names["Out"].items()))
     yield from from_traceback("the last traceback", getattr(sys, "last_traceback", None))
+    for module_name, module in list(sys.modules.items()):
+        fields = vars(module) if type(module) is type(sys) and module_name != "__main__" else {}
+        if type(file := fields.get("__file__")) is str and "/lib/python3" not in file and "-packages/" not in file:
+            public = [(name, value) for name, value in list(fields.items()) if not name.startswith("__")]
+            yield from ((f"{module_name}.{name}", value) for name, value in public)
     yield from ((name, value) for name, value in names.items() if name.startswith("_") and name != "__builtins__")
 
 
@@ -57,9 +62,15 @@ def parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[...]", item) for item in list(itertools.islice(value, MOST_ITEMS)))
     elif issubclass(kind, BaseException):
         yield from from_traceback(f"the traceback of {name}", value.__traceback__)
-    elif not hasattr(kind.__getattribute__, "__code__") and not leads_everywhere(kind):
-        fields = vars(value) if kind.__dictoffset__ else {}
-        yield from ((f"{name}.{key}", item) for key, item in list(itertools.islice(fields.items(), MOST_ITEMS)))
+    elif not leads_everywhere(kind):
+        yield from ((f"{name}.{key}", item) for key, item in list(itertools.islice(fields_of(value), MOST_ITEMS)))
+
+
+def fields_of(value: Any) -> Iterable[tuple[str, Any]]:
+    """Past any `__getattribute__` or property of the object's own."""
+    slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
+    fields = slot.__get__(value) if slot is not None and type(slot) is type(vars(type)["__dict__"]) else {}
+    return dict.items(fields) if isinstance(fields, dict) else ()
 
 
 def leads_everywhere(kind: type) -> bool:

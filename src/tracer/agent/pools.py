@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .link import NUMBERS_IN_A_MESSAGE, TYPE_CHECKING, say, say_numbers
-from .roles import instances, living, with_subclasses
+from .roles import instances, living, plain_tensors, with_subclasses
 
 if TYPE_CHECKING:
     from typing import Any
@@ -43,12 +43,23 @@ def say_blocks(torch: Any) -> None:
 
 
 def say_pinned_cache(torch: Any) -> None:
-    if not hasattr(torch.cuda, "host_memory_stats"):
-        return
-    stats = torch.cuda.host_memory_stats()
+    # The public function says nothing until a tensor has been on the GPU.
+    stats = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
     # The counters were renamed in PyTorch 2.9.
-    held, used = ("allocated", "active") if "active_bytes.current" in stats else ("reserved", "allocated")
-    say("pinned-cache", max(0, stats.get(held + "_bytes.current", 0) - stats.get(used + "_bytes.current", 0)))
+    names = ("allocated_bytes", "active_bytes") if "active_bytes" in stats else ("reserved_bytes", "allocated_bytes")
+    held, used = (stats.get(name, {}).get("current", 0) for name in names)
+    if used and "active_bytes" in stats and torch.__version__ < "2.13":
+        # These versions go on counting a block as in use if it is freed without ever having been on a stream.
+        used = pinned_in_tensors(torch)
+    say("pinned-cache", max(0, held - used))
+
+
+def pinned_in_tensors(torch: Any) -> int:
+    with torch._C.DisableTorchFunction():
+        tensors = plain_tensors(torch, instances(with_subclasses(torch.Tensor)))
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.is_pinned()]
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(1 << (size - 1).bit_length() for size in sizes.values())
 
 
 def say_cupy(cupy: Any) -> None:

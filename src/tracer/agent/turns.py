@@ -51,17 +51,17 @@ class Agent:
             attempt(say_blocks, torch)
         return torch
 
-    def say_counters(self, torch: Any) -> None:
+    def say_counters(self) -> None:
         for name, read in (("cupy", say_cupy), ("jax._src.xla_bridge", say_jax)):
             if self.driver_changes and (module := loaded(name)) is not None:
                 attempt(read, module)
-        if torch is not None:
-            attempt(say_pinned_cache, torch)
 
     def survey(self, torch: Any) -> None:
         self.surveyed_at_change = self.driver_changes
         if self.driver_changes and (cupy := loaded("cupy")) is not None:
             attempt(say_cupy_blocks, cupy)
+        if self.driver_changes and (pinning := loaded("torch")) is not None:
+            attempt(say_pinned_cache, pinning)
         if torch is not None:
             discover(torch)
             attempt(say_roles, torch, True)
@@ -72,7 +72,7 @@ class Agent:
         torch = self.prepare()
         if not self.driver_changes:
             return
-        self.counters.spend(self.say_counters, torch)
+        self.counters.spend(self.say_counters)
         self.started = self.started or time.monotonic()
         if time.monotonic() - self.started < SETTLING:
             return
@@ -82,7 +82,7 @@ class Agent:
 
     def everything(self) -> None:
         torch = self.prepare()
-        self.say_counters(torch)
+        self.say_counters()
         self.survey(torch)
         if torch is None and (torch := loaded("torch")) is not None:
             # A model that is still on the host.

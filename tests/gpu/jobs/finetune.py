@@ -47,8 +47,9 @@ def main(steps, mark=drop_mark):
     mark("trained")
     kept_logits = evaluate(model)
     del optimizer
+    gc.collect()
     torch.cuda.empty_cache()
-    prompt = torch.randint(50257, (64, 128), device="cuda")
+    prompt = torch.randint(50257, (24, 128), device="cuda")
     model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=384, pad_token_id=0)
     mark("generated")
     time.sleep(1)

@@ -177,7 +177,7 @@ def test_failed_allocation(run):
     (process,) = [process for process in run.report["processes"] if process["traced"] and process["gpu"]]
     (finding,) = [finding for finding in process["findings"] if finding["kind"] == "failed-allocation"]
     assert (finding["bytes"], finding["level"]) == (2**42, "alarm")
-    assert "4.0 TiB" in run.job.stderr.split("vramscope: ", 1)[1][:200]
+    assert "4.0 TiB" in run.job.stderr.split("Out of memory at ")[1].split("vramscope: ")[0]
 
 
 @job("""

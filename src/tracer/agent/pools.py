@@ -44,7 +44,7 @@ def say_blocks(torch: Any) -> None:
 
 def say_pinned_cache(torch: Any) -> None:
     # The public function says nothing until a tensor has been on the GPU.
-    stats = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
+    stats: Any = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
     # The counters were renamed in PyTorch 2.9.
     names = ("allocated_bytes", "active_bytes") if "active_bytes" in stats else ("reserved_bytes", "allocated_bytes")
     held, used = (stats.get(name, {}).get("current", 0) for name in names)

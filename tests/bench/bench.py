@@ -1,0 +1,251 @@
+#!/usr/bin/env python3
+"""Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
+
+    bench.py PATH/TO/vramscope [watching] [readings] [spikes] [steps] [start_up]
+
+It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about four minutes.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import random
+import re
+import shutil
+import signal
+import socket
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import nvitop
+import psutil
+
+MB, MiB = 10**6, 2**20
+VRAMSCOPE = os.path.abspath(sys.argv[1])
+NVITOP, GPUSTAT = ([sys.executable, "-m", name] for name in ("nvitop", "gpustat"))
+TRACED = [VRAMSCOPE, "run", "--no-tui", "--"]
+WINDOW = 20
+
+
+def row(figure, **results):
+    print(f"| {figure} | " + "; ".join(f"{name} {value}" for name, value in results.items()) + " |", flush=True)
+
+
+class Job:
+    def __init__(self, name, prefix=()):
+        command = [*prefix, sys.executable, Path(__file__).with_name("jobs.py"), name]
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen(command, text=True, bufsize=1, **streams)
+
+    def ask(self, order=None):
+        if order:
+            print(order, file=self.process.stdin)
+        return self.process.stdout.readline()
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+class Screen:
+    """A program on a 160x48 terminal, with a count of what it writes there."""
+
+    def __init__(self, command):
+        self.master, slave = pty.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
+        self.output, self.times, self.started = bytearray(), [], time.perf_counter()
+        env = os.environ | {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
+        self.process = subprocess.Popen(["setsid", "-c", *command], stdin=slave, stdout=slave, stderr=slave, env=env)
+        os.close(slave)
+        threading.Thread(target=self.read, daemon=True).start()
+
+    def read(self):
+        with contextlib.suppress(OSError):
+            while data := os.read(self.master, 1 << 16):
+                self.output += data
+                self.times.append((time.perf_counter(), len(self.output)))
+
+    def first(self, word):
+        shown = self.output.index(word)
+        return next(when for when, length in self.times if length > shown) - self.started
+
+    def cpu(self):
+        # The process's own clock, in nanoseconds, with that of threads that have ended.
+        return time.clock_gettime((~self.process.pid << 3) | 2)
+
+    def key_to_redraw(self, key):
+        seen, start = len(self.times), time.perf_counter()
+        os.write(self.master, key)
+        time.sleep(0.1)
+        return self.times[seen][0] - start
+
+    def close(self):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+
+def rates(screens, read, seconds):
+    before = {name: read(screen) for name, screen in screens.items()}
+    time.sleep(seconds)
+    return {name: (read(screen) - before[name]) / seconds for name, screen in screens.items()}
+
+
+def watching():
+    """All the watchers look at the same job over the same seconds."""
+    job = Job("train")
+    job.ask()
+    commands = {
+        "vramscope": [VRAMSCOPE],
+        "vramscope at 1 s": [VRAMSCOPE, "--interval", "1s"],
+        "nvitop": NVITOP,
+        "gpustat": [*GPUSTAT, "--watch"],
+    }
+    screens = {}
+    for name, command in commands.items():
+        screens[name] = Screen(command)
+        time.sleep(1.5)
+    time.sleep(2)
+    cpu = rates(screens, Screen.cpu, WINDOW)
+    row("CPU, watching one training job", **{name: f"{share:.2%}" for name, share in cpu.items()})
+    rss = {name: psutil.Process(screen.process.pid).memory_info().rss for name, screen in screens.items()}
+    row("RSS of the watcher", **{name: f"{size / MB:.0f} MB" for name, size in rss.items()})
+    ours = screens["vramscope"]
+    firsts = {"vramscope": ours.first(b"vramscope"), "with the job": ours.first(b"jobs.py")}
+    firsts["nvitop"] = screens["nvitop"].first(b"NVITOP")
+    row("First frame", **{name: f"{seconds * 1e3:.0f} ms" for name, seconds in firsts.items()})
+    redraws = [ours.key_to_redraw(key) for key in [b"?", b"?"] * 5]
+    row("Key to redraw", vramscope=f"{statistics.median(redraws) * 1e3:.1f} ms")
+    job.process.send_signal(signal.SIGSTOP)
+    time.sleep(7)
+    output = rates(screens, lambda screen: len(screen.output), 10)
+    row("Terminal output while nothing changes", **{name: f"{rate:.0f} B/s" for name, rate in output.items()})
+    job.process.send_signal(signal.SIGCONT)
+    for thing in (job, *screens.values()):
+        thing.close()
+
+
+def timed(command):
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def readings():
+    job = Job("train")
+    job.ask()
+    commands = {"vramscope": [VRAMSCOPE, "-1"], "nvidia-smi": ["nvidia-smi"], "nvitop": [*NVITOP, "-1"]}
+    commands["gpustat"] = GPUSTAT
+    rounds = [{name: timed(command) for name, command in commands.items()} for _ in range(5)]
+    row("One reading", **{name: f"{statistics.median(r[name] for r in rounds) * 1e3:.0f} ms" for name in commands})
+    job.close()
+
+
+def spikes():
+    """Each spike is larger than the last, so a watcher has seen it if its peak has risen to it."""
+    watched, sizes = Job("spikes"), range(1024, 1024 + 100 * 16, 16)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = subprocess.Popen([VRAMSCOPE, "serve", "--listen", str(port)], stderr=subprocess.DEVNULL)
+    pid, device, by_nvitop, done = int(watched.ask()), nvitop.Device(0), set(), threading.Event()
+    base = device.processes()[pid].gpu_memory()
+
+    def poll_as_nvitop_does():
+        while not done.wait(2):
+            by_nvitop.add((device.processes()[pid].gpu_memory() - base) // MiB)
+
+    def peak():
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
+            line = re.search(rf'process_gpu_memory_peak_bytes{{.*pid="{pid}".*}} (\S+)', page.read().decode())
+        return (float(line[1]) - base) // MiB
+
+    threading.Thread(target=poll_as_nvitop_does).start()
+    seen = 0
+    for size in sizes:
+        watched.ask(f"{size} 0.05")
+        time.sleep(random.uniform(0.17, 0.23))
+        seen += peak() == size
+    done.set()
+    server.terminate()
+    watched.close()
+    row("50 ms spikes seen by watching, of 100", vramscope=seen, nvitop=len(by_nvitop & set(sizes)))
+
+    traced = Job("spikes", TRACED)
+    pid = int(traced.ask())
+    for size in sizes[::-1]:
+        traced.ask(f"{size} 0")
+    traced.close()
+    marks = json.loads(subprocess.check_output([VRAMSCOPE, "report", "--json"]))["marks"]
+    usages = [(int(mark["name"]), p["gpu"][0]) for mark in marks for p in mark["processes"] if p["pid"] == pid]
+    seen = sum(usage["peak_since_mark"]["total"] - usage["total"] == size * MiB for size, usage in usages)
+    row("Spikes freed at once, seen by tracing, of 100", vramscope=seen)
+
+
+def more(ratios):
+    """The median, and its 95% interval by the bootstrap."""
+    medians = sorted(statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000))
+    return f"{statistics.median(ratios) - 1:+.1%} ({medians[50] - 1:+.1%} to {medians[-50] - 1:+.1%})"
+
+
+def steps():
+    """Pairs of processes take turns on the same cores. Several pairs, since each process has its own luck."""
+    pairs = [(Job("steps"), Job("steps", TRACED)) for _ in range(6)]
+    pids = [[int(job.ask()) for job in pair] for pair in pairs]
+    cores = sorted(os.sched_getaffinity(0))[-2:]
+    for pid in sum(pids, []):
+        for thread in psutil.Process(pid).threads():
+            os.sched_setaffinity(thread.id, cores)
+    times = []
+    for pair in pairs:
+        for turn in range(10):
+            spent = {job: float(job.ask("25 plain")) for job in (pair if turn % 2 else pair[::-1])}
+            times.append([spent[job] for job in pair])
+    results = {"vramscope": more([traced / bare for bare, traced in times])}
+    results["in total"] = f"{sum(traced for _, traced in times) / sum(bare for bare, _ in times) - 1:+.1%}"
+    held = nvitop.Device(0).processes()
+    host = statistics.median(held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids)
+    gpu = statistics.median(held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids)
+    for name, recorder in (("snapshot", "python stacks"), ("with C++ stacks", "all stacks"), ("profiler", "profiler")):
+        turns = [(float(bare.ask("10 plain")), float(bare.ask(f"10 {recorder}"))) for bare, _ in pairs]
+        results[name] = f"{statistics.median(recorded / bare for bare, recorded in turns) - 1:+.0%}"
+    row(f"Step time, against {statistics.median(bare for bare, _ in times) * 1e3:.1f} ms untraced", **results)
+    row("The tracer's own memory", host=f"{host / MB:.1f} MB", GPU=f"{gpu:.0f} B")
+    for job in sum(pairs, ()):
+        job.close()
+
+
+def start_up():
+    def until_first_kernel(prefix):
+        start, job = time.perf_counter(), Job("first_kernel", prefix)
+        job.ask()
+        spent = time.perf_counter() - start
+        job.process.wait()
+        return spent
+
+    times = [(until_first_kernel(()), until_first_kernel(TRACED)) for _ in range(7)]
+    figure = f"Start-up to the first kernel, against {statistics.median(bare for bare, _ in times):.2f} s untraced"
+    row(figure, vramscope=more([traced / bare for bare, traced in times]))
+
+
+def main():
+    folder = tempfile.mkdtemp()
+    os.environ.update(XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder)
+    device = nvitop.Device(0)
+    print(f"{device.name()}, driver {device.driver_version()}, nvitop {nvitop.__version__}, {os.cpu_count()} cores\n")
+    print("| Figure | Measured |\n| --- | --- |")
+    subprocess.run([VRAMSCOPE, "probe", "--context-only"], stdout=subprocess.DEVNULL, check=True)
+    for part in sys.argv[2:] or ["watching", "readings", "spikes", "steps", "start_up"]:
+        globals()[part]()
+    shutil.rmtree(folder)
+
+
+main()

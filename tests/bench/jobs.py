@@ -1,0 +1,91 @@
+"""The jobs that bench.py measures on. Each prints a line when it is ready, and then obeys its standard input."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import time
+
+import torch
+
+MiB = 2**20
+
+
+def say(*words):
+    print(*words, flush=True)
+
+
+def trainer(width, length):
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.randn(8, length, width, device="cuda")).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def train():
+    """Trains until it is killed."""
+    step = trainer(768, 256)
+    step()
+    say("ready")
+    while True:
+        step()
+
+
+@contextlib.contextmanager
+def history(stacks):
+    torch.cuda.memory._record_memory_history(stacks=stacks, max_entries=100_000)
+    yield
+    torch.cuda.memory._record_memory_history(None)
+
+
+def steps():
+    """A model so small that launching its kernels takes longer than running them. Answers with seconds a step."""
+    step = trainer(64, 16)
+    recorders = {
+        "plain": contextlib.nullcontext,
+        "python stacks": lambda: history("python"),
+        "all stacks": lambda: history("all"),
+        "profiler": lambda: torch.profiler.profile(profile_memory=True),
+    }
+    for _ in range(150):
+        step()
+    say(os.getpid())
+    for order in sys.stdin:
+        count, recorder = order.strip().split(" ", 1)
+        with recorders[recorder]():
+            start = time.perf_counter()
+            for _ in range(int(count)):
+                step()
+            torch.cuda.synchronize()
+            spent = time.perf_counter() - start
+        say(spent / int(count))
+
+
+def first_kernel():
+    torch.ones(1, device="cuda").item()
+    say("done")
+    os._exit(0)
+
+
+def spikes():
+    """Each order is the MiB of a spike and how many seconds to hold it. Under the tracer a mark follows it."""
+    torch.ones(1, device="cuda")
+    mark = getattr(ctypes.CDLL(None), "vramscope_mark", len)
+    say(os.getpid())
+    for order in sys.stdin:
+        size, seconds = order.split()
+        spike = torch.empty(int(size) * MiB, dtype=torch.uint8, device="cuda")
+        time.sleep(float(seconds))
+        del spike
+        torch.cuda.empty_cache()
+        mark(size.encode())
+        say("done")
+
+
+globals()[sys.argv[1]]()

@@ -140,12 +140,14 @@ impl Lane {
         free
     }
 
-    /// Writes `text` on the right of column `x`, or else on its left. False if neither is free.
-    pub fn caption(&mut self, canvas: &mut Canvas, x: i32, text: &str, style: Style) -> bool {
+    /// Writes `text` on the right of column `x`, or else on its left, or else as near as there is room.
+    pub fn caption(&mut self, canvas: &mut Canvas, x: i32, text: &str, style: Style, reach: i32) {
         let text = format!(" {text} ");
         let width = width_of(&text);
-        let start = [x + 1, x - width].into_iter().find(|&start| self.take(start, width));
-        start.map(|start| canvas.text(start, 0, &text, style)).is_some()
+        let mut starts = (0..=reach).flat_map(|away| [x + 1 + away, x - width - away]);
+        if let Some(start) = starts.find(|&start| self.take(start, width)) {
+            canvas.text(start, 0, &text, style);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! "Why is it still here?": in brief under the charts, and in full on its own page.
 
-use ratatui::style::Style;
+use ratatui::style::{Modifier, Style};
 
 use super::{
     notices::{self, shortened},
@@ -29,7 +29,7 @@ fn sign(tone: Tone, theme: Theme) -> (char, Style) {
 }
 
 fn whole(item: &Advice) -> String {
-    if item.remedy.is_empty() { item.text.clone() } else { format!("{} → {}", item.text, item.remedy) }
+    if item.remedy.is_empty() { item.text.clone() } else { format!("{} →\u{a0}{}", item.text, item.remedy) }
 }
 
 /// What to say of each item in so many rows. The first, alarms and offers come whole if they can; the notes
@@ -66,14 +66,14 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     for (item, text) in advice.iter().zip(&texts) {
         let (glyph, style) = sign(item.tone, canvas.theme);
         canvas.put(1, y, glyph, style);
-        let style = if item.tone == Tone::Alarm { style } else { Theme::PLAIN };
+        let style = if item.tone == Tone::Alarm { style.remove_modifier(Modifier::BOLD) } else { Theme::PLAIN };
         // The words after these are the remedy.
         let mut words = printable(&item.text).split_whitespace().count();
         for line in shortened(text, width, rows + 1 - y) {
             let split = line.split_inclusive(' ').take(words).map(str::len).sum();
             words = words.saturating_sub(line.split_whitespace().count());
             let x = canvas.fit(3, y, width, &line[..split], style);
-            canvas.fit(x, y, width + 3 - x, &line[split..], canvas.theme.accent());
+            canvas.fit(x, y, width + 3 - x, &line[split..].replace('\u{a0}', " "), canvas.theme.accent());
             y += 1;
         }
     }

@@ -65,6 +65,10 @@ impl Chart<'_> {
             (0..plot.width()).for_each(|x| in_the_sky(plot, x, y.max(0), '╌', plot.theme.warning()));
         }
         self.draw_verticals(plot, view);
+        // The labels' no-break spaces have kept lines and other labels out of them.
+        for (x, y) in (0..rows).flat_map(|y| (0..self.window.columns).map(move |x| (x, y))) {
+            plot.cell(x, y).filter(|cell| cell.symbol() == "\u{a0}").map(|cell| cell.set_char(' '));
+        }
         if self.has_axis {
             draw_axis(&mut canvas.rows(rows + 1, 1), view, self.window);
         }
@@ -90,8 +94,8 @@ impl Chart<'_> {
                 row.put(*x, 0, *glyph, *style);
             }
         }
-        for (x, _, caption, style) in &flags {
-            lane.caption(row, *x, caption, *style);
+        for (rank, (x, _, caption, style)) in flags.iter().enumerate() {
+            lane.caption(row, *x, caption, *style, if rank < 2 { 30 } else { 0 });
         }
         let (remark, width) = (format!(" {} ", self.remark), width_of(&self.remark) + 2);
         if let Some(x) = (0..row.width()).find(|&x| !self.remark.is_empty() && lane.take(x, width)) {
@@ -117,10 +121,6 @@ impl Chart<'_> {
                 plot.text(start, y, &format!("{before}{text}{after}").replace(' ', "\u{a0}"), Theme::FAINT);
                 (y + 1..ground).for_each(|y| plot.put(x, y, '│', Theme::FAINT));
             }
-        }
-        // The no-break spaces only kept later labels and lines out of these.
-        for (x, y) in (0..plot.height()).flat_map(|y| (0..self.window.columns).map(move |x| (x, y))) {
-            plot.cell(x, y).filter(|cell| cell.symbol() == "\u{a0}").map(|cell| cell.set_char(' '));
         }
     }
 
@@ -152,8 +152,9 @@ pub fn draw_cursor(plot: &mut Canvas, x: i32, glyph: char) {
     let smooth = plot.theme.is_smooth();
     for y in 0..plot.height() {
         in_the_sky(plot, x, y, glyph, Theme::STRONG);
-        if let Some(cell) = plot.cell(x, y).filter(|cell| smooth && cell.symbol() == "█") {
-            cell.set_char(glyph).set_fg(Color::Indexed(231));
+        if let Some(cell) = plot.cell(x, y).filter(|cell| smooth && cell.bg != Color::Reset) {
+            let behind = if cell.symbol() >= "▄" { cell.fg } else { cell.bg };
+            cell.set_char(glyph).set_fg(Color::Indexed(231)).set_bg(behind);
         }
     }
 }
@@ -187,6 +188,7 @@ pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
         };
         if let Some((start, width)) = place.filter(|&(start, width)| lane.take(start, width)) {
             row.fit(start, 0, width, name, row.theme.accent());
+            lane.take(start - 1, 1);
         }
     }
 

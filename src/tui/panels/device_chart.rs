@@ -88,7 +88,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         Layer { ink: inks[layer], name, figures, unknown: [false; 2], parts: Vec::new() }
     };
     let mut layers: Vec<_> = (holders.iter().enumerate())
-        .map(|(place, (listed, ..))| layer(place, format!("{} {}", listed.process.pid, table::title(listed))))
+        .map(|(place, (listed, ..))| {
+            layer(place, format!("{} {}", listed.process.pid, table::without_folders(table::title(listed))))
+        })
         .collect();
     layers.push(layer(NAMED, if unnamed > 0 { format!("{unnamed} more, rest") } else { "unlisted".into() }));
     layers.reverse();

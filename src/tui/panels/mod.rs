@@ -23,7 +23,7 @@ use ratatui::buffer::Buffer;
 use super::{
     draw::{Canvas, Theme},
     feed::Data,
-    state::{self, Drawn, Page, Source, State, Target, View},
+    state::{self, Drawn, Page, Row, Source, State, Target, View},
 };
 
 /// From this width on, panels stand side by side.
@@ -57,10 +57,18 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     y += notices::draw(&mut canvas.rows(y, (height / if y == 0 { 5 } else { 10 }).max(1)), view);
     y += air;
     let rows = view.rows();
-    // The charts and findings come first, but three processes always show.
-    let listed = (height - y - if view.history.devices.is_empty() { 13 } else { 21 })
-        .clamp(3, (height / 4).max(3))
-        .min(rows.len().max(1) as i32);
+    // The charts and findings come first, but three processes always show. A run is about its own job.
+    let spare = height - y - if view.history.devices.is_empty() { 13 } else { 21 };
+    let matters = |row: &&Row| {
+        let listed = &view.history.processes[&row.id];
+        if view.history.origin.job.is_some() {
+            listed.process.traced
+        } else {
+            listed.exit.is_none() || !view.data.is_live()
+        }
+    };
+    let wanted = rows.iter().filter(matters).count() as i32;
+    let listed = spare.min(height / 4).min(wanted).max(3).min(rows.len().max(1) as i32);
     table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
     y += 1 + listed + air;
 

@@ -9,7 +9,7 @@ use crate::{
     snapshot::{Memory, ProcessId},
     tui::{
         draw::{Canvas, Theme, width_of},
-        state::{Drawn, Row, Target, View, gpu_peak, main_gpu},
+        state::{Drawn, Row, Target, View, gpu_peak, is_present, main_gpu},
     },
     units::Bytes,
 };
@@ -108,7 +108,7 @@ fn held(view: &View, process: &ProcessHistory) -> Option<Bands> {
 
 fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, largest: Bytes) {
     let listed = &view.history.processes[&row.id];
-    let (process, alive) = (&listed.process, listed.alive_at(view.at));
+    let (process, alive) = (&listed.process, is_present(listed, view.at));
     let style = if alive { Theme::PLAIN } else { Theme::FAINT };
     let (held, peak) = (held(view, listed), gpu_peak(listed));
     let resident = listed.tracks.get(&Memory::Host).and_then(|track| view.reading(&track.timeline)).filter(|_| alive);
@@ -160,12 +160,13 @@ fn draw_command(cell: &mut Canvas, view: &View, row: &Row, selected: bool) {
     if cell.width() >= 30 || end - x >= 16 && (!alive || listed.process.traced) {
         end = cell.right(end, 0, &tag, tag_style) - 1;
     }
-    let style = match (alive, selected) {
+    let style = match (is_present(listed, view.at), selected) {
         (false, _) => Theme::FAINT,
         (true, true) => Theme::STRONG,
         (true, false) => Theme::PLAIN,
     };
-    x = cell.fit(x, 0, end - x - aside_width.min((end - x) / 2), title, style);
+    let room = end - x - aside_width.min((end - x) / 2);
+    x = cell.fit(x, 0, room, &if width_of(title) > room { without_folders(title) } else { title.into() }, style);
     cell.fit(x + 1, 0, end - x - 1, &asides, Theme::FAINT);
 }
 
@@ -174,6 +175,15 @@ pub fn title(listed: &ProcessHistory) -> &str {
     let title = listed.process.title();
     let program = title.split(' ').next().unwrap_or_default();
     &title[program.rfind('/').filter(|&slash| slash + 1 < program.len()).map_or(0, |slash| slash + 1)..]
+}
+
+/// `python /very/long/path/train.py` becomes `python …/train.py`.
+pub fn without_folders(command: &str) -> String {
+    let shortened = |word: &str| match word.rsplit_once('/') {
+        Some((folder, file)) if folder.len() > 1 && !file.is_empty() && !folder.contains('=') => format!("…/{file}"),
+        _ => word.to_owned(),
+    };
+    command.split(' ').take(100).map(shortened).collect::<Vec<_>>().join(" ")
 }
 
 fn tag(listed: &ProcessHistory, alive: bool, theme: Theme) -> (String, Style) {

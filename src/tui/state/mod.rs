@@ -16,7 +16,7 @@ pub use self::{
     playhead::{Playhead, Window},
     probe::{Probe, ProbeNews, Stage},
     selection::{Selection, Target},
-    tree::{Row, Tree, gpu_peak},
+    tree::{Row, Tree, gpu_peak, is_present},
     view::{View, main_gpu},
 };
 use super::{draw::Area, feed::Data};

@@ -32,6 +32,12 @@ pub fn gpu_peak(process: &ProcessHistory) -> Bytes {
     process.gpus().map(|(_, track)| track.now().peak.bands.total()).max().unwrap_or_default()
 }
 
+/// It has started, and has not exited.
+pub fn is_present(process: &ProcessHistory, at: Time) -> bool {
+    let start = process.tracks.values().filter_map(|track| track.timeline.start()).min();
+    process.alive_at(at) && start.is_none_or(|start| start <= at)
+}
+
 fn host_peak(process: &ProcessHistory) -> Bytes {
     process.tracks.get(&Memory::Host).map_or(Bytes::ZERO, |track| track.now().peak.bands.total())
 }
@@ -62,7 +68,7 @@ impl<'a> Tree<'a> {
             self.list(self.under(None).to_vec(), 0, selection, at, &mut rows);
         } else {
             let admitted = self.history.processes.iter().filter(|(_, process)| selection.admits(process));
-            let ids = self.sorted(admitted.map(|(&id, _)| id).collect());
+            let ids = self.sorted(admitted.map(|(&id, _)| id).collect(), at);
             rows.extend(ids.into_iter().map(|id| Row { id, depth: 0, folded: Vec::new() }));
         }
         rows
@@ -101,7 +107,7 @@ impl<'a> Tree<'a> {
     }
 
     fn list(&self, ids: Vec<ProcessId>, depth: i32, selection: &Selection, at: Time, rows: &mut Vec<Row>) {
-        for id in self.sorted(ids) {
+        for id in self.sorted(ids, at) {
             // A child far larger than its parent is the job itself, started by a script.
             let worker_size = Bytes(host_peak(self.get(id)).0.saturating_mul(2)).max(Bytes::mib(64));
             let is_worker = |&member: &ProcessId| {
@@ -110,23 +116,23 @@ impl<'a> Tree<'a> {
             };
             let (workers, shown): (Vec<_>, Vec<_>) = (self.under(Some(id)).iter())
                 .partition(|&&child| !selection.unfolded && self.family(child).iter().all(is_worker));
-            let present = |&member: &ProcessId| {
-                let process = self.get(member);
-                process.alive_at(at) && process.tracks.values().any(|track| track.timeline.at(at).is_some())
-            };
+            let present = |&member: &ProcessId| is_present(self.get(member), at);
             let folded = workers.into_iter().flat_map(|worker| self.family(worker)).filter(present).collect();
             rows.push(Row { id, depth, folded });
             self.list(shown, depth + 1, selection, at, rows);
         }
     }
 
-    /// The living first, ranks in order, and then by peak, which unlike the current size does not swap rows about.
-    fn sorted(&self, mut ids: Vec<ProcessId>) -> Vec<ProcessId> {
+    /// A run's own job first, then the living, ranks in order, and the rest by peak, which unlike the current size
+    /// does not swap rows about.
+    fn sorted(&self, mut ids: Vec<ProcessId>, at: Time) -> Vec<ProcessId> {
         ids.sort_by_cached_key(|&id| {
             let (process, family) = (self.get(id), self.family(id));
             let members = || family.iter().map(|&member| self.get(member));
-            let (dead, gpu) = (members().all(|member| member.exit.is_some()), members().map(gpu_peak).sum::<Bytes>());
-            (dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
+            let bystander = self.history.origin.job.is_some() && !members().any(|member| member.process.traced);
+            let dead = !members().any(|member| is_present(member, at));
+            let gpu = members().map(gpu_peak).sum::<Bytes>();
+            (bystander, dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
         });
         ids
     }

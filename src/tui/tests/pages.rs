@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     probe::{Concerns, Step},
-    snapshot::{Exit, Memory, Process, Snapshot},
+    snapshot::{Exit, Job, Memory, Origin, Process, Snapshot},
     tui::{ProbeNews, Request, Source, state::Reply},
     units::{Bytes, Time},
 };
@@ -81,6 +81,25 @@ fn it_opens_on_ones_own_largest_process_and_stays_on_it_when_it_dies() {
     rig.feed.push(later.snapshots);
     rig.draw();
     rig.shows(&["► 7 dev"]);
+}
+
+#[test]
+fn a_runs_own_job_is_listed_first_and_folders_give_way_to_file_names() {
+    let mut script = Script::machine(1);
+    script.add(Snapshot::Start(Origin { job: Some(Job::default()), ..Origin::default() }));
+    script.start(process(4, "bystander")).holds(4, GPU, [0, 0, 9_000, 0, 0, 0]);
+    script.start(Process { traced: true, ..process(5, "python /home/dev/project/fit.py") });
+    script.holds(5, GPU, [500, 0, 0, 0, 0, 0]).at(1_000);
+    let text = Rig::new(Source::Replay, script).text();
+    assert!(text.find("python …/fit.py").unwrap() < text.find("bystander").unwrap(), "{text}");
+}
+
+#[test]
+fn a_failure_beside_the_peak_keeps_both_captions() {
+    let mut script = Script::machine(1);
+    script.start(process(5, "job")).at(4_800).holds(5, GPU, [0, 0, 1_024, 0, 0, 0]);
+    script.at(4_950).refuse(5, 4_096).at(5_000);
+    Rig::new(Source::Watch, script).shows(&["peak 1.0 GiB 4.0 GiB refused ▼×"]);
 }
 
 #[test]

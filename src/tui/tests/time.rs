@@ -118,7 +118,7 @@ fn a_recording_of_a_failure_opens_at_the_failure() {
         .exit(4121, Exit { status: Some(1), oom_killed: false })
         .end();
     let mut rig = Rig::new(Source::Replay, script);
-    rig.shows(&["paused at 1m 10s", "80.0 GiB refused", "workspace 3000 1112"]);
+    rig.shows(&["paused at 1m 10s", "80.0 GiB refused", "peak 4.0 GiB", "workspace 3000 1112"]);
     rig.press("⇲");
     rig.shows(&["exit 1", "last peak", "total 610 4096"]);
 }

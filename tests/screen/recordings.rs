@@ -5,10 +5,59 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use crate::{
-    support::{GIB, Job, MIB, Sandbox, wait_for},
+    support::{BINARY, GIB, Job, MIB, Sandbox, wait_for},
     terminal::{DRAWN, machine},
     tty::Tty,
 };
+
+/// A made-up minute of one process, with two marks and a spike of one millisecond.
+const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/screen/made_up.vrs");
+
+/// Less the findings, whose wording has tests of its own.
+fn picture(tty: &Tty) -> String {
+    let text = tty.text();
+    text.lines().take_while(|row| !row.contains("Why is it still here?")).collect::<Vec<_>>().join("\n")
+}
+
+#[test]
+fn a_recording_looks_as_it_did() {
+    let sandbox = Sandbox::new();
+    for (columns, rows) in [(80, 24), (160, 48)] {
+        let mut tty = Tty::start(&sandbox, &[BINARY, "replay", RECORDING], (columns, rows));
+        for (name, keys, last_words) in [
+            ("end", "", "Enter details"),
+            ("peak", "t", "Peak: 4.0 GiB, at 25.0 s."),
+            ("details", "\r", "t peak ? help q quit"),
+            ("comparison", "cnc", "train.py:30 main 1112 0 -1112"),
+        ] {
+            tty.press(keys);
+            // The footer is painted last.
+            tty.expect(&[last_words, if name == "comparison" { "t peak ? help q quit" } else { "" }]);
+            insta::assert_snapshot!(format!("{name}_{columns}x{rows}"), picture(&tty));
+        }
+        tty.quit();
+    }
+}
+
+#[test]
+fn space_plays_a_recording_to_its_end() {
+    let sandbox = Sandbox::new();
+    let mut tty = Tty::vramscope(&sandbox, &["replay", RECORDING]);
+    tty.expect(&["ended after"]);
+    tty.press(" ");
+    tty.expect(&["playing ×1"]);
+    tty.press(">>>>>>>");
+    tty.expect(&["ended after"]);
+    tty.quit();
+}
+
+#[test]
+fn piped_replay_prints_the_report() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.stdout(&["report", RECORDING]);
+    assert!(report.contains("4.0 GiB"));
+    assert_eq!(sandbox.stdout(&["replay", RECORDING]), report);
+}
 
 #[test]
 fn a_piped_recording_is_a_live_view_with_keys_from_the_terminal() {

@@ -51,7 +51,8 @@ fn a_change_shows_with_no_key_and_the_peak_stays() {
 
 #[test]
 fn with_no_driver_it_says_why_shows_the_host_and_offers_the_demo() {
-    let mut tty = Tty::vramscope(&Sandbox::new(), &[]);
+    let sandbox = Sandbox::new();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
     tty.expect(&["driver", "vramscope demo", "Host", "▼ peak"]);
     tty.press("p");
     tty.expect(&["There is no GPU to probe."]);

@@ -39,10 +39,12 @@ fn slices(sizes: [Bytes; 6], full: Bytes, cells: i32) -> impl Iterator<Item = Sl
         let within = |edge: usize| edge.clamp(cell * 8, cell * 8 + 8);
         let share = |layer: usize| within(edges[layer]) - within(if layer == 0 { 0 } else { edges[layer - 1] });
         let largest = |but: Option<usize>| {
-            (0..6).filter(|&layer| Some(layer) != but && share(layer) > 0).max_by_key(|&layer| share(layer))
+            (0..6).rev().filter(|&layer| Some(layer) != but && share(layer) > 0).max_by_key(|&layer| share(layer))
         };
         let (filled, first) = (within(edges[5]) - cell * 8, largest(None).unwrap_or(0));
-        match largest(Some(first)).filter(|_| filled == 8) {
+        // The floor of a chart keeps its colour all along, whatever else shares its row.
+        let floor = (0..first).find(|&layer| share(layer) > 0).filter(|_| cell == 0);
+        match floor.or(largest(Some(first))).filter(|_| filled == 8) {
             Some(second) => {
                 let (near, far) = (first.min(second), first.max(second));
                 Slice { near, eighths: share(near) + (8 - share(near) - share(far)) / 2, far: Some(far) }
@@ -96,6 +98,11 @@ mod tests {
     #[test]
     fn edges_fall_on_the_nearest_eighth() {
         assert_eq!(cut([11, 0, 10, 0, 0, 0], 32, 4), [(0, 8, None), (0, 3, Some(2)), (2, 5, None)]);
+    }
+
+    #[test]
+    fn the_lowest_layer_stays_visible_under_larger_ones() {
+        assert_eq!(cut([1, 0, 0, 4, 3, 0], 8, 1), [(0, 2, Some(3))]);
     }
 
     #[test]

@@ -109,9 +109,12 @@ impl Chart<'_> {
         let labels = self.labels.iter().filter_map(|&(time, text)| Some((self.window.column_of(time)?, text)));
         let mut labels: Vec<_> = labels.collect();
         labels.sort_by_key(|&(x, _)| std::cmp::Reverse(height(x - 1).abs_diff(height(x + 1).max(height(x)))));
-        for (x, text) in labels.into_iter().take(24) {
+        labels.truncate(24);
+        let ground =
+            |&(x, _): &(i32, &str)| (0..plot.height()).find(|&y| !plot.is_blank(x, y)).unwrap_or(plot.height());
+        let grounds: Vec<_> = labels.iter().map(ground).collect();
+        for ((x, text), ground) in labels.into_iter().zip(grounds) {
             let width = width_of(text) + 1;
-            let ground = (0..plot.height()).find(|&y| !plot.is_blank(x, y)).unwrap_or(plot.height());
             // Over the step's own column, or else against its wall.
             let over = (0..ground).rev().take(4).flat_map(|y| [(x - width + 1, y, "", "┐"), (x, y, "┌", "")]);
             let beside = (ground..plot.height()).take(2).flat_map(|y| [(x - width, y, "", "→"), (x + 1, y, "←", "")]);
@@ -119,7 +122,7 @@ impl Chart<'_> {
             let free = |plot: &mut Canvas, start: i32, y| (start..start + width).all(|x| plot.is_blank(x, y));
             if let Some((start, y, before, after)) = places.find(|&(start, y, ..)| free(plot, start, y)) {
                 plot.text(start, y, &format!("{before}{text}{after}").replace(' ', "\u{a0}"), Theme::FAINT);
-                (y + 1..ground).for_each(|y| plot.put(x, y, '│', Theme::FAINT));
+                (y + 1..ground).for_each(|y| in_the_sky(plot, x, y, '│', Theme::FAINT));
             }
         }
     }

@@ -49,7 +49,7 @@ fn status(view: &View, theme: Theme) -> (String, Style) {
             let job = history.origin.job.as_ref();
             let first = job.and_then(|job| history.processes.values().find(|listed| listed.process.pid == job.pid));
             match first.and_then(|listed| listed.exit).and_then(|(_, exit)| exit.status) {
-                Some(0) => (format!("job ended well after {}", history.now), Theme::STRONG),
+                Some(0) => (format!("job ended with status 0 after {}", history.now), Theme::STRONG),
                 Some(status) => (format!("job ended with status {status} after {}", history.now), theme.alarm()),
                 None if history.ended => (format!("ended after {}", history.now), Theme::STRONG),
                 None => (format!("cut short after {}", history.now), theme.warning()),

@@ -60,7 +60,8 @@ pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: V
     let mut sizes: Vec<_> =
         layers.iter().flat_map(|layer| &layer.parts).map(|(_, figures)| largest(*figures)).collect();
     sizes.sort_unstable_by(|a, b| b.cmp(a));
-    let mut spare = if canvas.width() > width(80) { (rows - layers.len() as i32).max(0) as usize } else { 0 };
+    // One row stays empty, to part this legend from the next.
+    let mut spare = if canvas.width() > width(80) { (rows - 1 - layers.len() as i32).max(0) as usize } else { 0 };
     let least = sizes.get(spare.saturating_sub(1)).copied().unwrap_or_default().max(Bytes::mib(1));
     let names_end = canvas.width() - 1 - 2 * FIGURE;
     for layer in layers {

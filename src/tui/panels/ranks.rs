@@ -129,6 +129,7 @@ fn draw_strips(canvas: &mut Canvas, view: &View, ranks: &[Rank], drawn: &mut Dra
         canvas.fit(0, bottom, GUTTER, &format!("{:>6}", rank.name()), Theme::PLAIN);
         canvas.text(GUTTER + window.columns + 1, bottom, &format!("GPU {}", rank.device), Theme::FAINT);
         let plot = &mut canvas.part(GUTTER, place * each, window.columns, each);
+        plot.repeat(0, each - 1, window.columns, '_', Theme::FAINT);
         for (x, sizes) in (0..).zip(stack) {
             plot.column(x, sizes.unwrap_or_default(), &plot.theme.bands(), full);
         }

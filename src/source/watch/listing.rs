@@ -137,7 +137,15 @@ impl Listing {
         let listed = holders.len();
         holders.retain(|holder| self.verdicts.get(&holder.pid) != Some(&Verdict::Namesake));
         self.explain(watch, &holders, unseen || holders.len() < listed);
-        watch.roster().hold(device, began, holders, &watch.outbox);
+        let mut roster = watch.roster();
+        if self.gpu.quirks.foreign_pids && self.verdicts.values().any(|verdict| *verdict != Verdict::Local) {
+            // A traced process may be on the list under its host's PID. To leave it out would say that it holds 0.
+            let traced = roster.entries.values().filter(|entry| entry.reason == Reason::Followed);
+            let absent =
+                traced.map(|entry| entry.process.pid).filter(|pid| self.verdicts.get(pid) != Some(&Verdict::Local));
+            holders.extend(absent.map(|pid| Holder { pid, bytes: None }));
+        }
+        roster.hold(device, began, holders, &watch.outbox);
     }
 
     /// Looks at each PID that is new. Says whether any is missing here.

@@ -12,10 +12,11 @@ pub fn still_referenced(case: &Case) -> Option<Claim> {
         let holder = survivor.holder.as_ref().map(|holder| format!(", held by {holder}")).unwrap_or_default();
         format!("{}{from}, {} old{holder}", survivor.bytes, now - survivor.born)
     };
-    let survivors = first_few(release.survivors.iter().map(describe), "; ");
+    let worth_naming = || release.survivors.iter().filter(|survivor| survivor.bytes.0 >= bytes.0 / 200);
+    let survivors = first_few(worth_naming().map(describe), "; ");
     let colon = if survivors.is_empty() { "" } else { ": " };
     let text = format!("{bytes} outlived the release of {} and is still referenced{colon}{survivors}.", release.bytes);
-    let step = match release.survivors.iter().find_map(|survivor| survivor.holder.as_deref()) {
+    let step = match worth_naming().find_map(|survivor| survivor.holder.as_deref()) {
         Some(holder) if holder.contains("Out[") => "clear IPython's outputs with %reset -f out".into(),
         Some(holder) if holder.contains("traceback") => {
             "drop the last traceback: sys.last_traceback = sys.last_value = sys.last_exc = None".into()

@@ -66,6 +66,11 @@ impl Climb {
         self.spans[SPANS - 1].low.get(band) - self.spans[0].low.get(band)
     }
 
+    /// The same, in the later half alone.
+    pub fn late_gain(&self, band: Band) -> Bytes {
+        self.spans[SPANS - 1].low.get(band) - self.spans[SPANS / 2].low.get(band)
+    }
+
     /// Each span's rise over the one before, as a share of the whole.
     fn steps(&self) -> Vec<f64> {
         let floor = |span| floor(span, self.ignored).0 as f64;
@@ -75,7 +80,12 @@ impl Climb {
     fn is_steady(&self) -> bool {
         let steps = self.steps();
         let risen = steps.iter().filter(|&&step| step > 0.025).count();
-        self.rise > Bytes::ZERO && risen >= steps.len() - 1 && steps.iter().all(|step| (-0.05..0.4).contains(step))
+        // A first step larger than any other is the end of start-up, and would swell the rise and the rate.
+        let starts_in_stride = steps[1..].iter().any(|step| steps[0] <= 1.25 * step);
+        self.rise > Bytes::ZERO
+            && starts_in_stride
+            && risen >= steps.len() - 1
+            && steps.iter().all(|step| (-0.05..0.4).contains(step))
     }
 
     /// It is slowing, as a cache does that fills, or has stopped.
@@ -87,6 +97,11 @@ impl Climb {
         let slower =
             late < 0.7 * early && steps[steps.len() - 3..].iter().sum::<f64>() < 0.7 * steps[..3].iter().sum::<f64>();
         slower || steps[steps.len() - 1] < 0.25 * late
+    }
+
+    /// The swing of another series over the same window.
+    pub fn swing_of(&self, other: &Timeline) -> Bytes {
+        swing(&other.columns(self.from, self.to, SPANS).into_iter().flatten().collect::<Vec<_>>())
     }
 
     /// The floor climbed like this not long ago, and then fell back.
@@ -102,17 +117,14 @@ impl Climb {
     }
 }
 
-/// Memory comes and goes in nearly every span, as it does in a loop.
-pub fn swings(spans: &[Span], rise: Bytes) -> bool {
-    let least = Bytes(rise.0 / spans.len().max(1) as u64 * 2) + Bytes::mib(1);
-    spans.iter().filter(|span| span.high.bands.in_use() - span.floor > least).count() + 2 >= SPANS
-}
-
-/// Whether another series swings over the same window.
-pub fn swings_beside(climb: &Climb, timeline: &Timeline) -> bool {
-    let spans: Vec<_> = timeline.columns(climb.from, climb.to, SPANS).into_iter().flatten().collect();
-    let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return false };
-    swings(&spans, last.floor - first.floor)
+/// How much memory comes and goes at nearly every turn, as it does in a loop. What only rises has none.
+pub fn swing(spans: &[Span]) -> Bytes {
+    let mut falls: Vec<_> = spans.windows(2).map(|pair| pair[0].high.bands.in_use() - pair[1].floor).collect();
+    falls.resize(SPANS - 1, Bytes::ZERO);
+    falls.sort_unstable();
+    // A thinned stretch of history lies in two spans, so that a little of a rise looks like a fall.
+    let rise = spans.last().zip(spans.first()).map_or(Bytes::ZERO, |(last, first)| last.floor - first.floor);
+    falls[1] - Bytes(rise.0 / 64)
 }
 
 fn floor(span: &Span, ignored: &[Band]) -> Bytes {

@@ -16,6 +16,8 @@ use crate::{
     units::{Bytes, Time},
 };
 
+/// The host's bands that grow while a job starts.
+const CODE_AND_WEIGHTS: [Band; 3] = [Band::Context, Band::Libraries, Band::Model];
 const LEAST_RISE: Bytes = Bytes::mib(64);
 /// In bytes a second. Few leaks are faster, and few loads from disk slower.
 const LOADING_RATE: f64 = Bytes::mib(128).0 as f64;
@@ -29,8 +31,7 @@ const HARMLESS_OWNERS: [&str; 2] = ["mapped files", "KV cache"];
 pub fn growth(case: &Case) -> Option<Claim> {
     let track = case.history.track(case.series)?;
     let (to, latest) = last_moment(case, track);
-    let ignored: &[Band] =
-        if case.on_host() { &[Band::Context, Band::Libraries, Band::Model] } else { &[Band::Context] };
+    let ignored: &[Band] = if case.on_host() { &CODE_AND_WEIGHTS } else { &[Band::Context] };
     let climb = Climb::find(&track.timeline, to, ignored, LEAST_RISE)?;
     // A healthy heap creeps.
     let least =
@@ -115,7 +116,7 @@ fn patience(case: &Case, climb: &Climb, line: Option<&Line>) -> Time {
     let by_a_loader = line
         .is_some_and(|line| is_loader(&line.place) || line.inner.first().is_some_and(|(place, _)| is_loader(place)));
     let is_starting_up = if case.on_host() {
-        (climb.gain(Band::Context) + climb.gain(Band::Libraries) + climb.gain(Band::Model)).0 >= climb.rise.0 / 10
+        CODE_AND_WEIGHTS.iter().map(|&band| climb.late_gain(band)).sum::<Bytes>().0 >= climb.rise.0 / 20
     } else {
         case.life.process.traced && is_most_of(climb.gain(Band::Model), climb.rise)
     };
@@ -138,11 +139,14 @@ fn patience(case: &Case, climb: &Climb, line: Option<&Line>) -> Time {
 
 /// Whether the job is in a loop that makes and frees temporaries.
 fn loops(case: &Case, climb: &Climb) -> bool {
-    if climb::swings(&climb.spans, climb.rise) {
-        return true;
-    }
+    let swing = climb::swing(&climb.spans);
     if case.on_host() {
-        return case.life.gpus().any(|(_, track)| climb::swings_beside(climb, &track.timeline));
+        // Reading a data set in makes small temporaries too.
+        return swing >= Bytes::mib(32)
+            || case.life.gpus().any(|(_, track)| climb.swing_of(&track.timeline) >= Bytes::mib(1));
+    }
+    if swing >= Bytes::mib(1) {
+        return true;
     }
     // Temporaries too brief for any sample still leave their room in the cache. A load uses that room up.
     let cached: Vec<_> =

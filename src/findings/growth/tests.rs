@@ -104,6 +104,27 @@ fn a_host_leak_gives_the_time_to_the_cgroups_limit() {
 }
 
 #[test]
+fn a_host_leak_stays_found_when_it_has_outgrown_the_temporaries() {
+    let job =
+        Run { temporary: (64, true), ..Run::new(Job::watched(), Memory::Host) }.lasting(70, |second| 25.0 * second);
+    assert_eq!((26..=70).find(|&second| at(&job, second).is_none()), None);
+}
+
+#[test]
+fn reading_a_data_set_in_raises_nothing() {
+    let run = Run { temporary: (8, true), ..Run::new(Job::traced(), Memory::Host) };
+    assert_never(&run.lasting(120, |second| 50.0 * second), 0..=120);
+}
+
+#[test]
+fn start_up_is_no_part_of_the_rise_or_the_rate() {
+    let job =
+        Run::new(Job::watched(), GPU).lasting(16, |second| 80.0 * second + if second > 0.5 { 518.0 } else { 0.0 });
+    let Finding { bytes, text, .. } = at(&job, 16).unwrap();
+    assert!(bytes <= Bytes::mib(1280) && text.contains("~4.7 GiB a minute"), "{text}");
+}
+
+#[test]
 fn a_slow_leak_in_uneven_steps_after_a_large_start_is_found_and_stays_found() {
     for run in both(GPU) {
         let job = run.lasting(900, |second| 400.0 * second.min(20.0) + 20.0 * (second / 17.0).floor());

@@ -58,6 +58,11 @@ pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<Subject<'a>
     found
 }
 
+/// The job's processes, and the rest. Where there is no job, all are of interest alike.
+pub fn ours_and_others<'a, 'b>(history: &History, ranked: &'a [Subject<'b>]) -> (&'a [Subject<'b>], &'a [Subject<'b>]) {
+    ranked.split_at(ranked.partition_point(|subject| history.origin.job.is_none() || in_job(history, subject.process)))
+}
+
 /// Those to explain in depth: the ones named; or else any that ran out of memory, then the largest on a GPU.
 pub fn in_depth<'a>(history: &History, ranked: &'a [Subject<'a>], pids: &[u32], most: usize) -> Vec<&'a Subject<'a>> {
     if !pids.is_empty() {

@@ -3,7 +3,7 @@
 use super::{
     chart::{self, Life},
     layout::{Page, shorten},
-    subject::{Subject, by_importance, in_depth},
+    subject::{Subject, by_importance, in_depth, ours_and_others},
     tables::{self, Room},
     trouble::{Trouble, retries, troubles},
     words::{self, count},
@@ -15,6 +15,7 @@ use crate::{
 };
 
 const MOST_LISTED: usize = 20;
+const MOST_OTHERS: usize = 4;
 const MOST_IN_DEPTH: usize = 2;
 const MOST_TROUBLES: usize = 3;
 const LONGEST_COMMAND: usize = 400;
@@ -32,17 +33,25 @@ pub fn text(history: &History, pids: &[u32]) -> String {
     let scene = history.scene_last_held();
     let everyone = by_importance(history, &scene);
     let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
+    let (ours, others) = ours_and_others(history, &everyone);
     if everyone.is_empty() {
         page.gap();
         page.line("No process was recorded.");
-    } else if everyone.len() > 1 || deep.is_empty() {
-        overview(&mut page, history, &everyone);
+    } else if ours.len() > 1 || deep.is_empty() {
+        list(&mut page, "Processes", ours, MOST_LISTED);
+        if let Some(sum) = tables::tree_sum(history, ours) {
+            page.paragraph(0, &sum);
+        }
+        page.line("`vramscope report -p PID` explains any one of them.");
     }
     for subject in &deep {
         process(&mut page, history, &scene, subject);
     }
-    let others = everyone.iter().filter(|other| deep.iter().all(|subject| subject.id != other.id));
-    alarms(&mut page, history, &scene, others);
+    let is_shallow = |other: &&Subject| deep.iter().all(|subject| subject.id != other.id);
+    alarms(&mut page, history, &scene, ours.iter().filter(is_shallow));
+    if !others.is_empty() {
+        list(&mut page, "Outside the job", others, MOST_OTHERS);
+    }
     write_notices(&mut page, history);
     page.gap();
     page.line("On the charts: ^ peak, ! failed allocation; other signs are marks. ~ estimated.");
@@ -75,17 +84,13 @@ pub fn write_trouble(page: &mut Page, trouble: &Trouble) {
     }
 }
 
-fn overview(page: &mut Page, history: &History, everyone: &[Subject]) {
-    page.heading("Processes");
-    let (listed, rest) = everyone.split_at(everyone.len().min(MOST_LISTED));
+fn list(page: &mut Page, heading: &str, subjects: &[Subject], most: usize) {
+    page.heading(heading);
+    let (listed, rest) = subjects.split_at(subjects.len().min(most));
     page.table(0, &tables::processes(listed));
     if !rest.is_empty() {
         page.line(&format!("({}; --json has them all)", count(rest.len(), "smaller one", "smaller ones")));
     }
-    if let Some(sum) = tables::tree_sum(history, everyone) {
-        page.paragraph(0, &sum);
-    }
-    page.line("`vramscope report -p PID` explains any one of them.");
 }
 
 fn process(page: &mut Page, history: &History, scene: &Scene, subject: &Subject) {

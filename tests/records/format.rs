@@ -9,6 +9,36 @@ use crate::{
     support::{BINARY, GIB, Gpu, Job, MIB, Sandbox, succeeded, wait_for},
 };
 
+/// GPT-2 trained and then sampled on an H200, with the machine's other processes left out and its paths shortened.
+/// Never write this file again: it shows that format 1 still opens.
+const VERSION_1: &[u8] = include_bytes!("version-1.vrs");
+
+#[test]
+fn a_version_1_recording_from_a_real_gpu_gives_its_report() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("a.vrs"), VERSION_1).unwrap();
+    let text = sandbox.stdout(&["report", "a.vrs"]);
+    let (figures, findings) = text.split_once("Why is it still here?").unwrap();
+    insta::assert_snapshot!(figures);
+    assert_says(findings, &["still-referenced (GPU 0): 785 MiB", "fragmentation (GPU 0): 758 MiB"]);
+    assert_eq!(sandbox.json(&["report", "--json", "a.vrs"])["notices"], json!([]));
+}
+
+#[test]
+fn a_damaged_stretch_is_told_and_costs_no_mark_or_peak() {
+    let sandbox = Sandbox::new();
+    let peaks = |bytes: &[u8]| {
+        fs::write(sandbox.path("a.vrs"), bytes).unwrap();
+        let report = sandbox.json(&["report", "--json", "a.vrs"]);
+        let marks = report["marks"].as_array().unwrap().iter();
+        marks.map(|mark| mark["processes"][0]["gpu"][0]["peak_since_mark"].clone()).collect::<Vec<_>>()
+    };
+    let (whole, mut damaged) = (peaks(VERSION_1), VERSION_1.to_vec());
+    damaged[VERSION_1.len() / 2..][..2_000].fill(0);
+    assert_eq!(peaks(&damaged), whole);
+    assert_says(&sandbox.stdout(&["report", "a.vrs"]), &["The recording is damaged after"]);
+}
+
 #[test]
 fn a_newer_format_gets_a_clear_message() {
     let sandbox = Sandbox::new();

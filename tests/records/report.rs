@@ -100,7 +100,7 @@ fn a_failed_allocation_comes_first_with_what_everyone_held() {
     story.holds(7, &gpu(0), [0, 0, 0, 0, 0, 14_336], Value::Null).load(15_345);
     let sandbox = story.refused(512).moment(100, "Retried").at(11_000).refused(4_096).exit(1).sandbox();
     assert_says(
-        sandbox.stdout(&["report", "a.vrs"]).split("== Processes").next().unwrap(),
+        sandbox.stdout(&["report", "a.vrs"]).split("== PID").next().unwrap(),
         &[
             "Out of memory at 11.0 s: PID 100 (python train.py) asked for 4.0 GiB on GPU 0 at train.py:40, and PyTorch refused.",
             "GPU 0 had 15.0 GiB of 16.0 GiB in use",

@@ -14,6 +14,8 @@ use crate::{
 const MOST_IN_TEXT: usize = 8;
 const MOST_OWNERS: usize = 5;
 const MOST_LINES: usize = 10;
+/// No two runs touch quite the same pages.
+const HOST_NOISE: Bytes = Bytes::mib(1);
 
 impl<'a> Diff<'a> {
     pub fn text(&'a self) -> String {
@@ -76,17 +78,19 @@ fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: 
     if !in_depth {
         return;
     }
+    let matters = |shift: Shift| shift.size() >= if memory == Memory::Host { HOST_NOISE } else { Bytes(1) };
     for &(band, shift) in &change.bands {
         let estimated = sides.each_ref().map(|side| side.as_ref().is_some_and(|it| it.sample.estimated.contains(band)));
-        let owners: Vec<_> = change.owners.iter().filter(|owner| owner.0 == band).take(MOST_OWNERS).collect();
-        if shift.size() > Bytes::ZERO || !owners.is_empty() {
+        let owners: Vec<_> =
+            change.owners.iter().filter(|owner| owner.0 == band && matters(owner.2)).take(MOST_OWNERS).collect();
+        if matters(shift) || !owners.is_empty() {
             add(format!("  {}", band.name()), shift, estimated);
         }
         for (_, owner, shift) in owners {
             add(format!("    {owner}"), *shift, estimated);
         }
     }
-    for (place, shift) in change.lines.iter().take(MOST_LINES) {
+    for (place, shift) in change.lines.iter().filter(|line| matters(line.1)).take(MOST_LINES) {
         add(format!("  at {place}"), *shift, [memory == Memory::Host; 2]);
     }
 }

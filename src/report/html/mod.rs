@@ -8,7 +8,7 @@ use self::figure::{Figure, Flag};
 use super::{
     chart::Life,
     layout::{Table, shorten},
-    subject::{Subject, by_importance, in_depth},
+    subject::{Subject, by_importance, in_depth, ours_and_others},
     tables::{self, Room},
     trouble::{retries, troubles},
     words::{self, count},
@@ -63,13 +63,19 @@ fn page(out: &mut fmt::Formatter, history: &History, pids: &[u32]) -> fmt::Resul
     let scene = history.scene_last_held();
     let everyone = by_importance(history, &scene);
     let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
-    if everyone.len() != 1 || everyone.iter().any(|subject| subject.unmeasured().next().is_some()) {
-        overview(out, history, &everyone)?;
+    let (ours, others) = ours_and_others(history, &everyone);
+    if ours.len() != 1 || ours.iter().any(|subject| subject.unmeasured().next().is_some()) {
+        writeln!(out, "<section>")?;
+        list(out, history, &count(ours.len(), "process", "processes"), ours)?;
+        if others.is_empty() {
+            devices(out, history, &everyone)?;
+        }
+        writeln!(out, "</section>")?;
     }
     for subject in &deep {
         process(out, history, &scene, subject)?;
     }
-    for subject in everyone.iter().filter(|other| deep.iter().all(|subject| subject.id != other.id)) {
+    for subject in ours.iter().filter(|other| deep.iter().all(|subject| subject.id != other.id)) {
         let mut alarms = subject.findings(history, &scene);
         alarms.retain(|finding| finding.level == Level::Alarm);
         if !alarms.is_empty() {
@@ -77,6 +83,12 @@ fn page(out: &mut fmt::Formatter, history: &History, pids: &[u32]) -> fmt::Resul
             findings(out, &alarms)?;
             writeln!(out, "</section>")?;
         }
+    }
+    if !others.is_empty() {
+        writeln!(out, "<section>")?;
+        list(out, history, "Outside the job", others)?;
+        devices(out, history, &everyone)?;
+        writeln!(out, "</section>")?;
     }
     writeln!(
         out,
@@ -100,12 +112,14 @@ fn warnings(out: &mut fmt::Formatter, history: &History) -> fmt::Result {
     Ok(())
 }
 
-fn overview(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) -> fmt::Result {
-    writeln!(out, "<section><h2>{}</h2>", count(everyone.len(), "process", "processes"))?;
-    table(out, &tables::processes(&everyone[..everyone.len().min(MOST_LISTED)]))?;
-    if let Some(sum) = tables::tree_sum(history, everyone) {
-        writeln!(out, "<p class=aside>{}</p>", Text(sum))?;
-    }
+fn list(out: &mut fmt::Formatter, history: &History, heading: &str, subjects: &[Subject]) -> fmt::Result {
+    writeln!(out, "<h2>{heading}</h2><div class=list>")?;
+    table(out, &tables::processes(&subjects[..subjects.len().min(MOST_LISTED)]))?;
+    writeln!(out, "</div>")?;
+    tables::tree_sum(history, subjects).map_or(Ok(()), |sum| writeln!(out, "<p class=aside>{}</p>", Text(sum)))
+}
+
+fn devices(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) -> fmt::Result {
     let life = Life { from: Time::ZERO, to: history.now + Time(1) };
     for (&index, known) in history.devices.iter().filter(|(_, known)| known.used.last().is_some()) {
         // Where one measured process is alone on a device, its own chart says it all.
@@ -120,7 +134,7 @@ fn overview(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) -
             )?;
         }
     }
-    writeln!(out, "</section>")
+    Ok(())
 }
 
 fn process(out: &mut fmt::Formatter, history: &History, scene: &Scene, subject: &Subject) -> fmt::Result {

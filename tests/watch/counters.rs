@@ -94,3 +94,20 @@ fn a_pool_that_starts_late_is_followed_and_one_lost_to_an_exec_is_dropped() {
     job.run("print('null', flush=True); os.execvp('sleep', ['sleep', '600'])");
     recorder.until("the exec", |report| pools(report, pid) == [(0, 0)] && row(report, pid)["command"] == "sleep 600");
 }
+
+#[test]
+fn what_a_job_held_is_still_attributed_after_it_has_exited() {
+    let sandbox = Sandbox::with_gpus(&[]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    let pid = job.pid();
+    job.run("pool(0, 1500, 2000, 0)");
+    sandbox.set_gpu(0, &Gpu::default().holding(pid, 3000 * MIB));
+    let recorder = Recorder::start(&sandbox, &[]);
+    recorder.until("the pool", |report| pools(report, pid) == [(1500, 500)]);
+    // Freeing a large heap makes the exit slow, as a GPU's context does.
+    job.run("kept = b'x' * (400 << 20)");
+    drop(job);
+    let report = recorder.until("the exit", |report| list(&report["processes"]).iter().any(|it| !it["exit"].is_null()));
+    let exited = rows(&report, pid).into_iter().find(|row| !row["exit"].is_null()).unwrap();
+    assert_eq!(mib(&exited["gpu"][0]["bands"]["cached"]), Some(500));
+}

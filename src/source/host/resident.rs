@@ -22,3 +22,8 @@ impl Statm {
         (mapped > 0).then(|| Resident { total: bytes(resident), anonymous: bytes(resident) - bytes(shared) })
     }
 }
+
+/// False from the moment that a process begins to exit, which with a GPU can take seconds.
+pub fn has_memory(pid: u32) -> bool {
+    Statm::open(pid).and_then(|statm| statm.read()).is_some()
+}

@@ -7,13 +7,18 @@ use super::{
     roster::{Entry, Reason, Roster},
 };
 use crate::{
-    event::{Counters, EventKind},
-    source::pytorch::{Placing, Pools},
+    event::{Counters, EventKind, Holder},
+    source::{
+        host::resident::has_memory,
+        pytorch::{Placing, Pools},
+    },
     units::Time,
 };
 
 /// Each holds a descriptor open.
 const MOST_POOLS: usize = 512;
+/// A search takes milliseconds, and these hold up a tick.
+const MOST_NEWCOMERS: usize = 8;
 const FIRST_PAUSE: Time = Time::millis(100);
 const LONGEST_PAUSE: Time = Time::seconds(8);
 
@@ -32,28 +37,51 @@ impl Peek {
     }
 }
 
+fn is_due(entry: &Entry, now: Time) -> bool {
+    let may_be_read = entry.identity.is_some() && entry.reason != Reason::Followed && !entry.process.unreadable;
+    may_be_read && !entry.peek.is_found() && now >= entry.peek.search_due
+}
+
+fn room(roster: &Roster) -> usize {
+    MOST_POOLS.saturating_sub(roster.entries.values().filter(|entry| entry.peek.is_found()).count())
+}
+
 /// The processes in which it is time to look for counters.
 pub fn to_search(roster: &Roster, now: Time) -> Vec<u32> {
-    let found = roster.entries.values().filter(|entry| entry.peek.is_found()).count();
-    let may_have = |entry: &&Entry| {
-        entry.identity.is_some()
-            && entry.reason != Reason::Followed
-            && !entry.held.is_empty()
-            && !entry.process.unreadable
+    let due = roster.entries.values().filter(|entry| !entry.held.is_empty() && is_due(entry, now));
+    due.map(|entry| entry.process.pid).take(room(roster)).collect()
+}
+
+/// Looks in the first few of `holders` that are new to the device, and returns their PIDs, to be `read` next.
+pub fn search_newcomers(watch: &Watch, device: u32, holders: &[Holder]) -> Vec<u32> {
+    let mut pids: Vec<_> = {
+        let (roster, now) = (watch.roster(), watch.clock.now());
+        let is_new = |pid: &u32| {
+            roster.entries.get(pid).is_some_and(|entry| !entry.held.contains_key(&device) && is_due(entry, now))
+        };
+        holders.iter().map(|holder| holder.pid).filter(is_new).take(MOST_NEWCOMERS).collect()
     };
-    let due =
-        roster.entries.values().filter(may_have).filter(|entry| !entry.peek.is_found() && now >= entry.peek.search_due);
-    due.map(|entry| entry.process.pid).take(MOST_POOLS.saturating_sub(found)).collect()
+    if !pids.is_empty() {
+        pids.truncate(room(&watch.roster()));
+    }
+    for &pid in &pids {
+        find(watch, pid);
+    }
+    pids
 }
 
 pub fn search(watch: &Watch, pid: u32) {
+    find(watch, pid);
+    read(watch, pid);
+}
+
+fn find(watch: &Watch, pid: u32) {
     let pools = Pools::find(pid);
-    if let Some(Entry { peek, .. }) = watch.roster().entries.get_mut(&pid) {
+    if let Some(Entry { peek, .. }) = watch.roster().entries.get_mut(&pid).filter(|entry| !entry.peek.is_found()) {
         peek.pools = pools.map(|pools| Arc::new(Mutex::new(pools)));
         peek.pause = (peek.pause + peek.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         peek.search_due = watch.clock.now() + peek.pause;
     }
-    read(watch, pid);
 }
 
 /// Sends the counters if they have changed. Says whether a pool's size has, so that the driver's figure has too.
@@ -63,6 +91,10 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     };
     let Ok(mut pools) = shared.try_lock() else { return false };
     let there = pools.refresh(watch.clock.now());
+    // An exit takes the counters away before the driver lets go. The last ones still tell what was held.
+    if !there && !has_memory(pid) {
+        return false;
+    }
 
     let roster = &mut *watch.roster();
     let Some(Entry { peek, held, reason, identity: Some(identity), .. }) = roster.entries.get_mut(&pid) else {

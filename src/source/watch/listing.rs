@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Watch, roster::Reason, topic};
+use super::{Watch, counters, roster::Reason, topic};
 use crate::{
     event::{EventKind, Holder},
     snapshot::Device,
@@ -134,6 +134,9 @@ impl Listing {
             }
         };
         let unseen = self.meet(watch, &holders, began) && self.show_unseen(watch, began);
+        // Counters that came later than a process's first total would leave that one, perhaps its peak, unattributed.
+        let newcomers =
+            if watch.interval > Time::ZERO { counters::search_newcomers(watch, device, &holders) } else { Vec::new() };
         let listed = holders.len();
         holders.retain(|holder| self.verdicts.get(&holder.pid) != Some(&Verdict::Namesake));
         self.explain(watch, &holders, unseen || holders.len() < listed);
@@ -146,6 +149,10 @@ impl Listing {
             holders.extend(absent.map(|pid| Holder { pid, bytes: None }));
         }
         roster.hold(device, began, holders, &watch.outbox);
+        drop(roster);
+        for pid in newcomers {
+            counters::read(watch, pid);
+        }
     }
 
     /// Looks at each PID that is new. Says whether any is missing here.

@@ -15,7 +15,9 @@ use crate::{
         OomCounter,
         host::{
             census::{self, Census},
-            identity, smaps,
+            identity,
+            resident::has_memory,
+            smaps,
         },
     },
     units::{Bytes, Time},
@@ -36,7 +38,9 @@ const SHARE_OF_A_PROCESS: u64 = 100;
 const SHARE_OF_ALL: u64 = 400;
 /// How much of that share may be saved up, for the changes at a job's start.
 const MOST_SAVED: Time = Time::millis(300);
-/// The most time a round gives to processes never yet surveyed.
+/// A process's first few surveys are outside the common share, so that many jobs starting at once are all placed.
+const FREE_SURVEYS: u32 = 24;
+/// The most time that a round gives to those.
 const FIRST_SURVEYS: Time = Time::millis(50);
 const SURVEY_THREADS: usize = 8;
 
@@ -44,6 +48,7 @@ const SURVEY_THREADS: usize = 8;
 #[derive(Default)]
 pub struct Survey {
     pub asked: bool,
+    count: u32,
     /// The time, what it cost, and the resident set then.
     last: Option<(Time, Time, Resident)>,
 }
@@ -90,7 +95,7 @@ pub fn run(watch: &Watch) {
         for pid in to_search {
             counters::search(watch, pid);
         }
-        survey_newcomers(watch);
+        survey_newcomers(watch, now);
         while paid_by <= now + Time(MOST_SAVED.0 * SHARE_OF_ALL)
             && let Some(pid) = most_urgent(watch, now)
         {
@@ -100,14 +105,19 @@ pub fn run(watch: &Watch) {
     }
 }
 
-fn survey_newcomers(watch: &Watch) {
-    let is_new = |entry: &&Entry| entry.survey.last.is_none() && entry.resident.is_some();
-    let mut new: Vec<_> =
-        watch.roster().entries.values().filter(is_new).map(|entry| (entry.reason, entry.process.pid)).collect();
+fn survey_newcomers(watch: &Watch, now: Time) {
+    let rank = |entry: &Entry| {
+        let (survey, resident) = (&entry.survey, entry.resident?);
+        let has_grown = || survey.urgency(resident, now).is_some_and(|moved| moved >= Bytes::mib(16));
+        let is_due =
+            survey.last.is_none() || (survey.count < FREE_SURVEYS && entry.reason >= Reason::Chosen && has_grown());
+        is_due.then_some((survey.last.is_none(), entry.reason, entry.process.pid))
+    };
+    let mut new: Vec<_> = watch.roster().entries.values().filter_map(rank).collect();
     new.sort_unstable();
     let mut spent = Time::ZERO;
     while spent < FIRST_SURVEYS
-        && let Some((_, pid)) = new.pop()
+        && let Some((.., pid)) = new.pop()
     {
         spent += survey(watch, pid);
     }
@@ -137,7 +147,11 @@ fn survey(watch: &Watch, pid: u32) -> Time {
             watch.outbox.send(events);
         }
         entry.resident = entry.resident.or(before);
-        entry.survey = Survey { asked: false, last: Some((now, cost, entry.resident.unwrap_or_default())) };
+        entry.survey = Survey {
+            asked: false,
+            count: entry.survey.count.saturating_add(1),
+            last: Some((now, cost, entry.resident.unwrap_or_default())),
+        };
     }
     cost
 }
@@ -199,6 +213,8 @@ fn check_descriptions(watch: &Watch, now: Time) {
     for (process, started, in_full) in due {
         if (in_full || !identity::still_describes(&process))
             && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
+            // One that is exiting has lost its command line and its environment.
+            && has_memory(process.pid)
         {
             let mut roster = watch.roster();
             if let Some(reason) = roster.entries.get(&process.pid).map(|entry| entry.reason) {
@@ -216,7 +232,7 @@ mod tests {
     fn surveys_take_at_most_a_hundredth_of_the_time_and_far_less_of_a_steady_job() {
         let resident = |total, anonymous| Resident { total: Bytes::mib(total), anonymous: Bytes::mib(anonymous) };
         let wait = |asked, now: Resident| {
-            let survey = Survey { asked, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
+            let survey = Survey { asked, count: 1, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
             (0..9_999).find(|&second| survey.urgency(now, Time::seconds(second)).is_some()).unwrap()
         };
         assert_eq!(wait(true, resident(9000, 8000)), 20);

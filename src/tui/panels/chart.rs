@@ -46,6 +46,7 @@ impl Chart<'_> {
         let highest = self.columns.iter().copied().map(total).max().unwrap_or_default();
         // A far limit would flatten the chart, so then it is only named.
         let limit = self.limit.filter(|limit| limit.0 / 2 <= highest.0);
+        let highest = if highest == Bytes::ZERO { self.limit.unwrap_or(Bytes::gib(1)) } else { highest };
         let scale = Scale::new(highest.max(limit.unwrap_or_default()), rows);
         for y in 1..=rows {
             let label = scale.label(rows + 1 - y);

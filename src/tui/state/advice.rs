@@ -87,7 +87,13 @@ fn ways(view: &View, listed: &ProcessHistory, no_baseline: bool) -> Vec<(&'stati
         ways.push(("vramscope probe", way("Run `vramscope probe` on that machine, to measure what a context costs.")));
     }
     if process.unreadable && state.uid != 0 {
-        ways.push(("sudo", way("Run `sudo vramscope`. Root may read PyTorch's counters; the job is not touched.")));
+        ways.push((
+            "sudo",
+            way("Run `sudo $(which vramscope)`. Root may read PyTorch's counters; the job is not touched."),
+        ));
+    }
+    if process.unreadable && state.uid == 0 {
+        ways.push(("SYS_PTRACE", way("Root in a container lacks the right: start it with `--cap-add SYS_PTRACE`.")));
     }
     // The kernel honours the call only between processes of one user.
     if process.unreadable && state.source == Source::Watch && process.uid == Some(state.uid) && listed.exit.is_none() {

@@ -128,7 +128,11 @@ fn unattributed_bytes_come_with_every_way_to_place_them() {
     let mut rig = Rig::new(Source::Watch, script);
     rig.shows(&["2.0 GiB is unattributed: no right to read", "p to probe", "sudo", "vramscope run", "model ? ?"]);
     rig.press("w");
-    rig.shows(&["import ctypes; ctypes.CDLL(None).prctl(0x59616d61, 777, 0, 0, 0)", "It permits", "sudo vramscope"]);
+    rig.shows(&[
+        "import ctypes; ctypes.CDLL(None).prctl(0x59616d61, 777, 0, 0, 0)",
+        "It permits",
+        "sudo $(which vramscope)",
+    ]);
     assert!(!rig.state.wants_mouse());
 }
 

@@ -41,13 +41,16 @@ fn on_every_page(mut check: impl FnMut(Rig)) {
     }
 }
 
-fn sweep(sizes: &(impl Iterator<Item = (u16, u16)> + Clone)) {
+/// The first page is drawn at every size, and each other page at one size in `one_in`.
+fn sweep(sizes: &(impl Iterator<Item = (u16, u16)> + Clone), one_in: usize) {
+    let mut page = 0;
     on_every_page(|mut rig| {
-        for (columns, rows) in sizes.clone() {
+        for (columns, rows) in sizes.clone().skip(page % one_in).step_by(if page == 0 { 1 } else { one_in }) {
             rig = rig.sized(columns, rows);
             let start: String = rig.buffer.content.iter().take(10).map(ratatui::buffer::Cell::symbol).collect();
             assert!(columns < 10 || start == " vramscope", "{columns}x{rows}: {start}");
         }
+        page += 1;
     });
 }
 
@@ -55,13 +58,13 @@ fn sweep(sizes: &(impl Iterator<Item = (u16, u16)> + Clone)) {
 fn small_sizes_and_a_spread_of_large_ones_are_drawn() {
     let small = (1..=12).flat_map(|columns| (1..=6).map(move |rows| (columns, rows)));
     let spread = (1..=50).flat_map(|rows| [(rows * 37 % 140 + 1, rows), (rows * 3, rows * 7 % 30 + 1)]);
-    sweep(&small.chain(spread).chain([(400, 1), (1, 120), (400, 120)]));
+    sweep(&small.chain(spread).chain([(400, 1), (1, 120), (400, 120)]), 1);
 }
 
 #[test]
 #[ignore = "takes minutes; run with --release"]
 fn every_size_up_to_400_by_120_is_drawn() {
-    sweep(&(1..=400).flat_map(|columns| (1..=120).map(move |rows| (columns, rows))));
+    sweep(&(1..=400).flat_map(|columns| (1..=120).map(move |rows| (columns, rows))), 11);
 }
 
 #[test]

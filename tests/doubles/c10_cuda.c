@@ -31,7 +31,9 @@ void *_ZN3c104cuda20CUDACachingAllocator9allocatorE = &native;
 
 static Vector make(int count) {
     Device **devices = calloc(count, sizeof *devices);
-    for (int i = 0; i < count; i++) devices[i] = calloc(1, sizeof(Device));
+    /* Side by side, so that a search that reads too far meets a neighbour's counters. */
+    Device *block = calloc(count + 1, sizeof *block);
+    for (int i = 0; i < count; i++) devices[i] = &block[i];
     return (Vector){devices, devices + count, devices + count};
 }
 

@@ -80,6 +80,16 @@ fn pools_go_to_the_right_gpu_when_cuda_numbers_them_otherwise() {
 }
 
 #[test]
+fn an_unused_ordinal_is_not_given_its_neighbours_pool() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default(), Gpu::default()]);
+    let mut job = torch(&sandbox, 2, &[], &[]);
+    job.run("pool(1, 50, 100, 0); pool(1, 30, 100, 0)");
+    sandbox.hold(0, job.pid(), 600 * MIB);
+    sandbox.hold(1, job.pid(), 700 * MIB);
+    assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [(0, 0), (30, 70)]);
+}
+
+#[test]
 fn a_pool_that_starts_late_is_followed_and_one_lost_to_an_exec_is_dropped() {
     let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
     let mut job = torch(&sandbox, 1, &[], &[]);

@@ -31,7 +31,8 @@ const ACTIVE_BYTES: usize = 6;
 const INACTIVE_SPLIT_BYTES: usize = 7;
 const AFTER_THE_LOCK: usize = size_of::<libc::pthread_mutex_t>() / 8;
 const OBJECT_SEARCHED: usize = 8192;
-const DEVICE_SEARCHED: usize = 512;
+/// The counters start within this. It is less than their own size, so a search cannot stray into the next device's.
+const DEVICE_SEARCHED: usize = 64;
 const MOST_DEVICES: u64 = 128;
 /// Bounds the work on an object that is not what we expect.
 const MOST_CANDIDATES: usize = 64;
@@ -67,15 +68,19 @@ pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
         let plausible = is_pointer(vector[0]) && is_pointer(vector[1]) && vector[2] >= vector[1];
         (plausible && (8..=8 * MOST_DEVICES).contains(&length)).then_some((vector[0], length as usize / 8))
     });
-    vectors.take(MOST_CANDIDATES).find_map(|(start, count)| {
-        let devices = Some(words(memory, start, count)).filter(|devices| devices.iter().copied().all(is_pointer))?;
+    let vectors = vectors.take(MOST_CANDIDATES).map(|(start, count)| words(memory, start, count));
+    let vectors: Vec<_> = vectors.filter(|devices| devices.iter().copied().all(is_pointer)).collect();
+    let search = |anywhere: bool| {
+        let offset = |device| offset_of_counters(memory, device, anywhere);
         // A busy job may be caught mid-update, so two looks must agree.
-        let agreed = |&device: &u64| {
-            offset_of_counters(memory, device).filter(|&offset| offset_of_counters(memory, device) == Some(offset))
-        };
-        let offset = (0..3).find_map(|_| devices.iter().find_map(agreed))?;
-        Some(devices.iter().map(|device| device + offset).collect())
-    })
+        let agreed = |&device: &u64| offset(device).filter(|&found| offset(device) == Some(found));
+        vectors.iter().find_map(|devices| {
+            let offset = devices.iter().find_map(agreed)?;
+            Some(devices.iter().map(|device| device + offset).collect())
+        })
+    };
+    // The place that every known release uses comes first.
+    [false, false, false, true].into_iter().find_map(search)
 }
 
 pub fn read(memory: &File, address: u64) -> Reading {
@@ -101,13 +106,16 @@ fn symbol_address(pid: u32, mapping: &Mapping) -> Option<u64> {
     mapping.start.checked_add(symbol.address().checked_sub(elf.segments().next()?.address())?)
 }
 
-fn offset_of_counters(memory: &File, device: u64) -> Option<u64> {
-    let words = words(memory, device, DEVICE_SEARCHED);
+fn offset_of_counters(memory: &File, device: u64, anywhere: bool) -> Option<u64> {
+    let words = words(memory, device, DEVICE_SEARCHED + ARRAY * ARRAYS);
     let fits = |index: usize| words.get(index..index + ARRAY * ARRAYS).and_then(stats).is_some_and(|stats| stats.used);
-    // A pool that has freed nothing, read one word early, looks like one that has freed everything. So the place
-    // that every known release uses comes first, and any other must be beyond doubt.
-    let elsewhere = || (0..words.len()).find(|&index| fits(index)).filter(|&index| !fits(index + 1));
-    Some(AFTER_THE_LOCK).filter(|&index| fits(index)).or_else(elsewhere).map(|index| 8 * index as u64)
+    let index = if anywhere {
+        // A pool that has freed nothing, read one word early, looks like one that has freed everything.
+        (0..DEVICE_SEARCHED).find(|&index| fits(index)).filter(|&index| !fits(index + 1))
+    } else {
+        fits(AFTER_THE_LOCK).then_some(AFTER_THE_LOCK)
+    };
+    index.map(|index| 8 * index as u64)
 }
 
 /// `None` unless the words keep the allocator's own rules.

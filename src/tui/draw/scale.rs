@@ -22,7 +22,7 @@ impl Scale {
         let least = highest.as_mib() / ticks;
         let (unit, finest) = if highest > Bytes::gib(2) || least > 800.0 { (1024.0, 0.1) } else { (1.0, 1.0) };
         let power = 10f64.powf((least / unit).max(finest).log10().floor());
-        let round = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0].map(|digit| digit * power * unit);
+        let round = [1.0, 1.2, 1.5, 1.6, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0].map(|digit| digit * power * unit);
         let tick = round.into_iter().find(|&tick| tick >= least).unwrap_or(10.0 * power * unit) * f64::from(1 << 20);
         Self {
             full: Bytes((tick * ticks) as u64),

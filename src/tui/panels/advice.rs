@@ -12,7 +12,7 @@ use crate::{
         draw::{Canvas, Theme, wrap},
         state::{
             Drawn, View,
-            advice::{self, Advice, Tone},
+            advice::{self, Advice, Tone, Way},
         },
     },
 };
@@ -77,6 +77,7 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
             y += 1;
         }
     }
+    draw_ways(&mut canvas.rows(y, rows + 1 - y), advice);
     let needed: usize = advice.iter().take(texts.len()).map(|item| wrap(&whole(item), width).len()).sum();
     let more = match advice.len() - texts.len() {
         0 if needed as i32 > rows => " w: in full ".into(),
@@ -85,6 +86,24 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     };
     if canvas.width() >= 40 {
         canvas.right(canvas.width() - 1, 0, &more, Theme::FAINT);
+    }
+}
+
+/// Spells out the offer in the rows that are left, if it fits them whole.
+fn draw_ways(canvas: &mut Canvas, advice: &[Advice]) {
+    let mut prose = Prose::new(canvas);
+    add_ways(&mut prose, advice.last().map_or(&[], |item| &item.ways), canvas.theme);
+    if prose.height() <= canvas.height() {
+        prose.draw(canvas, 0);
+    }
+}
+
+fn add_ways(prose: &mut Prose, ways: &[Way], theme: Theme) {
+    for way in ways {
+        prose.item(3, '→', &way.text, theme.accent());
+        if let Some(paste) = &way.paste {
+            prose.add(5, paste, Theme::STRONG);
+        }
     }
 }
 
@@ -106,10 +125,7 @@ pub fn draw_in_full(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         if item.ways.is_empty() && !item.remedy.is_empty() {
             prose.item(3, '→', &item.remedy, theme.accent());
         }
-        for way in item.ways {
-            prose.item(3, '→', &way.text, theme.accent());
-            way.paste.inspect(|paste| prose.add(5, paste, Theme::STRONG));
-        }
+        add_ways(&mut prose, &item.ways, theme);
         prose.gap();
     }
     for notice in notices::all(view) {

@@ -181,6 +181,9 @@ pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
             row.put(x, 0, '┴', row.theme.accent());
         }
     }
+    if rolling && lane.take(window.columns - 4, 4) {
+        row.right(window.columns, 0, " now", Theme::FAINT);
+    }
     marks.sort_by_key(|&(x, _)| x);
     for &(x, name) in marks.iter().rev() {
         let (width, room) = (width_of(name).min(24), lane.room(x + 1));
@@ -196,9 +199,6 @@ pub fn draw_axis(row: &mut Canvas, view: &View, window: Window) {
         }
     }
 
-    if rolling && lane.take(window.columns - 4, 4) {
-        row.right(window.columns, 0, " now", Theme::FAINT);
-    }
     let step = time_step(Time(window.step.0.saturating_mul(12))).0;
     let ticks = (0..=window.columns as u64 / 12 + 1).map(|count| {
         if rolling {

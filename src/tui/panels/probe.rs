@@ -72,7 +72,9 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
     let last = gpu.and_then(|track| track.timeline.last()).map(|last| last.time).filter(|&last| last > probe.began);
     let end = probe.ended.unwrap_or(view.history.now).min(last.map_or(Time::MAX, |last| last + Time::millis(300)));
     let width = canvas.width() / 2;
-    let window = Window::covering(&(probe.began..end.max(probe.began) + Time(1)), width - GUTTER - 1);
+    let first = own.tracks.values().filter_map(|track| track.timeline.start()).min();
+    let start = first.unwrap_or_default().max(probe.began);
+    let window = Window::covering(&(start..end.max(start) + Time(1)), width - GUTTER - 1);
     for (x, title, track) in [(0, "GPU", gpu), (width, "Host", own.tracks.get(&Memory::Host))] {
         let high = track.and_then(|track| track.timeline.span(window.from, window.end())).map(|span| span.high);
         let chart = Chart {
@@ -80,8 +82,8 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
             remark: String::new(),
             window,
             columns: track.map(|track| timelines::stack(own, track, window)).unwrap_or_default(),
-            // We hold nothing on the GPU but contexts, though the ledger cannot know that before the probe has ended.
-            inks: if x == 0 { [canvas.theme.band(Band::Context); 6] } else { canvas.theme.bands() },
+            // Totals only: what rises and falls is the context, though the ledger cannot know that yet.
+            inks: [canvas.theme.band(Band::Context); 6],
             peak: high.map(|high| Peak { time: high.time, total: high.bands.total(), overall: true }),
             limit: None,
             failures: Vec::new(),

@@ -134,6 +134,8 @@ fn unattributed_bytes_come_with_every_way_to_place_them() {
         "sudo $(which vramscope)",
     ]);
     assert!(!rig.state.wants_mouse());
+    rig.press("w");
+    rig.sized(160, 48).shows(&["Host", "Press p.", "prctl(0x59616d61, 777"]);
 }
 
 #[test]

@@ -33,8 +33,8 @@ use crate::{
     units::Time,
 };
 
-/// Events wait this long to be gathered, so that a tick wakes one thread and no more.
-const GATHER: Duration = Duration::from_millis(100);
+/// Events wait this long to be gathered, so that a tick wakes one thread and no more, and the screen is seldom redrawn.
+const GATHER: (Time, Time) = (Time::millis(250), Time::seconds(1));
 /// At the start they wait less, for a quick first frame.
 const GATHER_AT_FIRST: (Duration, Time) = (Duration::from_millis(20), Time::millis(400));
 const SHORTEST_INTERVAL: Time = Time::millis(1);
@@ -166,6 +166,7 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: im
     watcher.fall_back_to_largest();
 
     let mut out = Vec::new();
+    let gather = interval.clamp(GATHER.0, GATHER.1).into();
     let mut runs = Runs::default();
     let mut found = runs::going_on();
     let mut assembly = Assembly::new(filter, source::origin(clock, interval), &found, &mut out);
@@ -184,7 +185,7 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: im
             }
             send(&mut out);
         });
-        let order = orders.recv_timeout(if clock.now() < GATHER_AT_FIRST.1 { GATHER_AT_FIRST.0 } else { GATHER });
+        let order = orders.recv_timeout(if clock.now() < GATHER_AT_FIRST.1 { GATHER_AT_FIRST.0 } else { gather });
         let (now, gathered) = (clock.now(), mem::take(&mut *lock(&events)));
         assembly.add_events(gathered, &mut out);
         match order {

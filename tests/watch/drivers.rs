@@ -220,5 +220,5 @@ fn a_steady_gpu_is_polled_far_more_often_than_it_is_listed() {
     let _recorder = Recorder::start(&sandbox, &[]);
     let calls =
         wait_for("polls", || fs::read_to_string(sandbox.path("standin/calls")).ok().filter(|calls| calls.len() > 120));
-    assert!(calls.contains("mmmm") && calls.matches("lll").count() > 1, "{calls}");
+    assert!(calls.contains("mmmm") && calls.matches("ml").count() > 1, "{calls}");
 }

@@ -119,6 +119,23 @@ fn a_peak_outlives_its_process_and_a_zombie_has_exited() {
 }
 
 #[test]
+fn a_process_with_no_memory_map_left_keeps_its_description() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = Python::start(&sandbox, &[("RANK", "3")]);
+    let pid = job.pid();
+    sandbox.hold(0, pid, GIB);
+    let recorder = Recorder::start(&sandbox, &[]);
+    let began = recorder.until("the rank", |report| row(report, pid)["rank"] == 3)["duration"].as_f64().unwrap();
+    // With its first thread gone and another alive, it looks as it does during a slow exit.
+    job.run(
+        "import threading; threading.Thread(target=time.sleep, args=[600]).start()
+print('null', flush=True); ctypes.CDLL(None).pthread_exit(None)",
+    );
+    let report = recorder.until("a check of it", |report| report["duration"].as_f64() > Some(began + 5.0));
+    assert!(row(&report, pid)["rank"] == 3 && row(&report, pid)["command"].as_str().unwrap().contains(" -c "));
+}
+
+#[test]
 fn a_zombie_that_the_driver_still_lists_keeps_its_gpu_figure() {
     let sandbox = Sandbox::with_gpus(&[]);
     let job = sandbox.sleeper();

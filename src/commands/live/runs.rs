@@ -14,7 +14,7 @@ use std::{
 
 use crate::{clock::Clock, recording, snapshot::Snapshot, units::Time};
 
-const LOOK_FOR_RUNS: Time = Time::seconds(1);
+const LOOK_FOR_RUNS: Time = Time::seconds(2);
 /// Enough of a recording to hold its `Start`, whose command line may be long.
 const HEAD: u64 = 64 << 10;
 /// A run's recording is current when it reaches to within this of now.

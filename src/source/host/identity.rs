@@ -35,6 +35,8 @@ pub struct Identity {
     pub worker: bool,
     /// It is a copy of its parent, with no `exec` since.
     pub forked: bool,
+    /// It was caught exiting or in mid-`exec`, with no command line or environment to read.
+    pub blank: bool,
 }
 
 /// The variables that a process was started with; none if we may not read them.
@@ -100,7 +102,12 @@ pub fn describe(pid: u32) -> Option<Identity> {
         eager_loading: environment.get("CUDA_MODULE_LOADING").is_some_and(|mode| mode.eq_ignore_ascii_case("EAGER")),
         ..Process::default()
     };
-    let identity = Identity {
+    // If it went while we read, the parts may be missing, or another process's.
+    let after = stat(pid).filter(|after| after.starttime == before.starttime && !is_dead(after))?;
+    let mid_exec =
+        environment.0.is_empty() && !process.unreadable && (before.env_end == Some(0) || after.env_end == Some(0));
+    Some(Identity {
+        blank: before.vsize == 0 || after.vsize == 0 || mid_exec,
         process,
         started: before.starttime,
         oom: cgroup.as_ref().and_then(Cgroup::oom_counter),
@@ -108,9 +115,7 @@ pub fn describe(pid: u32) -> Option<Identity> {
         bus_order: environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID"),
         worker,
         forked: before.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
-    };
-    // If it went while we read, the parts may be missing, or another process's.
-    stat(pid).is_some_and(|after| after.starttime == before.starttime && !is_dead(&after)).then_some(identity)
+    })
 }
 
 /// Stands for a PID that the driver lists and `describe` does not find.

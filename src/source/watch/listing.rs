@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Watch, counters, roster::Reason, topic};
+use super::{POLL_STEADY, STEADY_AFTER, Watch, counters, roster::Reason, topic};
 use crate::{
     event::{EventKind, Holder},
     snapshot::Device,
@@ -14,7 +14,10 @@ use crate::{
 };
 
 const LIST_ANYWAY: Time = Time::millis(250);
-const ASK_BUSY: Time = Time::seconds(1);
+const LIST_STEADY: Time = Time::seconds(1);
+/// How often the graphics and MPS lists are asked for while they are empty.
+const LIST_ALL_KINDS: Time = Time::seconds(3);
+const ASK_BUSY: Time = Time::seconds(2);
 /// How seldom a GPU with no process on it is polled.
 const POLL_IDLE: Time = Time::millis(40);
 const RETRY_FAULTY: Time = Time::seconds(1);
@@ -49,6 +52,8 @@ pub struct Listing {
     load: Option<(Option<Figures>, Option<u8>)>,
     /// The figure moved at the last poll. A process's own figure can lag it.
     moved: bool,
+    last_moved: Time,
+    thorough_due: Time,
     poll_due: Time,
     list_due: Time,
     busy_due: Time,
@@ -57,8 +62,8 @@ pub struct Listing {
 
 impl Listing {
     pub fn new(gpu: Gpu) -> Self {
-        let (sent, load, moved, poll_due, list_due, busy_due, verdicts) = Default::default();
-        Self { gpu, sent, load, moved, poll_due, list_due, busy_due, verdicts }
+        let (sent, load, moved, last_moved, thorough_due, poll_due, list_due, busy_due, verdicts) = Default::default();
+        Self { gpu, sent, load, moved, last_moved, thorough_due, poll_due, list_due, busy_due, verdicts }
     }
 
     pub fn read(&mut self, watch: &Watch, effort: Effort) {
@@ -86,14 +91,24 @@ impl Listing {
             return;
         }
         let moved = before.map(|(figures, _)| figures) != Some(figures);
-        let thorough = effort == Effort::Fresh || soon >= self.list_due;
-        if thorough {
-            self.list_due = now + LIST_ANYWAY;
+        if moved {
+            self.last_moved = now;
         }
-        if std::mem::replace(&mut self.moved, moved) || moved || thorough || effort == Effort::Relist {
+        let is_steady = now > self.last_moved + STEADY_AFTER && watch.roster().has_counters_for_all(device);
+        let thorough = effort == Effort::Fresh || soon >= self.thorough_due;
+        if thorough {
+            self.thorough_due = now + LIST_ALL_KINDS;
+        }
+        let is_due = thorough || effort == Effort::Relist || soon >= self.list_due;
+        if std::mem::replace(&mut self.moved, moved) || moved || is_due {
+            self.list_due = now + if is_steady { LIST_STEADY } else { LIST_ANYWAY };
             self.list(watch, thorough);
         }
-        self.poll_due = if self.verdicts.is_empty() && !moved { now + POLL_IDLE } else { now };
+        self.poll_due = match () {
+            () if self.verdicts.is_empty() && !moved => now + POLL_IDLE,
+            () if is_steady => now + POLL_STEADY,
+            () => now,
+        };
     }
 
     fn announce(&mut self, watch: &Watch, figures: Option<Figures>) {

@@ -37,6 +37,10 @@ use crate::{
     units::Time,
 };
 
+/// A figure that has not moved for this long is read less often, though still often enough for a 50 ms spike.
+const STEADY_AFTER: Time = Time::seconds(1);
+const POLL_STEADY: Time = Time::millis(30);
+
 /// The topics of the watcher's notices.
 pub mod topic {
     /// There is no driver, or it does not start.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::{Outbox, counters::Peek, surveyor::Survey};
+use super::{Outbox, POLL_STEADY, STEADY_AFTER, counters::Peek, surveyor::Survey};
 use crate::{
     event::{EventKind, Holder, Resident},
     snapshot::{Device, Exit, Process},
@@ -50,13 +50,28 @@ pub struct Entry {
     pub oom: Option<OomCounter>,
     statm: Option<Statm>,
     read_due: Time,
+    /// When its resident set last changed, and when it was last read.
+    stirred: (Time, Time),
 }
 
 impl Entry {
     fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
         let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
-        let (held, resident, survey, peek, statm, read_due) = Default::default();
-        Self { process, identity, reason, held, resident, survey, peek, checked: (now, 0), oom, statm, read_due }
+        let (held, resident, survey, peek, statm, read_due, stirred) = Default::default();
+        Self {
+            process,
+            identity,
+            reason,
+            held,
+            resident,
+            survey,
+            peek,
+            checked: (now, 0),
+            oom,
+            statm,
+            read_due,
+            stirred,
+        }
     }
 
     pub fn started(&self) -> Option<u64> {
@@ -109,12 +124,15 @@ impl Roster {
         }
         match self.entries.get_mut(&pid) {
             Some(entry) if entry.started() == Some(identity.started) => {
+                entry.reason = entry.reason.max(reason);
+                if identity.blank {
+                    return;
+                }
                 let adopted = entry.identity.as_ref().is_some_and(|old| old.process.parent != identity.process.parent);
                 // A daemon's first parent leaves at once; a forked worker's had stayed.
                 let was_worker = identity.worker || (identity.forked && entry.checked.1 > 1);
                 identity.process.orphan |= entry.process.orphan || (adopted && was_worker);
                 entry.survey.asked |= entry.process.command != identity.process.command;
-                entry.reason = entry.reason.max(reason);
                 // An orphan keeps its launcher's PID, whose exit then tells when it became one.
                 let parent = if identity.process.orphan { entry.process.parent } else { identity.process.parent };
                 entry.describe(Process { parent, ..identity.process.clone() }, outbox);
@@ -176,7 +194,13 @@ impl Roster {
         let (mut events, mut gone, mut pools) = (Vec::new(), Vec::new(), Vec::new());
         for (&pid, entry) in self.entries.iter_mut().filter(|(_, entry)| soon >= entry.read_due) {
             entry.read_due = now + if entry.reason >= Reason::Chosen { often } else { seldom };
-            if !entry.read_resident(&mut events) && entry.reason != Reason::Followed {
+            let (changed, read) = entry.stirred;
+            // A traced process's growth is put down to the line that is running, so it is never read late.
+            let rests = entry.reason != Reason::Followed && now > changed + STEADY_AFTER && soon < read + POLL_STEADY;
+            let sent = events.len();
+            let is_alive = rests || entry.read_resident(&mut events);
+            entry.stirred = (if events.len() > sent { now } else { changed }, if rests { read } else { now });
+            if !is_alive && entry.reason != Reason::Followed {
                 gone.push(pid);
             } else if entry.peek.is_found() {
                 pools.push(pid);
@@ -187,6 +211,12 @@ impl Roster {
             self.exit(pid, outbox);
         }
         pools
+    }
+
+    /// Whether every process on the device has counters, which are read at each tick and show its pool change.
+    pub fn has_counters_for_all(&self, device: u32) -> bool {
+        let has = |pid| self.entries.get(pid).is_some_and(|entry| entry.peek.is_found());
+        self.listed.get(&device).is_some_and(|listed| listed.keys().all(has))
     }
 
     pub fn forget(&mut self, pid: u32) {

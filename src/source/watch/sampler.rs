@@ -9,7 +9,7 @@ use std::{
 use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn};
 use crate::units::Time;
 
-const WATCHDOG_ROUND: Duration = Duration::from_millis(500);
+const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
 
 /// Starts a sampler, and another whenever the last is stuck. The new one steps round the lock that the old one holds.
 pub fn supervise(watch: &Arc<Watch>) {

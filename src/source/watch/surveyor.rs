@@ -15,18 +15,16 @@ use crate::{
         OomCounter,
         host::{
             census::{self, Census},
-            identity,
-            resident::has_memory,
-            smaps,
+            identity, smaps,
         },
     },
     units::{Bytes, Time},
 };
 
-const ROUND: Time = Time::millis(250);
+const ROUND: Time = Time::millis(500);
 /// Rounds are short at first, so that the first picture is complete.
 const FIRST_ROUNDS: (Time, Time) = (Time::millis(25), Time::millis(400));
-const COUNT_CHILDREN: Time = Time::seconds(1);
+const COUNT_CHILDREN: Time = Time::seconds(2);
 const RANK_BY_SIZE: Time = Time::seconds(5);
 const CHECK_DESCRIPTION: Time = Time::seconds(2);
 /// Every so many checks, all of the description is read again: a limit can change with nothing else.
@@ -41,7 +39,7 @@ const MOST_SAVED: Time = Time::millis(300);
 /// A process's first few surveys are outside the common share, so that many jobs starting at once are all placed.
 const FREE_SURVEYS: u32 = 24;
 /// The most time that a round gives to those.
-const FIRST_SURVEYS: Time = Time::millis(50);
+const FIRST_SURVEYS: Time = Time::millis(100);
 const SURVEY_THREADS: usize = 8;
 
 /// When a process's mappings were last read.
@@ -64,7 +62,7 @@ impl Survey {
         let large = self.asked || mapped >= Bytes::mib(4) || heap >= Bytes(then.total.0 / 10).max(Bytes::mib(4));
         let pause = match () {
             () if large => Time(cost.0 * SHARE_OF_A_PROCESS),
-            () if mapped + heap >= Bytes::mib(1) => Time(cost.0 * SHARE_OF_A_PROCESS * 10).max(Time::seconds(2)),
+            () if mapped + heap >= Bytes::mib(1) => Time(cost.0 * SHARE_OF_A_PROCESS * 25).max(Time::seconds(2)),
             // Its share of common pages changes when others come and go.
             () => Time(cost.0 * SHARE_OF_A_PROCESS * 50).max(Time::seconds(30)),
         };
@@ -101,7 +99,9 @@ pub fn run(watch: &Watch) {
         {
             paid_by = paid_by.max(now) + Time(survey(watch, pid).0 * SHARE_OF_ALL);
         }
-        thread::park_timeout(if is_early { FIRST_ROUNDS.0 } else { ROUND }.into());
+        thread::park_timeout(
+            if is_early { FIRST_ROUNDS.0 } else { ROUND.max(watch.interval.min(COUNT_CHILDREN)) }.into(),
+        );
     }
 }
 
@@ -213,8 +213,6 @@ fn check_descriptions(watch: &Watch, now: Time) {
     for (process, started, in_full) in due {
         if (in_full || !identity::still_describes(&process))
             && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
-            // One that is exiting has lost its command line and its environment.
-            && has_memory(process.pid)
         {
             let mut roster = watch.roster();
             if let Some(reason) = roster.entries.get(&process.pid).map(|entry| entry.reason) {
@@ -237,7 +235,7 @@ mod tests {
         };
         assert_eq!(wait(true, resident(9000, 8000)), 20);
         assert_eq!(wait(false, resident(9500, 8000)), 20);
-        assert_eq!(wait(false, resident(9100, 8100)), 200);
+        assert_eq!(wait(false, resident(9100, 8100)), 500);
         assert_eq!(wait(false, resident(9000, 8000)), 1000);
     }
 }

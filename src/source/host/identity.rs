@@ -22,6 +22,7 @@ static HOST_TOTAL: LazyLock<Option<Bytes>> =
     LazyLock::new(|| kib_field(&read_text("/proc/meminfo", 256)?, "MemTotal:"));
 
 #[derive(Clone)]
+#[allow(clippy::struct_excessive_bools, reason = "separate facts, not states")]
 pub struct Identity {
     pub process: Process,
     /// In clock ticks since boot. With the PID, it tells a process from a later one.

@@ -67,8 +67,9 @@ impl Bands {
     }
 
     /// Orders candidates for a peak: the highest total, and among equals the least `cached`.
+    /// Bytes that are `unattributed` may be cached too, so a sample does not win by knowing less.
     pub fn rank(&self) -> (Bytes, Bytes) {
-        (self.total(), self.in_use())
+        (self.total(), self.in_use() - self.get(Band::Unattributed))
     }
 }
 

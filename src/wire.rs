@@ -12,7 +12,7 @@ use std::sync::atomic::{
 pub const SOCKET_VARIABLE: &str = "VRAMSCOPE_COLLECTOR";
 
 const CONTROL_WORDS: usize = 512;
-const DATA_WORDS: usize = 1 << 19;
+const DATA_WORDS: usize = 1 << 18;
 pub const RING_WORDS: usize = CONTROL_WORDS + DATA_WORDS;
 /// Room that a flood of pool blocks leaves for driver events and marks.
 const RESERVED_WORDS: usize = DATA_WORDS / 4;

@@ -2,7 +2,6 @@
 
 use super::Urgency;
 use crate::{
-    bands::{Band, Bands},
     snapshot::{Detail, Sample, Snapshot},
     units::{Bytes, Time},
 };
@@ -22,7 +21,7 @@ pub struct Pen {
     window: Option<Window>,
     seen: u64,
     last: Option<Sample>,
-    highest: Option<Sample>,
+    highest: Option<(Bytes, Bytes)>,
     /// Something that a detail would show has changed.
     changed: bool,
     next_detail: Time,
@@ -64,17 +63,10 @@ impl Pen {
     pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Snapshot>) {
         detail.sample.time = self.not_before(detail.sample.time);
         self.observe(detail.sample, out);
-        let (bands, unplaced) = (detail.sample.bands, |bands: Bands| bands.get(Band::Unattributed));
-        match self.highest {
-            // The same total, better known: a survey has placed what the peak had left over.
-            Some(peak) if bands.total() == peak.bands.total() && unplaced(bands) < unplaced(peak.bands) => {
-                detail.sample.time = peak.time;
-            }
-            Some(peak) if bands.rank() <= peak.bands.rank() => return,
-            _ => {}
+        if Some(detail.sample.bands.rank()) > self.highest {
+            self.highest = Some(detail.sample.bands.rank());
+            self.peak = Some(detail);
         }
-        self.highest = Some(detail.sample);
-        self.peak = Some(detail);
     }
 
     pub fn touch(&mut self) {

@@ -56,6 +56,14 @@ pub fn tick(now: u64) {
     }
 }
 
+/// As `tick`, for a caller that has no other use for the time, and comes in bursts.
+pub fn tick_if_due() {
+    let now = sys::roughly_now();
+    if now >= DUE.load(Relaxed) {
+        harmless(|| tick(now));
+    }
+}
+
 /// Asks the main thread to give the agent a turn between two of its instructions.
 pub fn request() {
     let (Some(api), Some(local), Some(_)) = (python_api::running(), channel::local(), channel::ring()) else { return };

@@ -34,6 +34,8 @@ pub struct Local {
     pub agent_queued: AtomicBool,
     /// A forked child must not touch CUDA, and with none of these the agent does not.
     pub driver_changes: AtomicU64,
+    /// Blocks that are known to be cuBLAS's workspaces: it is told of one again before every call.
+    pub workspaces: [AtomicU64; 8],
     pub marks: AtomicU64,
     /// Ids that the collector knows already. A collision only means that one is sent again.
     seen: [AtomicU64; SEEN_SLOTS],
@@ -97,14 +99,18 @@ pub fn send_at(time: u64, kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
     ring().is_some_and(|ring| ring.write(&Record { kind, time, thread: sys::thread_id(), numbers, text }))
 }
 
+fn slots(id: u64) -> Option<[&'static AtomicU64; 2]> {
+    // Two to choose from, so that two ids in steady use do not evict each other at every step.
+    local().map(|local| [id, id >> 32].map(|part| &local.seen[part as usize % SEEN_SLOTS]))
+}
+
+pub fn has_seen(id: u64) -> bool {
+    slots(id).is_some_and(|slots| slots.iter().any(|slot| slot.load(Acquire) == id))
+}
+
 /// Runs `describe` unless it has succeeded for this id before. Returns whether the collector knows the id.
 pub fn once(id: u64, describe: impl FnOnce() -> bool) -> bool {
-    let Some(local) = local() else { return false };
-    // Two slots to choose from, so that two ids in steady use do not evict each other at every step.
-    let slots = [id, id >> 32].map(|part| &local.seen[part as usize % SEEN_SLOTS]);
-    if slots.iter().any(|slot| slot.load(Acquire) == id) {
-        return true;
-    }
+    let Some(slots) = slots(id).filter(|_| !has_seen(id)) else { return local().is_some() };
     let described = describe();
     if described {
         slots[usize::from(slots[0].load(Relaxed) != 0)].store(id, Release);

@@ -19,7 +19,7 @@ use crate::{
     cpython::mix,
     harmless, heap,
     lookup::{self, Cached},
-    native_stack, python_stack, sys,
+    native_stack, python_stack, sys, torch,
     wire::{Kind, Stage, Via},
 };
 
@@ -147,6 +147,18 @@ unsafe extern "C-unwind" fn stand_in<const INDEX: usize, const EXPORTED: bool>(
     a9: u64,
     a10: u64,
 ) -> u32 {
+    if let (Role::UseKernel(kernel), false) = (const { ENTRIES[INDEX].1 }, EXPORTED) {
+        // Nearly every call is a launch of a kernel that is loaded already, so that path is short and ends in a jump.
+        if channel::has_seen(mix(INDEX as u64, [a0, a1, a2][kernel])) {
+            agent::tick_if_due();
+            // SAFETY: the job's own arguments go to the function that this stand-in was handed out for.
+            return unsafe {
+                mem::transmute::<u64, Entry>(IN_DRIVER[INDEX].load(Relaxed))(
+                    a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10,
+                )
+            };
+        }
+    }
     // SAFETY: the job's own arguments.
     unsafe { pass_on(INDEX, EXPORTED, &[a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10]) }
 }
@@ -194,8 +206,15 @@ fn before(index: usize, role: Role, arguments: &Arguments) -> Option<(Stage, u64
             first.then_some(Stage::Kernels)?
         }
         // These go first: once the driver has them back, another thread may be given the same address.
-        Role::Release => return send(Kind::Release, &arguments[..1]).then_some(None)?,
-        Role::Unmap => return send(Kind::Unmap, &arguments[..2]).then_some(None)?,
+        Role::Release => {
+            torch::forget_workspace(arguments[0]);
+            send(Kind::Release, &arguments[..1]);
+            return None;
+        }
+        Role::Unmap => {
+            send(Kind::Unmap, &arguments[..2]);
+            return None;
+        }
         _ => return None,
     };
     Some((stage, heap::anonymous_bytes()?))

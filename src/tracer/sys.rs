@@ -63,9 +63,18 @@ pub fn set_errno(value: c_int) {
 
 /// `CLOCK_MONOTONIC`, in nanoseconds.
 pub fn now() -> u64 {
+    read_clock(1)
+}
+
+/// The same to within a few milliseconds, without waiting for the processor's counter.
+pub fn roughly_now() -> u64 {
+    read_clock(6)
+}
+
+fn read_clock(clock: c_int) -> u64 {
     let mut time = [0; 2];
     // SAFETY: `time` has the shape of a timespec.
-    unsafe { clock_gettime(1, &raw mut time) };
+    unsafe { clock_gettime(clock, &raw mut time) };
     time[0] * 1_000_000_000 + time[1]
 }
 

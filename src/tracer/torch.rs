@@ -55,6 +55,9 @@ unsafe extern "C" fn on_block(call: *const Call) -> u64 {
                 &[address, size, allocated, ordinal, stack, on_autograd_thread().into()],
                 &[],
             );
+            if size as i64 <= 0 {
+                forget_workspace(address);
+            }
             agent::tick(now);
         });
     }
@@ -72,6 +75,20 @@ unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
         });
     }
     in_c10(&ORIGINAL, c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", caller)
+}
+
+fn note_workspace(address: u64) {
+    let Some(known) = channel::local().map(|local| &local.workspaces) else { return };
+    if known.iter().all(|slot| slot.load(Relaxed) != address)
+        && harmless(|| channel::send(Kind::Workspace, &[address])) == Some(true)
+    {
+        known.iter().find(|slot| slot.load(Relaxed) == 0).inspect(|slot| slot.store(address, Relaxed));
+    }
+}
+
+pub fn forget_workspace(address: u64) {
+    let known = channel::local().into_iter().flat_map(|local| &local.workspaces);
+    known.filter(|slot| slot.load(Relaxed) == address).for_each(|slot| slot.store(0, Relaxed));
 }
 
 /// One process can hold two major versions of cuBLAS, so the original is found, and kept, for each call site.
@@ -105,7 +122,7 @@ unsafe extern "C" fn on_workspace(call: *const Call) -> u64 {
     static ORIGINALS: ByCaller = ByCaller::new();
     // SAFETY: the function takes a handle, an address and a size.
     let (address, caller) = unsafe { (Call::argument(call, 1), (*call).caller) };
-    harmless(|| channel::send(Kind::Workspace, &[address]));
+    note_workspace(address);
     ORIGINALS.original(c"cublasSetWorkspace_v2", [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so.11"], caller)
 }
 
@@ -113,6 +130,6 @@ unsafe extern "C" fn on_matmul(call: *const Call) -> u64 {
     static ORIGINALS: ByCaller = ByCaller::new();
     // SAFETY: the workspace is the fourteenth of its sixteen arguments.
     let (address, caller) = unsafe { (Call::argument(call, 13), (*call).caller) };
-    harmless(|| channel::send(Kind::Workspace, &[address]));
+    note_workspace(address);
     ORIGINALS.original(c"cublasLtMatmul", [c"libcublasLt.so.13", c"libcublasLt.so.12", c"libcublasLt.so.11"], caller)
 }

@@ -75,7 +75,7 @@ def first_kernel():
 
 def spikes():
     """Each order is the MiB of a spike and how many seconds to hold it. Under the tracer a mark follows it."""
-    torch.ones(1, device="cuda")
+    _held = torch.ones(1, device="cuda")
     mark = getattr(ctypes.CDLL(None), "vramscope_mark", len)
     say(os.getpid())
     for order in sys.stdin:

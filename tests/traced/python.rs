@@ -106,6 +106,24 @@ fn the_agents_own_failure_is_a_notice_and_not_the_jobs() {
 }
 
 #[test]
+fn the_agent_reads_a_pool_and_keeps_nothing_alive() {
+    each_python(|rig, interpreter| {
+        let source = "
+        import gc, weakref
+        from types import SimpleNamespace as Names
+        class Array: data = None
+        pool = Names(total_bytes=lambda: 0, used_bytes=lambda: asked.append(1) or 0)
+        sys.modules['cupy'] = Names(ndarray=Array, cuda=Names(runtime=Names(getDevice=int)), get_default_memory_pool=lambda: pool)
+        asked, array = [], Array()
+        gc.disable(); context(); mark('surveyed')
+        alive = weakref.ref(array); del array
+        print(len(asked) >= 3, alive())
+        ";
+        assert_eq!(printed(rig, interpreter, source), "True None\n");
+    });
+}
+
+#[test]
 fn daemon_threads_at_exit_and_forks_go_quietly() {
     each_python(|rig, interpreter| {
         let source = format!(

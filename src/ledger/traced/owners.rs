@@ -232,6 +232,12 @@ pub fn charge(callers: &Callers) -> Charge {
     }
 }
 
+/// Who pays for pinned host memory. What a framework or the program asks for is its own.
+pub fn charge_pinned(callers: &Callers) -> Charge {
+    let is_librarys = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
+    if asks_for_memory(callers) && !is_librarys { Charge::Pool(PoolKind::Direct) } else { charge(callers) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -260,6 +266,14 @@ mod tests {
     fn a_runtimes_buffers_are_the_programs_but_its_kernels_are_its_own() {
         assert_eq!(charged("cuMemAlloc_v2", &["libnvinfer.so.10", ""]), Charge::Pool(PoolKind::Direct));
         assert_eq!(charged("cuModuleLoadData", &["libnvinfer.so.10", ""]), library("TensorRT"));
+    }
+
+    #[test]
+    fn pinned_memory_that_pytorch_asks_for_is_not_the_contexts() {
+        let pinned =
+            |entry: &str| charge_pinned(&Callers { entry: entry.into(), objects: vec!["libtorch_cuda.so".into()] });
+        assert_eq!(pinned("cuMemHostAlloc"), Charge::Pool(PoolKind::Direct));
+        assert_eq!(pinned("cuDevicePrimaryCtxRetain"), Charge::Owner(Owner::BASE));
     }
 
     #[test]

@@ -54,13 +54,7 @@ impl Traced {
             Driver::Enter => self.activity.under_way.push(thread),
             Driver::Leave => {}
             Driver::Allocate { root, parent, handle, size, pinned: true, callers, .. } => {
-                let charge = if owners::asks_for_memory(&callers)
-                    && !matches!(owners::user(&callers), owners::User::Library(_))
-                {
-                    Charge::Pool(PoolKind::Direct)
-                } else {
-                    owners::charge(&callers)
-                };
+                let charge = owners::charge_pinned(&callers);
                 self.host.pinned_by(&charge).into_iter().for_each(|pinned| *pinned += size);
                 self.physical.live.insert((root, handle), Allocation { parent, size, device: None, charge });
             }

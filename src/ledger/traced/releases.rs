@@ -14,6 +14,7 @@ use crate::{
 const LARGE: Bytes = Bytes::mib(64);
 /// Longer than the trough of a training step.
 const LASTING: Time = Time::seconds(2);
+const STILL_WORKING: u64 = 100;
 const MOST_SURVIVORS: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -68,9 +69,11 @@ impl Releases {
 
     pub fn describe(&self, blocks: &Blocks, sites: &Sites, holders: &FxHashMap<u64, (u64, String)>) -> Option<Release> {
         let fall = self.latest?;
+        // A job that has gone on allocating still needs its model.
+        let working = blocks.serial - fall.serial > STILL_WORKING;
         let mut groups = BTreeMap::<_, (Bytes, Time)>::new();
         for (start, block) in blocks.iter().filter(|(_, block)| block.serial <= fall.serial) {
-            if block.owner.band == Band::Workspace || block.owner.band == Band::Model && fall.clears_out {
+            if block.owner.band == Band::Workspace || block.owner.band == Band::Model && fall.clears_out && !working {
                 let holder = holders.get(&start).filter(|(serial, _)| *serial == block.serial);
                 let key = (sites.line(block.site), holder.map(|(_, name)| without_index(name)));
                 let (bytes, born) = groups.entry(key).or_insert((Bytes::ZERO, block.born));

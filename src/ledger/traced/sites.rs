@@ -47,7 +47,7 @@ impl Sites {
         let inside = &frames[..user.unwrap_or(frames.len())];
         // A model's own code says more than the layer of PyTorch that it called.
         let telling = inside.iter().find(|frame| !frame.file.contains("/torch/") && !frame.file.starts_with('<'));
-        let inner = telling.or(inside.first()).cloned();
+        let inner = telling.or(inside.iter().find(|frame| !frame.file.starts_with('<'))).cloned();
         let (line, inner) = user.map_or((inner.clone(), None), |user| (Some(frames[user].clone()), inner));
         let site = Site { line, inner, owner: purpose(frames) };
         let id = *self.by_content.entry(site).or_insert_with_key(|site| {

@@ -101,7 +101,7 @@ impl Peer {
             self.push(self.latest, if self.attachment.is_some() { Trace::Attached } else { Trace::Detached }, haul);
         }
         if self.attachment.is_none() {
-            self.say_untraced("it could not make its ring; raise `ulimit -f` to 5 MiB or more", clock.now(), haul);
+            self.say_untraced("it could not make its ring; raise `ulimit -f` to 3 MiB or more", clock.now(), haul);
         }
     }
 

@@ -29,9 +29,16 @@ def with_subclasses(root: type) -> set[int]:
 
 
 def instances(kinds: set[int]) -> list[Any]:
-    # All in one C call: a thread that ran while we held every object could fail to resize a tuple.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, (None,))))
-    return list(itertools.compress(objects, map(kinds.__contains__, map(id, map(type, again)))))
+    """All in one C call: a thread that ran while we held every object could fail to resize a tuple."""
+    everything: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(everything.extend, map(gc.get_objects, (None,))))
+    pick = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
+    empty: Iterator[Any] = filter(None, map(list.clear, (everything,)))
+    try:
+        return list(itertools.chain(fill, pick, empty))
+    finally:
+        # It contains itself, so left full it would keep all of the job's objects until the next collection.
+        everything.clear()
 
 
 def discover(torch: Any) -> None:
@@ -111,10 +118,11 @@ def say_roles(torch: Any, just_discovered: bool) -> None:
     parameters = list({id(parameter): parameter for parameter in parameters}.values())
     with torch._C.DisableTorchFunction():
         say("roles begin")
-        say_role(torch, "optimizer", [value for optimizer in optimizers for value in state_of(optimizer)])
-        say_role(torch, "gradients", gradients_of(torch, parameters))
+        # A later role wins: a compiled graph holds optimizer state as its buffers.
         say_role(torch, "buffers", buffers)
         say_role(torch, "kv", caches)
+        say_role(torch, "optimizer", [value for optimizer in optimizers for value in state_of(optimizer)])
+        say_role(torch, "gradients", gradients_of(torch, parameters))
         say_role(torch, "parameters", parameters)
         if just_discovered:
             say("roles whole")

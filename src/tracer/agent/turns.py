@@ -27,9 +27,9 @@ class Agent:
         self.driver_changes = 0
         self.surveyed_at_change = 0
         self.cells_named = 0
-        self.counters = Budget(0.001, 0.005)
-        self.roles = Budget(0.002, 0.02)
-        self.gradients = Budget(0.004, 0.02)
+        self.counters = Budget(0.001, 0.002)
+        self.roles = Budget(0.0005)
+        self.gradients = Budget(0.0005, 0.001)
         self.after_change = Budget(0.005, 0.3)
         self.in_any_case = Budget(0.0005)
 
@@ -73,11 +73,14 @@ class Agent:
         if not self.driver_changes:
             return
         self.counters.spend(self.say_counters)
-        self.started = self.started or time.monotonic()
-        if time.monotonic() - self.started < SETTLING:
+        start = time.monotonic()
+        self.started = self.started or start
+        if start - self.started < SETTLING:
             return
         changed = self.driver_changes != self.surveyed_at_change
-        if not (self.after_change if changed else self.in_any_case).spend(self.survey, torch) and torch is not None:
+        if (self.after_change if changed else self.in_any_case).spend(self.survey, torch):
+            self.in_any_case.paid_off = start + (time.monotonic() - start) / self.in_any_case.share
+        elif torch is not None:
             self.roles.spend(say_roles, torch, False)
 
     def everything(self) -> None:

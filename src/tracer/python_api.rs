@@ -48,7 +48,6 @@ macro_rules! functions {
 
 functions! {
     Py_IsInitialized() -> c_int;
-    Py_GetVersion() -> *const c_char;
     Py_AddPendingCall(Pending, Object) -> c_int;
     Py_CompileStringExFlags(*const c_char, *const c_char, c_int, Object, c_int) -> Object;
     Py_DecRef(Object);
@@ -77,11 +76,10 @@ functions! {
 static API: AtomicPtr<Api> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Looks for an interpreter. This takes the loader's lock, so it is only for calls that come from the loader or a mark.
-pub fn discover() -> Option<&'static Api> {
-    if API.load(Acquire).is_null() {
-        API.store(Box::leak(Box::new(Api::find()?)), Release);
+pub fn discover() {
+    if let Some(api) = found().is_none().then(Api::find).flatten() {
+        API.store(Box::leak(Box::new(api)), Release);
     }
-    running()
 }
 
 pub fn found() -> Option<&'static Api> {
@@ -101,10 +99,12 @@ impl Api {
         // SAFETY: it reads a thread-local value, and needs no GIL.
         unsafe { (self.PyGILState_GetThisThreadState)() as u64 }
     }
+}
 
-    pub fn minor_version(&self) -> Option<u64> {
-        // SAFETY: it returns a static C string, and needs no GIL.
-        let version = unsafe { CStr::from_ptr((self.Py_GetVersion)()) }.to_str().ok()?;
-        version.strip_prefix("3.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-    }
+/// Of any Python, also one that is too old to have all of `Api`.
+pub fn minor_version() -> Option<u64> {
+    let function = lookup::symbol(RTLD_DEFAULT, c"Py_GetVersion")?;
+    // SAFETY: it returns a static C string, and needs no GIL.
+    let version = unsafe { CStr::from_ptr(mem::transmute::<u64, extern "C" fn() -> *const c_char>(function)()) };
+    version.to_str().ok()?.strip_prefix("3.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }

@@ -53,9 +53,9 @@ impl Memory for Checked {
 
 /// Tells the collector of the interpreter, so that it can sample the main thread's line.
 pub fn announce() {
-    let Some(api) = python_api::discover() else { return };
+    python_api::discover();
     if PYTHON.get().is_none() {
-        let minor = api.minor_version().unwrap_or(0);
+        let Some(minor) = python_api::minor_version() else { return };
         let types = lookup::symbol(RTLD_DEFAULT, c"PyCode_Type").zip(lookup::symbol(RTLD_DEFAULT, c"PyFloat_Type"));
         let readable =
             types.and_then(|(code, float)| Interpreter::new(minor, code).filter(|python| python.fits(&Own, float)));
@@ -66,12 +66,11 @@ pub fn announce() {
 
 /// As `announce`, with no lookups.
 pub fn announce_after_fork() {
-    let (Some(python), Some(api), Some(local)) = (PYTHON.get(), python_api::running(), channel::local()) else {
-        return;
-    };
-    let is_main = sys::thread_id() == sys::process_id();
-    if is_main && api.this_thread() != 0 && !local.python_announced.swap(true, Relaxed) {
-        let [thread, code_type] = python.readable.map_or([0, 0], |readable| [api.this_thread(), readable.code_type]);
+    let (Some(python), Some(local)) = (PYTHON.get(), channel::local()) else { return };
+    let thread = python_api::running().map_or(0, python_api::Api::this_thread);
+    let on_main_thread = thread != 0 && sys::thread_id() == sys::process_id();
+    if (on_main_thread || python.readable.is_none()) && !local.python_announced.swap(true, Relaxed) {
+        let [thread, code_type] = python.readable.map_or([0, 0], |readable| [thread, readable.code_type]);
         channel::send(Kind::Python, &[python.minor, thread, code_type]);
     }
 }

@@ -4,6 +4,8 @@ mod host;
 mod makeup;
 mod pen;
 mod subject;
+#[cfg(test)]
+mod tests;
 mod traced;
 mod watched;
 

@@ -7,6 +7,8 @@ mod library;
 mod main_thread;
 mod peer;
 mod symbols;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, io};
 

@@ -1,0 +1,149 @@
+//! Hand-made jobs, for what the captures do not show.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{in_mib, snapshots};
+use crate::{
+    event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Holder, Role, Trace, Via},
+    snapshot::{Detail, Memory, Moment, MomentKind, Process, Snapshot},
+    units::{Bytes, Time},
+};
+
+const POOL: u64 = 1 << 40;
+
+#[derive(Default)]
+pub struct Script(pub Vec<Event>, Time);
+
+impl Script {
+    pub fn watched() -> Self {
+        let mut script = Self::default();
+        script.add(EventKind::Process(Box::new(Process { pid: 1, ..Process::default() })));
+        script
+    }
+
+    /// With one segment of PyTorch's.
+    pub fn traced(mib: u64) -> Self {
+        let (mut script, size) = (Self::watched(), Bytes::mib(mib));
+        let callers = Arc::new(Callers { entry: "cuMemAlloc_v2".into(), objects: vec!["libc10_cuda.so".into()] });
+        let allocate =
+            Driver::Allocate { root: 1, parent: 2, handle: 3, size, pinned: false, stack: 0, callers: callers.clone() };
+        script.trace(Trace::Attached).trace(Trace::Driver(allocate));
+        script.trace(Trace::Buffer { via: Via::Plain, address: POOL, size, ordinal: 0, stack: 0, callers });
+        script
+    }
+
+    pub fn add(&mut self, kind: EventKind) -> &mut Self {
+        self.1 += Time(10);
+        self.0.push(Event { time: self.1, kind });
+        self
+    }
+
+    pub fn wait(&mut self, millis: u64) -> &mut Self {
+        self.1 += Time::millis(millis);
+        self
+    }
+
+    pub fn trace(&mut self, trace: Trace) -> &mut Self {
+        self.add(EventKind::Trace { pid: 1, thread: 1, trace })
+    }
+
+    fn take(&mut self, at: u64, mib: u64, allocated: u64) -> &mut Self {
+        let (address, size, allocated) = (POOL + (at << 20), Bytes::mib(mib), Bytes::mib(allocated));
+        self.trace(Trace::Take { address, size, allocated, ordinal: 0, stack: 0, backward: false })
+    }
+
+    fn give(&mut self, at: u64) -> &mut Self {
+        self.trace(Trace::Give { address: POOL + (at << 20), allocated: Bytes::ZERO, ordinal: 0 })
+    }
+
+    fn reading(&mut self, total: u64, counters: Option<(u64, u64)>) -> &mut Self {
+        let holders = vec![Holder { pid: 1, bytes: Some(Bytes::mib(total)) }];
+        self.add(EventKind::Holders { device: 0, began: self.1, holders });
+        let pool = |(allocated, reserved)| Counters {
+            device: 0,
+            allocated: Bytes::mib(allocated),
+            reserved: Bytes::mib(reserved),
+            pinned: None,
+        };
+        self.add(EventKind::Counters { pid: 1, pools: counters.map(pool).into_iter().collect() })
+    }
+
+    /// The last detail of the GPU, and of its peak.
+    fn outcome(&self) -> (Detail, Detail) {
+        let (mut now, mut peak) = (Detail::default(), Detail::default());
+        for snapshot in snapshots(self.0.clone()) {
+            match snapshot {
+                Snapshot::Detail(detail) if detail.sample.series.memory != Memory::Host => now = *detail,
+                Snapshot::Peak(detail) if detail.sample.bands.total() >= peak.sample.bands.total() => peak = *detail,
+                _ => {}
+            }
+        }
+        (now, peak)
+    }
+}
+
+#[test]
+fn a_watched_process_is_placed_as_far_as_the_evidence_goes() {
+    let mut script = Script::watched();
+    assert_eq!(in_mib(&script.reading(2000, None).outcome().0), [0, 0, 0, 0, 0, 2000]);
+    assert_eq!(in_mib(&script.wait(10).reading(2000, Some((300, 1000))).outcome().0), [0, 0, 300, 0, 700, 1000]);
+    script.add(EventKind::Baseline { device: 0, baseline: Baseline { gpu: Bytes::mib(518), host: Bytes::ZERO } });
+    assert_eq!(in_mib(&script.wait(10).reading(2000, Some((900, 1000))).outcome().0), [518, 482, 300, 600, 100, 0]);
+    assert_eq!(in_mib(&script.wait(6000).reading(1100, Some((900, 1000))).outcome().0), [100, 0, 900, 0, 100, 0]);
+    assert_eq!(in_mib(&script.wait(10).reading(800, Some((900, 1000))).outcome().0), [518, 0, 0, 0, 0, 282]);
+}
+
+#[test]
+fn a_role_learnt_late_amends_the_peak_but_not_for_a_later_block() {
+    let mut script = Script::traced(1000);
+    script.take(0, 200, 200).take(200, 700, 900).give(200).take(200, 50, 250);
+    script.trace(Trace::Agent(Agent::Role { role: Role::Parameters, addresses: vec![POOL + 5, POOL + (200 << 20)] }));
+    let (now, peak) = script.outcome();
+    assert_eq!((in_mib(&now), in_mib(&peak)), ([0, 0, 250, 0, 750, 0], [0, 0, 200, 700, 100, 0]));
+}
+
+#[test]
+fn after_drops_the_pool_is_an_estimate_until_the_agent_lists_it() {
+    let mut script = Script::traced(1000);
+    script.take(0, 200, 200).trace(Trace::Agent(Agent::Role { role: Role::Parameters, addresses: vec![POOL] }));
+    script.take(200, 100, 300).trace(Trace::Dropped { plentiful: 9, vital: 0 }).take(500, 10, 250);
+    let lost = script.outcome().0;
+    assert_eq!((in_mib(&lost), lost.sample.estimated.iter().count()), ([0, 0, 0, 250, 750, 0], 2));
+    let blocks = vec![(POOL, Bytes::mib(200)), (POOL + (400 << 20), Bytes::mib(40))];
+    script.trace(Trace::Agent(Agent::Blocks { ordinal: 0, blocks })).trace(Trace::Agent(Agent::BlocksEnd));
+    let found = script.outcome().0;
+    assert_eq!((in_mib(&found), found.sample.estimated.iter().count()), ([0, 0, 200, 50, 750, 0], 0));
+}
+
+#[test]
+fn a_pool_whose_blocks_are_never_reported_is_not_called_cached() {
+    let mut script = Script::traced(1000);
+    let detail = script.wait(2000).trace(Trace::Mark("late".into())).outcome().0;
+    assert_eq!((in_mib(&detail), detail.pools[0].releasable), ([0, 0, 0, 1000, 0, 0], None));
+}
+
+#[test]
+fn a_request_granted_at_the_second_try_cancels_its_failure() {
+    let mut script = Script::traced(1000);
+    script.trace(Trace::Refused { size: Bytes::mib(600), ordinal: 0, stack: 0, by_pytorch: true });
+    let retried = |script: &Script| {
+        snapshots(script.0.clone())
+            .iter()
+            .any(|it| matches!(it, Snapshot::Moment(Moment { kind: MomentKind::Retried, .. })))
+    };
+    assert!(!retried(script.take(0, 100, 100)));
+    assert!(retried(script.take(100, 600, 700)));
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn bench_ledger_by_live_blocks() {
+    for count in [10_000, 100_000] {
+        let mut script = Script::traced(count);
+        (0..count).fold(&mut script, |script, at| script.take(at, 1, at + 1));
+        (0..count).fold(&mut script, Script::give);
+        let start = Instant::now();
+        snapshots(script.0);
+        println!("{count} live blocks, taken and given back: {:.1?}", start.elapsed());
+    }
+}

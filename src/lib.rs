@@ -1,7 +1,6 @@
 //! A terminal memory inspector for NVIDIA GPU jobs.
 //!
 //! The command line and its JSON are the interface; the library exposes only the entry point.
-#![allow(dead_code, unused_imports)]
 
 mod bands;
 mod cli;

@@ -1,8 +1,19 @@
+//! `vramscope demo`: the screen over the bundled recording of a real job.
+
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
-pub struct Args {}
+use super::{replay, screen::Looks};
+use crate::{recording, tui::Source};
 
-pub fn run(_args: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this command is not built yet")
+const RECORDING: &[u8] = include_bytes!("../../assets/demo.vrs");
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    looks: Looks,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    replay::show(Source::Demo, &args.looks, |each| recording::read_bytes(RECORDING, each))?;
+    Ok(ExitCode::SUCCESS)
 }

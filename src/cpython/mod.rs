@@ -119,6 +119,7 @@ impl Interpreter {
     }
 
     /// Whether the running build has the sizes that the table expects. Free-threaded ones do not.
+    #[allow(dead_code, reason = "only the tracer asks")]
     pub fn fits(&self, memory: &impl Memory, float_type: u64) -> bool {
         const BASIC_SIZE: u64 = 32;
         memory.word(float_type + BASIC_SIZE) == Some(24)

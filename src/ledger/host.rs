@@ -43,10 +43,6 @@ fn take(whole: &mut Bytes, part: Bytes) -> Bytes {
 }
 
 impl Host {
-    pub fn total(&self) -> Option<Bytes> {
-        self.resident.map(|resident| resident.total)
-    }
-
     pub fn set_resident(&mut self, resident: Resident) {
         self.resident = Some(resident);
     }

@@ -119,9 +119,11 @@ fn allocate(fields: Fields) -> Option<()> {
 
 fn video_heap(fields: Fields) -> Option<()> {
     const VIRTUAL_ONLY: u64 = 0x80000;
+    /// Either bit says that the memory is not the GPU's.
+    const ELSEWHERE: u64 = 3 << 25;
     fields.succeeded(20)?;
     match fields.int(8)? {
-        2 if fields.int(52)? & VIRTUAL_ONLY == 0 && fields.int(56)? >> 25 & 3 == 0 => {
+        2 if fields.int(52)? & VIRTUAL_ONLY == 0 && fields.int(56)? & ELSEWHERE == 0 => {
             allocated(fields, fields.int(44)?, fields.long(88)?, false)
         }
         3 => freed(fields, 44),

@@ -34,7 +34,8 @@ MB, MiB = 10**6, 2**20
 VRAMSCOPE = os.path.abspath(sys.argv[1])
 NVITOP, GPUSTAT = ([sys.executable, "-m", name] for name in ("nvitop", "gpustat"))
 TRACED = [VRAMSCOPE, "run", "--no-tui", "--"]
-WINDOW = 20
+WINDOW = 15
+TURNS = 8
 
 
 def row(figure, **results):
@@ -190,10 +191,10 @@ def spikes():
     row("Spikes freed at once, seen by tracing, of 100", vramscope=seen)
 
 
-def more(ratios):
-    """The median, and its 95% interval by the bootstrap."""
-    medians = sorted(statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000))
-    return f"{statistics.median(ratios) - 1:+.1%} ({medians[50] - 1:+.1%} to {medians[-50] - 1:+.1%})"
+def more(groups):
+    """The median of the ratios, and its 95% interval from resampling whole groups of them."""
+    medians = sorted(statistics.median(sum(random.choices(groups, k=len(groups)), [])) for _ in range(2000))
+    return f"{statistics.median(sum(groups, [])) - 1:+.1%} ({medians[50] - 1:+.1%} to {medians[-50] - 1:+.1%})"
 
 
 def steps():
@@ -206,16 +207,17 @@ def steps():
             os.sched_setaffinity(thread.id, cores)
     times = []
     for pair in pairs:
-        for turn in range(10):
-            spent = {job: float(job.ask("25 plain")) for job in (pair if turn % 2 else pair[::-1])}
+        for turn in range(TURNS):
+            spent = {job: float(job.ask("20 plain")) for job in (pair if turn % 2 else pair[::-1])}
             times.append([spent[job] for job in pair])
-    results = {"vramscope": more([traced / bare for bare, traced in times])}
+    ratios = [traced / bare for bare, traced in times]
+    results = {"vramscope": more([ratios[start : start + TURNS] for start in range(0, len(ratios), TURNS)])}
     results["in total"] = f"{sum(traced for _, traced in times) / sum(bare for bare, _ in times) - 1:+.1%}"
     held = nvitop.Device(0).processes()
     host = statistics.median(held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids)
     gpu = statistics.median(held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids)
     for name, recorder in (("snapshot", "python stacks"), ("with C++ stacks", "all stacks"), ("profiler", "profiler")):
-        turns = [(float(bare.ask("10 plain")), float(bare.ask(f"10 {recorder}"))) for bare, _ in pairs]
+        turns = [(float(bare.ask("8 plain")), float(bare.ask(f"8 {recorder}"))) for bare, _ in pairs[:3]]
         results[name] = f"{statistics.median(recorded / bare for bare, recorded in turns) - 1:+.0%}"
     row(f"Step time, against {statistics.median(bare for bare, _ in times) * 1e3:.1f} ms untraced", **results)
     row("The tracer's own memory", host=f"{host / MB:.1f} MB", GPU=f"{gpu:.0f} B")
@@ -233,7 +235,7 @@ def start_up():
 
     times = [(until_first_kernel(()), until_first_kernel(TRACED)) for _ in range(7)]
     figure = f"Start-up to the first kernel, against {statistics.median(bare for bare, _ in times):.2f} s untraced"
-    row(figure, vramscope=more([traced / bare for bare, traced in times]))
+    row(figure, vramscope=more([[traced / bare] for bare, traced in times]))
 
 
 def main():

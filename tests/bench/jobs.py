@@ -53,7 +53,7 @@ def steps():
         "all stacks": lambda: history("all"),
         "profiler": lambda: torch.profiler.profile(profile_memory=True),
     }
-    for _ in range(150):
+    for _ in range(60):
         step()
     say(os.getpid())
     for order in sys.stdin:

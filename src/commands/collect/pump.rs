@@ -63,7 +63,7 @@ pub struct Pump {
 impl Pump {
     pub fn new(clock: Clock, interval: Time, job: Job, link: Link, journal: Journal, sender: Sender<Message>) -> Self {
         let watcher = Watcher::start(Filter::default(), interval, clock, move |events| {
-            drop(sender.send(Message::Events(events)))
+            let _ = sender.send(Message::Events(events));
         });
         let (haul, known) = Default::default();
         Self {
@@ -187,11 +187,9 @@ impl Pump {
 
     fn apply(&mut self, event: Event) {
         match &event.kind {
-            EventKind::Process(process) => {
+            EventKind::Process(process) if self.known.insert(process.pid) => {
                 // A fork changes the parent's share of the pages that the two now have in common.
-                if self.known.insert(process.pid) {
-                    process.parent.inspect(|&parent| self.watcher.survey_soon(parent));
-                }
+                process.parent.inspect(|&parent| self.watcher.survey_soon(parent));
             }
             &EventKind::Exit { pid, exit } => {
                 self.known.remove(&pid);

@@ -145,6 +145,8 @@ impl<'a> Ring<'a> {
     }
 
     /// Counts a drop and returns false if there is no room.
+    #[inline(always)]
+    #[allow(clippy::inline_always, reason = "a record of a known size compiles to a few stores")]
     pub fn write(self, record: &Record) -> bool {
         let numbers = &record.numbers[..record.numbers.len().min(MOST_NUMBERS)];
         let text = &record.text[..record.text.len().min(MOST_TEXT)];

@@ -22,6 +22,9 @@ pub trait Memory {
 
 pub const MOST_FRAMES: usize = 250;
 
+/// Odd, so that multiplying by it loses nothing.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+
 const TYPE: u64 = 8;
 const LENGTH: u64 = 16;
 const BYTES_DATA: u64 = 32;
@@ -109,7 +112,7 @@ pub struct Source {
 }
 
 pub fn mix(hash: u64, value: u64) -> u64 {
-    let product = u128::from(hash ^ value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
+    let product = u128::from(hash ^ value ^ 0x2545_f491_4f6c_dd1d) * u128::from(SPREAD);
     (product >> 64) as u64 ^ product as u64
 }
 
@@ -150,7 +153,8 @@ impl Interpreter {
                     10 => u64::from(memory.int(field(layout.position))?) * 2,
                     _ => memory.word(field(INSTRUCTION))?.wrapping_sub(code.wrapping_add(layout.position)),
                 };
-                each(Frame { code, offset, id: mix(mix(code, offset << 48), self.fingerprint(memory, code)?) });
+                let id = code ^ offset << 48 ^ self.fingerprint(memory, code)?.wrapping_mul(SPREAD);
+                each(Frame { code, offset, id });
             }
             frame = memory.word(field(layout.previous))?;
         }
@@ -161,7 +165,12 @@ impl Interpreter {
         if self.minor >= 12 {
             return memory.int(code.wrapping_add(CODE_VERSION)).map(u64::from);
         }
-        // Older versions do not number their code objects: take the end of the file's name, and both ends of the table.
+        self.digest(memory, code)
+    }
+
+    /// Older versions do not number their code objects: takes the end of the file's name, and both ends of the table.
+    #[inline(never)]
+    fn digest(&self, memory: &impl Memory, code: u64) -> Option<u64> {
         let mut hash = u64::from(memory.int(code.wrapping_add(self.layout.first_line))?);
         let table = (self.layout.table, BYTES_DATA);
         for ((field, header), at_end) in
@@ -169,10 +178,19 @@ impl Interpreter {
         {
             let object = memory.word(code.wrapping_add(field))?;
             let length = memory.word(object.wrapping_add(LENGTH))?;
-            let (mut part, taken) = ([0; 32], length.min(32));
-            let start = object.wrapping_add(header).wrapping_add(if at_end { length - taken } else { 0 });
-            memory.read(start, &mut part[..taken as usize])?;
-            hash = part.as_chunks().0.iter().fold(mix(hash, length), |hash, word| mix(hash, u64::from_ne_bytes(*word)));
+            let (start, words) = (object.wrapping_add(header), (length / 8).min(3));
+            hash = mix(hash, length);
+            if words == 0 {
+                let mut short = [0; 8];
+                memory.read(start, &mut short[..length as usize])?;
+                hash = mix(hash, u64::from_ne_bytes(short));
+            }
+            for index in 0..words {
+                hash = mix(
+                    hash,
+                    memory.word(start.wrapping_add(if at_end { length - 8 * (index + 1) } else { 8 * index }))?,
+                );
+            }
         }
         Some(hash)
     }

@@ -1,5 +1,6 @@
 //! Snapshots, gathered so that any moment can be looked up. Pure, and bounded in memory.
 
+pub mod change;
 mod timeline;
 mod track;
 

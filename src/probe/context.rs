@@ -8,15 +8,21 @@ use std::{
 };
 
 use anyhow::Context;
+use serde::Serialize;
 
 use super::{
     HOLD,
     driver::Driver,
     meter::{Meter, Reading, resident, rise},
-    outcome::Cost,
     since,
 };
 use crate::units::{Bytes, Time};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Cost {
+    pub gpu: Option<Bytes>,
+    pub host: Option<Bytes>,
+}
 
 /// The host memory that the driver has left in this process so far. The driver is never unloaded, so without this
 /// every round but the first, and every later probe from the screen, would miss what a fresh process pays.

@@ -19,13 +19,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{driver::Driver, room::Room};
 pub use self::{
+    context::Cost,
     library::Library,
     meter::{Gpu, Meter, gpus},
-    outcome::{Cost, Outcome, Status, Step},
+    outcome::{Outcome, Status, Step},
     room::{Concerns, concerns},
 };
+use self::{driver::Driver, room::Room};
 use crate::units::Time;
 
 /// How long each state lasts, so that a watcher sampling every 10 ms draws it.

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Gpu, Library, context::ContextCost};
+use super::{
+    Gpu, Library,
+    context::{ContextCost, Cost},
+};
 use crate::{
     event::Baseline,
     units::{Bytes, Time},
@@ -13,12 +16,6 @@ use crate::{
 
 /// Rounds that differ by more than this were disturbed by another job.
 const STEADY: Bytes = Bytes::mib(16);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Cost {
-    pub gpu: Option<Bytes>,
-    pub host: Option<Bytes>,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

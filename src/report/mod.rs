@@ -1,7 +1,6 @@
 //! Explains a history: as text, JSON, a web page or metrics. Nothing here depends on the machine that reads it.
 
 mod budget;
-pub mod change;
 mod chart;
 pub mod diff;
 mod html;

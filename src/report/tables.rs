@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 
 use super::{
-    change::{Shift, side_by_side},
     layout::Table,
     subject::{Subject, in_job, subjects},
     words::{self, band_figure, figure, or_absent},
 };
 use crate::{
     bands::Band,
+    history::change::{Shift, side_by_side},
     history::{History, Mark, Usage},
     snapshot::{Detail, Memory},
     units::{Bytes, Time},

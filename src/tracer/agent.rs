@@ -65,6 +65,7 @@ pub fn tick_if_due() {
 }
 
 /// Asks the main thread to give the agent a turn between two of its instructions.
+#[cold]
 pub fn request() {
     let (Some(api), Some(local), Some(_)) = (python_api::running(), channel::local(), channel::ring()) else { return };
     if !STOPPED.load(Relaxed) && !local.agent_queued.swap(true, Relaxed) {

@@ -92,11 +92,14 @@ pub fn send(kind: Kind, numbers: &[u64]) -> bool {
 }
 
 pub fn send_text(kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
-    send_at(sys::now(), kind, numbers, text)
+    ring().is_some_and(|ring| ring.write(&Record { kind, time: sys::now(), thread: sys::thread_id(), numbers, text }))
 }
 
-pub fn send_at(time: u64, kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
-    ring().is_some_and(|ring| ring.write(&Record { kind, time, thread: sys::thread_id(), numbers, text }))
+/// By far the most frequent record: it has its own copy of the writer, with its size known.
+pub fn send_block(time: u64, numbers: [u64; 6]) {
+    if let Some(ring) = ring() {
+        ring.write(&Record { kind: Kind::Block, time, thread: 0, numbers: &numbers, text: &[] });
+    }
 }
 
 fn slots(id: u64) -> Option<[&'static AtomicU64; 2]> {
@@ -138,6 +141,7 @@ impl Setting {
     }
 
     /// Never waits: a collector that is gone, or too far behind to take the call, leaves this process untraced.
+    #[cold]
     fn connect(&self) -> Option<u64> {
         const STREAM_NONBLOCK_CLOEXEC: u64 = 1 | 0o4_000 | 0o2_000_000;
         const SO_PEERCRED: u64 = 17;

@@ -8,6 +8,7 @@ mod arch;
 mod channel;
 #[path = "../cpython/mod.rs"]
 mod cpython;
+mod dlsym;
 mod driver;
 mod heap;
 mod ioctl;
@@ -22,7 +23,10 @@ mod torch;
 #[path = "../wire.rs"]
 mod wire;
 
-use std::panic::{self, AssertUnwindSafe};
+use std::{
+    ffi::{CStr, c_char},
+    panic::{self, AssertUnwindSafe},
+};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -50,6 +54,16 @@ extern "C" fn in_forked_child() {
 
 extern "C" fn on_exit() {
     harmless(|| channel::send(wire::Kind::Leaving, &[]));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn vramscope_mark(name: *const c_char) {
+    // SAFETY: the caller passes a C string, or null.
+    let name = if name.is_null() { c"mark" } else { unsafe { CStr::from_ptr(name) } };
+    if harmless(|| channel::ring().map(|_| python_stack::announce())).flatten().is_some() {
+        agent::run_for_mark();
+        harmless(|| mark::drop_and_wait(name.to_bytes()));
+    }
 }
 
 /// Runs the tracer's own work so that neither a panic nor a changed `errno` reaches the job.

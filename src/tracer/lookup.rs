@@ -1,4 +1,4 @@
-//! `dlsym`: finding the functions that we stand in for, and standing in for those that the job looks up.
+//! Finds the functions that we stand in for or call, past our own `dlsym`.
 
 use std::{
     ffi::{CStr, c_char},
@@ -7,13 +7,11 @@ use std::{
 };
 
 use crate::{
-    agent,
-    arch::{self, Call, routed},
-    driver, harmless, python_stack,
-    sys::{self, RTLD_DEFAULT, RTLD_NEXT},
+    arch,
+    sys::{self, RTLD_NEXT},
 };
 
-type Lookup = unsafe extern "C" fn(u64, *const c_char) -> u64;
+pub type Lookup = unsafe extern "C" fn(u64, *const c_char) -> u64;
 
 /// An address that is looked up until it is found.
 pub struct Cached(AtomicU64);
@@ -31,7 +29,7 @@ impl Cached {
     }
 }
 
-fn libc_dlsym() -> Lookup {
+pub fn libc_dlsym() -> Lookup {
     static LIBC: Cached = Cached::new();
     // SAFETY: the names are C strings, and every glibc has `dlsym`, of that type, under one of these versions.
     unsafe {
@@ -39,12 +37,6 @@ fn libc_dlsym() -> Lookup {
         let address = LIBC.get(|| arch::DLSYM_VERSIONS.iter().find_map(versioned));
         mem::transmute::<u64, Lookup>(address.unwrap_or(nothing as *const () as u64))
     }
-}
-
-/// The job's own interposer, if it has one.
-fn next_dlsym() -> u64 {
-    static NEXT: Cached = Cached::new();
-    NEXT.get(|| symbol(RTLD_NEXT, c"dlsym")).unwrap_or(libc_dlsym() as usize as u64)
 }
 
 /// Leaves no error behind for the job's next `dlerror`.
@@ -86,45 +78,4 @@ pub fn dependency(name: &CStr, caller: u64) -> Option<u64> {
 
 pub extern "C" fn nothing() -> u64 {
     0
-}
-
-routed!(dlsym, route);
-
-/// `RTLD_NEXT` and `RTLD_DEFAULT` depend on the caller's address, so all but the driver's names go by a plain jump.
-unsafe extern "C" fn route(call: *const Call) -> u64 {
-    // SAFETY: `dlsym` takes a handle and a C string.
-    let (handle, name) = unsafe {
-        let Some(name) = (Call::argument(call, 1) as *const c_char).as_ref() else { return next_dlsym() };
-        (Call::argument(call, 0), CStr::from_ptr(name))
-    };
-    // A sanitizer looks its functions up before anything is ready, so the common path touches nothing else.
-    let bytes = name.to_bytes();
-    if bytes.starts_with(b"PyInit_") {
-        harmless(|| {
-            python_stack::announce();
-            agent::request();
-        });
-    } else if handle == RTLD_DEFAULT && matches!(bytes, b"cublasSetWorkspace_v2" | b"cublasLtMatmul") {
-        return look_past_us as *const () as u64;
-    } else if bytes.starts_with(b"cu") && driver::stands_in_for(name) {
-        if handle != RTLD_DEFAULT && handle != RTLD_NEXT {
-            return look_up_and_swap as *const () as u64;
-        }
-        // A program that asks whether the driver is there must not find our stand-in.
-        if harmless(driver::is_loaded) != Some(true) {
-            return look_past_us as *const () as u64;
-        }
-    }
-    next_dlsym()
-}
-
-unsafe extern "C" fn look_up_and_swap(handle: u64, name: *const c_char) -> u64 {
-    // SAFETY: the job's own arguments go to the function that they were meant for.
-    let found = unsafe { mem::transmute::<u64, Lookup>(next_dlsym())(handle, name) };
-    if found == 0 { 0 } else { harmless(|| driver::swap(found)).unwrap_or(found) }
-}
-
-unsafe extern "C" fn look_past_us(_handle: u64, name: *const c_char) -> u64 {
-    // SAFETY: as above. `black_box` prevents a tail call, after which "next" would count from the job.
-    std::hint::black_box(unsafe { libc_dlsym()(RTLD_NEXT, name) })
 }

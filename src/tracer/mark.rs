@@ -1,12 +1,9 @@
-//! `vramscope_mark`: the one call that waits.
+//! A mark: the one thing that waits.
 
-use std::{
-    ffi::{CStr, c_char},
-    sync::atomic::Ordering::{Acquire, Relaxed},
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::{
-    agent, channel, harmless, heap, python_stack, sys,
+    channel, heap, sys,
     wire::{Control, Kind},
 };
 
@@ -14,16 +11,6 @@ const LONGEST_WAIT: u64 = 2_000_000_000;
 /// A collector that has not looked at the ring for this long is dead or stopped.
 const SILENCE: u64 = 1_000_000_000;
 const LONGEST_NAME: usize = 256;
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn vramscope_mark(name: *const c_char) {
-    // SAFETY: the caller passes a C string, or null.
-    let name = if name.is_null() { c"mark" } else { unsafe { CStr::from_ptr(name) } };
-    if harmless(|| channel::ring().map(|_| python_stack::announce())).flatten().is_some() {
-        agent::run_for_mark();
-        harmless(|| drop_and_wait(name.to_bytes()));
-    }
-}
 
 /// Returns whether the collector recorded the mark in time.
 pub fn drop_and_wait(name: &[u8]) -> bool {

@@ -32,8 +32,8 @@ fn on_autograd_thread() -> bool {
     known
 }
 
-fn stack() -> u64 {
-    if on_autograd_thread() { python_stack::capture_for_backward() } else { python_stack::capture() }
+fn stack(backward: bool) -> u64 {
+    if backward { python_stack::capture_for_backward() } else { python_stack::capture() }
 }
 
 fn in_c10(original: &Cached, name: &CStr, caller: u64) -> u64 {
@@ -48,14 +48,12 @@ unsafe extern "C" fn on_block(call: *const Call) -> u64 {
         unsafe { ([0, 1, 2, 3, 4].map(|index| Call::argument(call, index)), (*call).caller) };
     if let Some(ordinal) = ordinal(device) {
         harmless(|| {
-            let (now, stack) = (sys::now(), if size as i64 > 0 { stack() } else { 0 });
-            channel::send_at(
-                now,
-                Kind::Block,
-                &[address, size, allocated, ordinal, stack, on_autograd_thread().into()],
-                &[],
-            );
-            if size as i64 <= 0 {
+            // The ring keeps the order, so a rough time will do, and it costs a quarter of an exact one.
+            let (now, taken) = (sys::roughly_now(), size as i64 > 0);
+            let backward = taken && on_autograd_thread();
+            let stack = if taken { stack(backward) } else { 0 };
+            channel::send_block(now, [address, size, allocated, ordinal, stack, backward.into()]);
+            if !taken {
                 forget_workspace(address);
             }
             agent::tick(now);
@@ -70,7 +68,7 @@ unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
     let (size, device, caller) = unsafe { (Call::argument(call, 0), Call::argument(call, 3), (*call).caller) };
     if let Some(ordinal) = ordinal(device) {
         harmless(|| {
-            channel::send(Kind::Refused, &[size, ordinal, stack(), 1]);
+            channel::send(Kind::Refused, &[size, ordinal, stack(on_autograd_thread()), 1]);
             agent::request();
         });
     }

@@ -5,11 +5,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{input::Input, output::Output, state::ProbeNews};
-use crate::{history::History, snapshot::Snapshot};
+use super::{input::Input, output::Output};
+use crate::{
+    history::History,
+    probe::{Concerns, Step},
+    snapshot::Snapshot,
+};
 
 /// Every source ticks once a second, so this much silence means that it is stuck.
 const STALE_AFTER: Duration = Duration::from_secs(3);
+
+pub enum ProbeNews {
+    Concerns {
+        device: u32,
+        concerns: Concerns,
+    },
+    Step(Box<Step>),
+    /// With its conclusion, or with why it failed.
+    Over(Result<Vec<String>, String>),
+}
 
 #[derive(Default)]
 pub struct Data {

@@ -15,6 +15,7 @@ mod tests;
 pub use self::{
     draw::Theme,
     feed::Feed,
+    feed::ProbeNews,
     screen::{Ending, Screen},
-    state::{ProbeNews, Request, Source},
+    state::{Request, Source},
 };

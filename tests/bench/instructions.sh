@@ -15,17 +15,22 @@ cc -O2 -shared -fPIC -o libc10_cuda.so "$doubles/traced_pool.c"
 cp "$doubles/../traced/prelude.py" .
 cat >job.py <<'PYTHON'
 from prelude import *
-def nested(depth): nested(depth - 1) if depth > 2 else churn(1 << 40, MiB, 5000)
+def nested(depth): nested(depth - 1) if depth > 2 else churn(1 << 40, MiB, int(sys.argv[2]))
 nested(int(sys.argv[1]))
 PYTHON
 
-count() {
-    LD_LIBRARY_PATH=$PWD XDG_STATE_HOME=$PWD "${@:2}" valgrind -q --tool=callgrind --toggle-collect=churn \
-        --callgrind-out-file=counts "$python" job.py "$1" 2>/dev/null
+total() {
+    PYTHONHASHSEED=0 LD_LIBRARY_PATH=$PWD XDG_STATE_HOME=$PWD "${@:3}" \
+        valgrind -q --tool=callgrind --callgrind-out-file=counts "$python" job.py "$1" "$2" 2>/dev/null
     awk '/^totals:/ { print $2 }' counts
 }
 
+# What 10,000 more allocations and frees add.
+extra() {
+    echo $(($(total "$1" 11000 "${@:2}") - $(total "$1" 1000 "${@:2}")))
+}
+
+untraced=$(extra 5)
 for frames in 5 30; do
-    echo "$frames Python frames: $((($(count $frames "$vramscope" run --no-tui --) - $(count $frames)) / 10000))" \
-        "instructions an event, over one allocation and one free"
+    echo "$frames Python frames: $((($(extra $frames "$vramscope" run --no-tui --) - untraced) / 20000)) instructions an event"
 done

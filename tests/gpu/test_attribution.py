@@ -207,3 +207,21 @@ def test_ranks_and_their_workers(run):
 )
 def test_the_agent_keeps_nothing_alive(run):
     assert run.at("deleted").truth["allocated"] == 0
+
+
+@job("""
+    import IPython
+    shell = IPython.InteractiveShell.instance()
+    for cell in [
+        "import torch; from truth import *",
+        "torch.ones(100 * MiB, device='cuda')",
+        "batch = raw(2048)",
+        "del batch; torch.cuda.empty_cache()",
+        "mark('tidied')",
+    ]:
+        shell.run_cell(cell, store_history=True).raise_error()
+""")
+def test_a_notebooks_output_is_named_as_the_holder(run):
+    assert [mark["name"] for mark in run.report["marks"]] == ["In[1]", "In[2]", "In[3]", "In[4]", "tidied", "In[5]"]
+    text = run.at("tidied").finding("still-referenced")["text"]
+    assert "400 MiB from In[2]:1" in text and "held by Out[2]" in text

@@ -5,10 +5,8 @@ use serde::Serialize;
 use super::{Compared, Diff, Pair, change_of};
 use crate::{
     bands::{Band, BandSet},
-    report::{
-        change::Shift,
-        json::{self, Joined, SCHEMA, by_band, device_of, estimated, object},
-    },
+    history::change::Shift,
+    report::json::{self, Joined, SCHEMA, by_band, device_of, estimated, object},
     snapshot::Detail,
     units::{Bytes, Time},
 };

@@ -7,12 +7,10 @@ mod text;
 use std::collections::BTreeSet;
 
 pub use self::side::Side;
-use super::{
-    change::{Change, between},
-    subject::{Subject, in_job},
-};
+use super::subject::{Subject, in_job};
 use crate::{
     bands::Band,
+    history::change::{Change, between},
     snapshot::{Detail, Memory},
 };
 

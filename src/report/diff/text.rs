@@ -2,8 +2,8 @@
 
 use super::{Compared, Diff, change_of};
 use crate::{
+    history::change::Shift,
     report::{
-        change::Shift,
         layout::{Page, Table, shorten},
         words::{self, count, figure, or_absent},
     },

@@ -1,6 +1,6 @@
 //! Names the container and the Slurm job that a process runs in.
 
-use super::{identity::Environment, read_text};
+use super::{environment::Environment, read_text};
 
 /// Its name where we may learn that, or else its short id. `membership` is the text of `/proc/PID/cgroup`.
 pub fn name(pid: u32, membership: &str, environment: &Environment) -> Option<String> {

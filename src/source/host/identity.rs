@@ -12,9 +12,11 @@ use procfs::process::{Stat, StatFlags};
 
 use super::{
     cgroup::{Cgroup, OomCounter},
-    container, field, is_dead, kib_field, proc_text, read_text, stat,
+    container,
+    environment::Environment,
+    field, is_dead, kib_field, proc_text, read_text, stat,
 };
-use crate::{snapshot::Process, text::file_name, units::Bytes};
+use crate::{snapshot::Process, units::Bytes};
 
 const LONGEST_COMMAND: u64 = 4096;
 
@@ -38,34 +40,6 @@ pub struct Identity {
     pub forked: bool,
     /// It was caught exiting or in mid-`exec`, with no command line or environment to read.
     pub blank: bool,
-}
-
-/// The variables that a process was started with; none if we may not read them.
-pub struct Environment(pub(super) String);
-
-impl Environment {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0
-            .split('\0')
-            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
-            .filter(|value| !value.is_empty())
-    }
-
-    pub fn first_of(&self, names: &[&str]) -> Option<&str> {
-        names.iter().find_map(|name| self.get(name))
-    }
-
-    fn rank(&self) -> Option<u32> {
-        let slurm = || self.get("SLURM_PROCID").filter(|_| self.get("SLURM_NTASKS").is_some_and(|tasks| tasks != "1"));
-        let launcher = self.first_of(&["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"]);
-        launcher.or_else(slurm)?.parse().ok()
-    }
-
-    /// Programs that a notebook starts inherit its name, but only the kernel stands for it.
-    fn notebook(&self, command: &str) -> Option<String> {
-        let path = self.get("JPY_SESSION_NAME").filter(|_| command.contains("kernel"))?;
-        Some(file_name(path).to_owned())
-    }
 }
 
 /// `None` if there is no such live process, or it is hidden from us.

@@ -3,6 +3,7 @@
 pub mod census;
 pub mod cgroup;
 mod container;
+mod environment;
 pub mod identity;
 pub mod mapping;
 pub mod resident;

@@ -7,7 +7,7 @@ use super::{
     roster::{Entry, Reason, Roster},
 };
 use crate::{
-    event::{Counters, EventKind, Holder},
+    event::{EventKind, Holder},
     source::{
         host::resident::has_memory,
         pytorch::{Placing, Pools},
@@ -21,21 +21,6 @@ const MOST_POOLS: usize = 512;
 const MOST_NEWCOMERS: usize = 8;
 const FIRST_PAUSE: Time = Time::millis(100);
 const LONGEST_PAUSE: Time = Time::seconds(8);
-
-#[derive(Default)]
-pub struct Peek {
-    /// Locked apart from the roster: a read waits for the job's memory-map lock.
-    pools: Option<Arc<Mutex<Pools>>>,
-    sent: Vec<Counters>,
-    search_due: Time,
-    pause: Time,
-}
-
-impl Peek {
-    pub fn is_found(&self) -> bool {
-        self.pools.is_some()
-    }
-}
 
 fn is_due(entry: &Entry, now: Time) -> bool {
     let may_be_read = entry.identity.is_some() && entry.reason != Reason::Followed && !entry.process.unreadable;

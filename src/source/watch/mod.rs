@@ -8,6 +8,7 @@ mod devices;
 mod filter;
 mod listing;
 mod once;
+mod progress;
 mod roster;
 mod sampler;
 mod surveyor;

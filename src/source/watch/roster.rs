@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::{Outbox, POLL_STEADY, STEADY_AFTER, counters::Peek, surveyor::Survey};
+use super::{
+    Outbox, POLL_STEADY, STEADY_AFTER,
+    progress::{Peek, Survey},
+};
 use crate::{
     event::{EventKind, Holder, Resident},
     snapshot::{Device, Exit, Process},

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Errands, Watch, counters, lock,
+    progress::Survey,
     roster::{Entry, Reason},
 };
 use crate::{
@@ -41,15 +42,6 @@ const FREE_SURVEYS: u32 = 24;
 /// The most time that a round gives to those.
 const FIRST_SURVEYS: Time = Time::millis(100);
 const SURVEY_THREADS: usize = 8;
-
-/// When a process's mappings were last read.
-#[derive(Default)]
-pub struct Survey {
-    pub asked: bool,
-    count: u32,
-    /// The time, what it cost, and the resident set then.
-    last: Option<(Time, Time, Resident)>,
-}
 
 impl Survey {
     /// How far the resident set has moved from the last survey, if another is wanted and allowed.

@@ -66,17 +66,24 @@ def attempt(work: Callable[..., object], *arguments: object) -> None:
 
 
 class Budget:
-    """Lets a piece of work take no more than a share of the time, beyond a small allowance."""
+    """Lets a piece of work take no more than a share of the time, beyond a small allowance.
 
-    def __init__(self, share: float, allowance: float = 0.0) -> None:
+    Routine work goes by the thread's own running time, so that a job that has waited does not pay for it afterwards.
+    """
+
+    def __init__(self, share: float, allowance: float = 0.0, clock: Callable[[], float] = time.thread_time) -> None:
         self.share = share
         self.allowance = allowance
+        self.clock = clock
         self.paid_off = 0.0
 
+    def charge(self, start: float) -> None:
+        self.paid_off = max(self.paid_off, start) + (self.clock() - start) / self.share
+
     def spend(self, work: Callable[..., object], *arguments: object) -> bool:
-        start = time.monotonic()
+        start = self.clock()
         if start + self.allowance / self.share < self.paid_off:
             return False
         attempt(work, *arguments)
-        self.paid_off = max(self.paid_off, start) + (time.monotonic() - start) / self.share
+        self.charge(start)
         return True

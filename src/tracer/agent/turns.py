@@ -27,10 +27,10 @@ class Agent:
         self.driver_changes = 0
         self.surveyed_at_change = 0
         self.cells_named = 0
-        self.counters = Budget(0.001, 0.002)
+        self.counters = Budget(0.001, 0.002, time.monotonic)
         self.roles = Budget(0.0005)
         self.gradients = Budget(0.0005, 0.001)
-        self.after_change = Budget(0.005, 0.3)
+        self.after_change = Budget(0.005, 0.3, time.monotonic)
         self.in_any_case = Budget(0.0005)
 
     def hook(self, name: str, install: Callable[[Any], None]) -> None:
@@ -73,14 +73,17 @@ class Agent:
         if not self.driver_changes:
             return
         self.counters.spend(self.say_counters)
-        start = time.monotonic()
-        self.started = self.started or start
-        if start - self.started < SETTLING:
+        self.started = self.started or time.monotonic()
+        if time.monotonic() - self.started < SETTLING:
             return
-        changed = self.driver_changes != self.surveyed_at_change
-        if (self.after_change if changed else self.in_any_case).spend(self.survey, torch):
-            self.in_any_case.paid_off = start + (time.monotonic() - start) / self.in_any_case.share
-        elif torch is not None:
+        if self.driver_changes == self.surveyed_at_change:
+            surveyed = self.in_any_case.spend(self.survey, torch)
+        else:
+            start = self.in_any_case.clock()
+            if surveyed := self.after_change.spend(self.survey, torch):
+                self.in_any_case.paid_off = 0.0
+                self.in_any_case.charge(start)
+        if not surveyed and torch is not None:
             self.roles.spend(say_roles, torch, False)
 
     def everything(self) -> None:

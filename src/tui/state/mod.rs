@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 
 pub use self::{
     playhead::{Playhead, Window},
-    probe::{Probe, ProbeNews, Stage},
+    probe::{Probe, Stage},
     selection::{Selection, Target},
     tree::{Row, Tree, gpu_peak, is_present},
     view::{View, main_gpu},

@@ -5,19 +5,9 @@ use crossterm::event::KeyCode;
 use super::{Page, Reply, Request, Source, State, View};
 use crate::{
     probe::{Concerns, Step},
-    tui::feed::Data,
+    tui::feed::{Data, ProbeNews},
     units::Time,
 };
-
-pub enum ProbeNews {
-    Concerns {
-        device: u32,
-        concerns: Concerns,
-    },
-    Step(Box<Step>),
-    /// With its conclusion, or with why it failed.
-    Over(Result<Vec<String>, String>),
-}
 
 pub enum Stage {
     Checking,

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use super::{Pin, View};
 use crate::{
     bands::Band,
-    report::change::{self, Shift},
+    history::change::{self, Shift},
     snapshot::{Detail, Line, Memory, Place, Sample, Series},
     tui::draw::mib,
     units::{Bytes, Time},

@@ -51,7 +51,7 @@ pub fn between(before: &Detail, after: &Detail) -> Change {
 }
 
 /// Has every owner and line of either side.
-pub(super) fn side_by_side(before: &Detail, after: &Detail) -> Change {
+pub fn side_by_side(before: &Detail, after: &Detail) -> Change {
     let mut owners = BTreeMap::<_, [Bytes; 2]>::new();
     let mut lines = BTreeMap::new();
     for (side, detail) in [before, after].into_iter().enumerate() {

@@ -1,0 +1,62 @@
+//! The job's `dlsym`: hands out our stand-ins for the driver, and tells us when Python loads an extension.
+
+use std::{
+    ffi::{CStr, c_char},
+    mem,
+};
+
+use crate::{
+    agent,
+    arch::{Call, routed},
+    driver, harmless,
+    lookup::{Cached, Lookup, libc_dlsym, symbol},
+    python_stack,
+    sys::{RTLD_DEFAULT, RTLD_NEXT},
+};
+
+/// The job's own interposer, if it has one.
+fn next_dlsym() -> u64 {
+    static NEXT: Cached = Cached::new();
+    NEXT.get(|| symbol(RTLD_NEXT, c"dlsym")).unwrap_or(libc_dlsym() as usize as u64)
+}
+
+routed!(dlsym, route);
+
+/// `RTLD_NEXT` and `RTLD_DEFAULT` depend on the caller's address, so all but the driver's names go by a plain jump.
+unsafe extern "C" fn route(call: *const Call) -> u64 {
+    // SAFETY: `dlsym` takes a handle and a C string.
+    let (handle, name) = unsafe {
+        let Some(name) = (Call::argument(call, 1) as *const c_char).as_ref() else { return next_dlsym() };
+        (Call::argument(call, 0), CStr::from_ptr(name))
+    };
+    // A sanitizer looks its functions up before anything is ready, so the common path touches nothing else.
+    let bytes = name.to_bytes();
+    if bytes.starts_with(b"PyInit_") {
+        harmless(|| {
+            python_stack::announce();
+            agent::request();
+        });
+    } else if handle == RTLD_DEFAULT && matches!(bytes, b"cublasSetWorkspace_v2" | b"cublasLtMatmul") {
+        return look_past_us as *const () as u64;
+    } else if bytes.starts_with(b"cu") && driver::stands_in_for(name) {
+        if handle != RTLD_DEFAULT && handle != RTLD_NEXT {
+            return look_up_and_swap as *const () as u64;
+        }
+        // A program that asks whether the driver is there must not find our stand-in.
+        if harmless(driver::is_loaded) != Some(true) {
+            return look_past_us as *const () as u64;
+        }
+    }
+    next_dlsym()
+}
+
+unsafe extern "C" fn look_up_and_swap(handle: u64, name: *const c_char) -> u64 {
+    // SAFETY: the job's own arguments go to the function that they were meant for.
+    let found = unsafe { mem::transmute::<u64, Lookup>(next_dlsym())(handle, name) };
+    if found == 0 { 0 } else { harmless(|| driver::swap(found)).unwrap_or(found) }
+}
+
+unsafe extern "C" fn look_past_us(_handle: u64, name: *const c_char) -> u64 {
+    // SAFETY: as above. `black_box` prevents a tail call, after which "next" would count from the job.
+    std::hint::black_box(unsafe { libc_dlsym()(RTLD_NEXT, name) })
+}

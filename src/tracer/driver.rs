@@ -17,7 +17,7 @@ use crate::{
     agent,
     channel::{self, send},
     cpython::mix,
-    harmless, heap,
+    harmless, heap, ioctl,
     lookup::{self, Cached},
     native_stack, python_stack, sys, torch,
     wire::{Kind, Stage, Via},
@@ -35,7 +35,9 @@ type Entry = unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, u64, u64,
 enum Role {
     FindEntry,
     Init,
-    MakeContext,
+    /// On the device that the argument at this index names.
+    MakeContext(usize),
+    EndContext,
     Load,
     /// Loads a kernel the first time that it sees the argument at this index.
     UseKernel(usize),
@@ -74,8 +76,11 @@ macro_rules! entry_points {
 entry_points! {
     Role::FindEntry => cuGetProcAddress cuGetProcAddress_v2;
     Role::Init => cuInit;
-    Role::MakeContext => cuDevicePrimaryCtxRetain cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4
-        cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuCtxDestroy_v2;
+    Role::MakeContext(1) => cuDevicePrimaryCtxRetain;
+    Role::MakeContext(2) => cuCtxCreate_v2;
+    Role::MakeContext(3) => cuCtxCreate_v4;
+    Role::MakeContext(4) => cuCtxCreate_v3;
+    Role::EndContext => cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuCtxDestroy_v2;
     Role::Load => cuModuleLoad cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuModuleUnload
         cuLibraryLoadData cuLibraryLoadFromFile cuLibraryUnload;
     Role::UseKernel(0) => cuLaunchKernel cuLaunchKernel_ptsz;
@@ -195,7 +200,7 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments) -> u32 {
 fn before(index: usize, role: Role, arguments: &Arguments) -> Option<(Stage, u64)> {
     channel::ring()?;
     let stage = match role {
-        Role::Init | Role::MakeContext => Stage::StartUp,
+        Role::Init | Role::MakeContext(_) | Role::EndContext => Stage::StartUp,
         Role::Load => Stage::Kernels,
         Role::UseKernel(kernel) => {
             let mut first = false;
@@ -244,11 +249,20 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
             let width = if status == 0 { result(second) } else { third };
             allocated(Via::Plain, (status == 0).then(|| result(first)), width.saturating_mul(fourth), current_device());
         }
+        (Role::MakeContext(device), OUT_OF_MEMORY) => refused_inside(u64::from(arguments[device] as u32)),
+        (Role::Load | Role::UseKernel(_), OUT_OF_MEMORY) => refused_inside(current_device()),
         (Role::Map, 0) => drop(send(Kind::Map, &[first, second, fourth])),
         (Role::Upload, 0) => drop(send(Kind::Upload, &[first, third])),
         (Role::Copy, 0) => drop(send(Kind::Upload, &[first, third, second])),
         (Role::UseKernel(_) | Role::Wait, _) => agent::tick(sys::now()),
         _ => {}
+    }
+}
+
+/// A call that names no size has failed for want of memory: only the kernel's side knows how much.
+fn refused_inside(ordinal: u64) {
+    if let Some(size) = ioctl::take_refused() {
+        allocated(Via::Plain, None, size, ordinal);
     }
 }
 

@@ -3,7 +3,7 @@
 //! Offsets follow NVIDIA's open kernel module headers, 515 to 595. A size that is not one of theirs is
 //! reported and left unread.
 
-use std::{ffi::c_int, mem, slice};
+use std::{cell::Cell, ffi::c_int, mem, slice};
 
 use crate::{
     agent, arch,
@@ -23,6 +23,14 @@ const VIDEO_HEAP: u64 = 0x4a;
 
 const GPU_MEMORY: u64 = 0x40;
 const DEVICE: u64 = 0x80;
+const NO_MEMORY: u64 = 0x51;
+
+thread_local!(static REFUSED: Cell<u64> = const { Cell::new(0) });
+
+/// The size that the kernel last refused this thread. The driver often recovers, so alone it is no failure.
+pub fn take_refused() -> Option<u64> {
+    Some(REFUSED.take()).filter(|&size| size > 0)
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64) -> c_int {
@@ -101,15 +109,21 @@ fn report(descriptor: c_int, request: u64, fields: Fields) -> Option<()> {
 
 fn allocate(fields: Fields) -> Option<()> {
     let class = fields.int(12).filter(|class| matches!(*class, GPU_MEMORY | DEVICE))?;
-    fields.succeeded(match (fields.0.len(), driver_major()) {
+    let status = fields.int(match (fields.0.len(), driver_major()) {
         (32, ..535) => 24,
         (32, _) => 28,
         (40, ..525) => 32,
         (40, _) => 36,
         _ => 40,
     })?;
-    // SAFETY: the call succeeded, so its parameters are those of its class, which are at least this long.
+    let refused = status == NO_MEMORY && class == GPU_MEMORY;
+    (status == 0 || refused).then_some(())?;
+    // SAFETY: the kernel has read the call, so its parameters are those of its class, which are at least this long.
     let parameters = unsafe { Fields::at(fields.long(16)?, if class == DEVICE { 4 } else { 72 }) };
+    if refused {
+        REFUSED.set(parameters.long(64)?);
+        return None;
+    }
     if class == DEVICE {
         send(Kind::DeviceHandle, &[fields.int(0)?, fields.int(8)?, parameters.int(0)?]);
         return None;

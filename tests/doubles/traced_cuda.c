@@ -1,6 +1,6 @@
 // A libcuda that makes the real one's ioctl calls, and tells the stand-in NVML what it holds.
 // A context is 100 MiB of its own and a 400 MiB stack block. Over 64 GiB is refused.
-// STANDIN_ODD_LAYOUT gives its allocation call a size that no driver has had.
+// STANDIN_ODD_LAYOUT gives its allocation call a size that no driver has had. STANDIN_FULL refuses a context.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
@@ -23,6 +23,7 @@ static void call(unsigned number, unsigned size, void *fields) {
 static void make(uint32_t parent, uint32_t handle, uint32_t class, void *parameters) {
     uint32_t fields[14] = {ROOT, parent, handle, class};
     memcpy(&fields[4], &parameters, 8);
+    fields[10] = class == 0x40 && getenv("STANDIN_FULL") ? 0x51 : 0;
     call(0x2b, getenv("STANDIN_ODD_LAYOUT") ? 56 : 48, fields);
 }
 
@@ -82,6 +83,8 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     uint32_t instance[16] = {7 + visible[ordinal]};
     *context = (current = ordinal) + 1;
     make(ROOT, DEVICE + ordinal, 0x80, instance);
+    uint64_t first[16] = {[8] = 100 * MIB};
+    if (getenv("STANDIN_FULL")) return make(DEVICE + ordinal, 1, 0x40, first), 2;
     allocate(100 * MIB);
     stack[ordinal] = allocate(400 * MIB);
     return 0;

@@ -138,6 +138,14 @@ fn a_refusal_leads_the_summary_unless_a_retry_succeeds() {
 }
 
 #[test]
+fn a_context_that_does_not_fit_is_a_failed_allocation() {
+    let rig = Rig::new();
+    let output = rig.run(&[]).args([python(), rig.script("context()")]).env("STANDIN_FULL", "1").output().unwrap();
+    assert!(stderr(&output).starts_with("Out of memory"), "{}", stderr(&output));
+    assert_eq!(finding(&rig.report()["processes"][0], "failed-allocation").unwrap()["bytes"], 100 * MIB);
+}
+
+#[test]
 fn each_process_of_a_tree_has_its_own_row() {
     let rig = Rig::new();
     let script = rig.script(

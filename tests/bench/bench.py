@@ -3,7 +3,7 @@
 
     bench.py PATH/TO/vramscope [watching] [readings] [spikes] [steps] [start_up]
 
-It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about four minutes.
+It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about five minutes.
 """
 
 import contextlib
@@ -173,7 +173,8 @@ def spikes():
     seen = 0
     for size in sizes:
         watched.ask(f"{size} 0.05")
-        time.sleep(random.uniform(0.17, 0.23))
+        # Longer than the quarter of a second in which `serve` gathers its readings, and in no step with the polls.
+        time.sleep(random.uniform(0.35, 0.4))
         seen += peak() == size
     done.set()
     server.terminate()
@@ -233,7 +234,7 @@ def start_up():
         job.process.wait()
         return spent
 
-    times = [(until_first_kernel(()), until_first_kernel(TRACED)) for _ in range(7)]
+    times = [(until_first_kernel(()), until_first_kernel(TRACED)) for _ in range(20)]
     figure = f"Start-up to the first kernel, against {statistics.median(bare for bare, _ in times):.2f} s untraced"
     row(figure, vramscope=more([[traced / bare] for bare, traced in times]))
 

@@ -196,5 +196,7 @@ def test_failed_allocation(run):
 """)
 def test_healthy_training_raises_no_alarm(run):
     processes = run.report["processes"] + [process for mark in run.report["marks"] for process in mark["processes"]]
-    assert len(run.report["marks"]) == 12
+    # A neighbour on the GPU may well be leaking.
+    processes = [process for process in processes if process["traced"]]
+    assert len(processes) >= len(run.report["marks"]) == 12
     assert not [finding for process in processes for finding in process["findings"] if finding["level"] == "alarm"]

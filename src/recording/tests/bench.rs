@@ -14,6 +14,7 @@ use super::{Job, job};
 use crate::{
     history::History,
     recording::{Writer, read},
+    snapshot::{Moment, MomentKind, Snapshot},
     units::Time,
 };
 
@@ -62,11 +63,18 @@ fn bench_recording_size_and_opening_time() {
 #[test]
 #[ignore = "a benchmark"]
 fn bench_history_memory_over_a_week() {
+    // The first is still held during the second, which would otherwise fit into the memory that it freed.
+    let _histories = [false, true].map(history_of_a_week);
+}
+
+fn history_of_a_week(with_marks: bool) -> History {
     let (mut history, mut job, began) = (History::default(), Job::steady(), cpu());
     let mut stops = [1, 10, 24, 72, 168].map(|hours| Time::seconds(hours * HOUR)).into_iter().peekable();
     let (before, _) = memory();
     job.run(Time::seconds(168 * HOUR), &mut |snapshot| {
-        history.apply(snapshot);
+        if with_marks || !matches!(snapshot, Snapshot::Moment(Moment { kind: MomentKind::Mark(_), .. })) {
+            history.apply(snapshot);
+        }
         if let Some(stop) = stops.next_if(|&stop| history.now >= stop) {
             let (taken, held, marks) = (cpu() - began, memory().0 - before, history.marks.len());
             println!(
@@ -75,4 +83,5 @@ fn bench_history_memory_over_a_week() {
         }
     });
     assert_eq!(history.track(job::GPU).unwrap().now().peak, job.peak);
+    history
 }

@@ -77,7 +77,8 @@ impl Track {
 
     pub(super) fn amend_peak(&mut self, detail: Detail, last_mark: Time) {
         let amended = detail.sample;
-        let stands = |peak: &Sample| amended.time == peak.time || amended.bands.rank() >= peak.bands.rank();
+        let moment = |sample: &Sample| (sample.time, sample.bands.total());
+        let stands = |peak: &Sample| moment(&amended) == moment(peak) || amended.bands.rank() >= peak.bands.rank();
         if amended.time >= last_mark && stands(&self.now.peak_since_mark) {
             self.now.peak_since_mark = amended;
         }

@@ -10,7 +10,7 @@ use super::{
     watched::Watched,
 };
 use crate::{
-    event::{Baseline, EventKind, Holder, MappingKind, Trace},
+    event::{Baseline, EventKind, Holder, MappingKind, Resident, Trace},
     snapshot::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Series, Snapshot},
     units::{Bytes, Time},
 };
@@ -104,6 +104,11 @@ impl Subject {
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
             EventKind::HighWater { bytes, .. } => {
+                if !self.pens.contains_key(&Memory::Host) && !self.unseen.contains_key(&Memory::Host) {
+                    // It was gone before the first reading, so this is the only one.
+                    self.host.set_resident(Resident { total: bytes, anonymous: Bytes::ZERO });
+                    self.unseen.insert(Memory::Host, time);
+                }
                 self.write(time, Urgency::Now, machine, out);
                 self.pens.get_mut(&Memory::Host).into_iter().for_each(|pen| pen.write_high_water(time, bytes, out));
             }
@@ -133,8 +138,9 @@ impl Subject {
         out: &mut Vec<Snapshot>,
     ) -> Option<Moment> {
         if matches!(trace, Trace::Attached | Trace::Detached) {
+            // A peak seen by watching must be out before any that tracing finds, or it would pass for their amendment.
+            self.write(time, Urgency::Now, machine, out);
             if self.traced.is_some() {
-                self.write(time, Urgency::Now, machine, out);
                 self.pens.range_mut(..Memory::Host).for_each(|(_, pen)| pen.close(time, out));
                 self.host.forget_mappings();
             }

@@ -85,7 +85,9 @@ impl Pump {
         // The tracer's events name devices by UUID, so NVML's list comes first.
         self.watcher.read_now(&[], READING_LIMIT);
         self.receive(messages.try_iter());
-        for event in mem::take(&mut self.haul.events) {
+        // The other readings wait for the rings: a quick job has done much by now, and that came before them.
+        let is_device = |event: &mut Event| matches!(event.kind, EventKind::Device(_));
+        for event in self.haul.events.extract_if(.., is_device).collect::<Vec<_>>() {
             self.apply(event);
         }
         loop {
@@ -170,6 +172,10 @@ impl Pump {
                 }
                 Message::Events(events) => {
                     for event in events {
+                        // The watcher may have met a traced process on its own, but the link says when that is over.
+                        if matches!(event.kind, EventKind::Exit { pid, .. } if self.link.has(pid)) {
+                            continue;
+                        }
                         let moved = if let EventKind::Resident { pid, resident } = event.kind {
                             Some((pid, resident.total))
                         } else {
@@ -194,8 +200,10 @@ impl Pump {
             &EventKind::Exit { pid, exit } => {
                 self.known.remove(&pid);
                 self.watcher.forget(pid);
-                if pid == self.job.pid && matches!(self.state, JobState::Running) {
-                    self.state = JobState::Dead(event.time, exit);
+                if pid == self.job.pid && matches!(self.state, JobState::Running | JobState::Dead(..)) {
+                    if matches!(self.state, JobState::Running) {
+                        self.state = JobState::Dead(event.time, exit);
+                    }
                     return;
                 }
             }

@@ -94,6 +94,13 @@ fn a_watched_process_is_placed_as_far_as_the_evidence_goes() {
 }
 
 #[test]
+fn a_peak_seen_by_watching_does_not_amend_a_traced_one() {
+    let mut script = Script::watched();
+    script.reading(1000, None).wait(5).0.extend(Script::traced(1000).0.into_iter().skip(1));
+    assert_eq!(in_mib(&script.take(0, 200, 200).outcome().1), [0, 0, 0, 200, 800, 0]);
+}
+
+#[test]
 fn a_role_learnt_late_amends_the_peak_but_not_for_a_later_block() {
     let mut script = Script::traced(1000);
     script.take(0, 200, 200).take(200, 700, 900).give(200).take(200, 50, 250);

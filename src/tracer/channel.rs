@@ -21,6 +21,7 @@ use crate::{
 const RING_BYTES: u64 = RING_WORDS as u64 * 8;
 const READ_WRITE: u64 = 3;
 const SEEN_SLOTS: usize = 1 << 16;
+const RECENT_SLOTS: usize = 1 << 10;
 
 /// What a forked child must not inherit. The kernel zeroes it there, also after a fork that runs no handlers.
 #[repr(C)]
@@ -37,6 +38,8 @@ pub struct Local {
     /// Blocks that are known to be cuBLAS's workspaces: it is told of one again before every call.
     pub workspaces: [AtomicU64; 8],
     pub marks: AtomicU64,
+    /// Those of `seen` that are in steady use. Spread over that table, each would cost a page walk.
+    recent: [AtomicU64; RECENT_SLOTS],
     /// Ids that the collector knows already. A collision only means that one is sent again.
     seen: [AtomicU64; SEEN_SLOTS],
 }
@@ -108,7 +111,15 @@ fn slots(id: u64) -> Option<[&'static AtomicU64; 2]> {
 }
 
 pub fn has_seen(id: u64) -> bool {
-    slots(id).is_some_and(|slots| slots.iter().any(|slot| slot.load(Acquire) == id))
+    let Some(recent) = local().map(|local| &local.recent[(id >> 16) as usize % RECENT_SLOTS]) else { return false };
+    if recent.load(Acquire) == id {
+        return true;
+    }
+    let seen = slots(id).is_some_and(|slots| slots.iter().any(|slot| slot.load(Acquire) == id));
+    if seen {
+        recent.store(id, Release);
+    }
+    seen
 }
 
 /// Runs `describe` unless it has succeeded for this id before. Returns whether the collector knows the id.

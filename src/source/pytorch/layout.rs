@@ -85,11 +85,11 @@ pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
 
 pub fn read(memory: &File, address: u64) -> Reading {
     for _ in 0..3 {
-        let words = words(memory, address, ARRAY * ARRAYS);
-        if words.len() < ARRAY * ARRAYS {
+        let mut bytes = [[0; 8]; ARRAY * ARRAYS];
+        if memory.read_exact_at(bytes.as_flattened_mut(), address).is_err() {
             return Reading::Gone;
         }
-        if let Some(stats) = stats(&words) {
+        if let Some(stats) = stats(&bytes.map(u64::from_ne_bytes)) {
             return Reading::Sound(stats);
         }
     }

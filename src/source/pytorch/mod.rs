@@ -26,6 +26,14 @@ pub struct Pools {
     torn: u32,
     /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
     matched: (BTreeMap<usize, u32>, Vec<u32>),
+    /// What glances have seen, by ordinal.
+    glimpses: Vec<(Time, usize, Stats)>,
+}
+
+impl Stats {
+    fn on(self, device: u32) -> Counters {
+        Counters { device, allocated: self.allocated, reserved: self.reserved, pinned: self.pinned }
+    }
 }
 
 impl Pools {
@@ -33,11 +41,19 @@ impl Pools {
     pub fn find(pid: u32) -> Option<Self> {
         let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
         let ordinals = layout::find(pid, &memory)?.into_iter().map(|address| (address, None)).collect();
-        Some(Self { memory, ordinals, unused_due: Time::ZERO, torn: 0, matched: Default::default() })
+        Some(Self {
+            memory,
+            ordinals,
+            unused_due: Time::ZERO,
+            torn: 0,
+            matched: Default::default(),
+            glimpses: Vec::new(),
+        })
     }
 
     /// Reads the counters again. False once they are gone, as after an `exec`.
     pub fn refresh(&mut self, now: Time) -> bool {
+        self.glimpses.clear();
         let all = now >= self.unused_due;
         if all {
             self.unused_due = now + LOOK_AT_UNUSED;
@@ -54,6 +70,28 @@ impl Pools {
         self.torn < MOST_TORN
     }
 
+    /// The least that a reading can be: notes what moves inside the pools. False if there is more to it than that.
+    pub fn glance(&mut self, now: Time) -> bool {
+        for (ordinal, (address, last)) in self.ordinals.iter_mut().enumerate() {
+            let Some(last) = last else { continue };
+            match layout::read(&self.memory, *address) {
+                Reading::Sound(stats) if stats == *last => {}
+                Reading::Sound(stats) if stats.reserved == last.reserved => {
+                    *last = stats;
+                    self.glimpses.push((now, ordinal, stats));
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    pub fn take_glimpses(&mut self) -> impl Iterator<Item = (Time, Counters)> {
+        self.glimpses
+            .drain(..)
+            .filter_map(|(time, ordinal, stats)| Some((time, stats.on(*self.matched.0.get(&ordinal)?))))
+    }
+
     /// One entry for each device that the process is on; none while it is not certain which pool is on which.
     pub fn counters(&mut self, placing: &Placing) -> Vec<Counters> {
         let used = self.ordinals.iter().enumerate().filter_map(|(ordinal, (_, stats))| Some((ordinal, (*stats)?)));
@@ -66,8 +104,7 @@ impl Pools {
         let counters = |&device: &u32| {
             let pool = self.matched.0.iter().find(|(_, on)| **on == device).and_then(|(ordinal, _)| used.get(ordinal));
             let none = Stats { allocated: Bytes::ZERO, reserved: Bytes::ZERO, pinned: Some(Bytes::ZERO), used: false };
-            let Stats { allocated, reserved, pinned, .. } = pool.copied().unwrap_or(none);
-            Counters { device, allocated, reserved, pinned }
+            pool.unwrap_or(&none).on(device)
         };
         if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
     }

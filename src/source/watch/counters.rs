@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use super::{
     Watch,
+    progress::SharedPools,
     roster::{Entry, Reason, Roster},
 };
 use crate::{
-    event::{EventKind, Holder},
+    event::{Counters, Event, EventKind, Holder},
     source::{
         host::resident::has_memory,
         pytorch::{Placing, Pools},
@@ -85,7 +86,7 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     let Some(Entry { peek, held, reason, identity: Some(identity), .. }) = roster.entries.get_mut(&pid) else {
         return false;
     };
-    if !peek.pools.as_ref().is_some_and(|current| Arc::ptr_eq(current, &shared)) {
+    if !peek.has(&shared) {
         return false;
     }
     let counters = if there && *reason != Reason::Followed {
@@ -107,4 +108,17 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     peek.sent.clone_from(&counters);
     watch.outbox.send([EventKind::Counters { pid, pools: counters }]);
     resized
+}
+
+/// Sends what glances have seen, each with its own time.
+pub fn send_glimpses(watch: &Watch, pid: u32, shared: &SharedPools) {
+    let Ok(mut pools) = shared.try_lock() else { return };
+    let glimpses = pools.take_glimpses();
+    let mut roster = watch.roster();
+    let Some(Entry { peek, .. }) = roster.entries.get_mut(&pid).filter(|entry| entry.peek.has(shared)) else { return };
+    let event = |(time, seen): (Time, Counters)| {
+        *peek.sent.iter_mut().find(|sent| (sent.device, sent.reserved) == (seen.device, seen.reserved))? = seen;
+        Some(Event { time, kind: EventKind::Counters { pid, pools: peek.sent.clone() } })
+    };
+    watch.outbox.send_stamped(glimpses.filter_map(event).collect());
 }

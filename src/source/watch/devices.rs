@@ -43,11 +43,10 @@ struct Guarded<T> {
 
 impl<T> Guarded<T> {
     /// Does nothing if another thread is at it, unless told to `wait` and that thread is not hung.
-    fn with(&self, clock: Clock, wait: bool, work: impl FnOnce(&mut T)) {
+    fn with<R>(&self, clock: Clock, wait: bool, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let waits = wait && !self.stopwatch.is_overdue(clock.now());
-        if let Some(mut state) = if waits { Some(lock(&self.state)) } else { self.state.try_lock().ok() } {
-            self.stopwatch.time(clock, || work(&mut state));
-        }
+        let mut state = if waits { lock(&self.state) } else { self.state.try_lock().ok()? };
+        Some(self.stopwatch.time(clock, || work(&mut state)))
     }
 }
 
@@ -57,8 +56,12 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn read(&self, watch: &Watch, effort: Effort) {
-        self.listing.with(watch.clock, effort == Effort::Fresh, |listing| listing.read(watch, effort));
+    /// Returns when it is next due, unless another thread has it.
+    pub fn read(&self, watch: &Watch, effort: Effort) -> Option<Time> {
+        self.listing.with(watch.clock, effort == Effort::Fresh, |listing| {
+            listing.read(watch, effort);
+            listing.poll_due
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{POLL_STEADY, STEADY_AFTER, Watch, counters, roster::Reason, topic};
+use super::{Watch, counters, pace::STEADY_AFTER, roster::Reason, topic};
 use crate::{
     event::{EventKind, Holder},
     snapshot::Device,
@@ -18,8 +18,6 @@ const LIST_STEADY: Time = Time::seconds(1);
 /// How often the graphics and MPS lists are asked for while they are empty.
 const LIST_ALL_KINDS: Time = Time::seconds(3);
 const ASK_BUSY: Time = Time::seconds(2);
-/// How seldom a GPU with no process on it is polled.
-const POLL_IDLE: Time = Time::millis(40);
 const RETRY_FAULTY: Time = Time::seconds(1);
 /// The driver goes on listing a process for a moment after it has exited.
 const UNSEEN_AFTER: Time = Time::millis(500);
@@ -54,7 +52,7 @@ pub struct Listing {
     moved: bool,
     last_moved: Time,
     thorough_due: Time,
-    poll_due: Time,
+    pub poll_due: Time,
     list_due: Time,
     busy_due: Time,
     verdicts: FxHashMap<u32, Verdict>,
@@ -68,8 +66,7 @@ impl Listing {
 
     pub fn read(&mut self, watch: &Watch, effort: Effort) {
         let (now, device) = (watch.clock.now(), self.gpu.device.index);
-        // A tick that comes a little early must not put the work off for a whole interval.
-        let soon = now + Time(watch.interval.0 / 2);
+        let soon = watch.pace.soon(now);
         if effort == Effort::Routine && soon < self.poll_due {
             return;
         }
@@ -104,11 +101,8 @@ impl Listing {
             self.list_due = now + if is_steady { LIST_STEADY } else { LIST_ANYWAY };
             self.list(watch, thorough);
         }
-        self.poll_due = match () {
-            () if self.verdicts.is_empty() && !moved => now + POLL_IDLE,
-            () if is_steady => now + POLL_STEADY,
-            () => now,
-        };
+        let is_idle = self.verdicts.is_empty() && !moved;
+        self.poll_due = if is_idle || is_steady { watch.pace.after_lull(now) } else { now };
     }
 
     fn announce(&mut self, watch: &Watch, figures: Option<Figures>) {
@@ -136,7 +130,7 @@ impl Listing {
         let mut began = watch.clock.now();
         let mut listed = self.gpu.holders(thorough);
         // A single reading has no later listing to tell a process that has just exited from one that we cannot see.
-        if watch.interval == Time::ZERO && listed.as_ref().is_ok_and(|holders| self.meet(watch, holders, began)) {
+        if watch.pace.interval == Time::ZERO && listed.as_ref().is_ok_and(|holders| self.meet(watch, holders, began)) {
             began = watch.clock.now();
             listed = self.gpu.holders(thorough);
         }
@@ -150,8 +144,11 @@ impl Listing {
         };
         let unseen = self.meet(watch, &holders, began) && self.show_unseen(watch, began);
         // Counters that came later than a process's first total would leave that one, perhaps its peak, unattributed.
-        let newcomers =
-            if watch.interval > Time::ZERO { counters::search_newcomers(watch, device, &holders) } else { Vec::new() };
+        let newcomers = if watch.pace.interval > Time::ZERO {
+            counters::search_newcomers(watch, device, &holders)
+        } else {
+            Vec::new()
+        };
         let listed = holders.len();
         holders.retain(|holder| self.verdicts.get(&holder.pid) != Some(&Verdict::Namesake));
         self.explain(watch, &holders, unseen || holders.len() < listed);
@@ -201,7 +198,7 @@ impl Listing {
 
     /// Gives a row to each PID that has stayed missing. Says whether there is any.
     fn show_unseen(&self, watch: &Watch, now: Time) -> bool {
-        let wait = if watch.interval == Time::ZERO { Time(1) } else { UNSEEN_AFTER };
+        let wait = if watch.pace.interval == Time::ZERO { Time(1) } else { UNSEEN_AFTER };
         let mut any = false;
         for (&pid, verdict) in &self.verdicts {
             if matches!(verdict, Verdict::Missing(since) if now >= *since + wait) {

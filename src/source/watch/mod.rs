@@ -8,6 +8,7 @@ mod devices;
 mod filter;
 mod listing;
 mod once;
+mod pace;
 mod progress;
 mod roster;
 mod sampler;
@@ -28,6 +29,7 @@ use rustc_hash::FxHashMap;
 use self::{
     devices::Devices,
     listing::Effort,
+    pace::Pace,
     roster::{Reason, Roster},
 };
 pub use self::{filter::Filter, once::read_once};
@@ -37,10 +39,6 @@ use crate::{
     event::{Event, EventKind},
     units::Time,
 };
-
-/// A figure that has not moved for this long is read less often, though still often enough for a 50 ms spike.
-const STEADY_AFTER: Time = Time::seconds(1);
-const POLL_STEADY: Time = Time::millis(30);
 
 /// The topics of the watcher's notices.
 pub mod topic {
@@ -64,7 +62,7 @@ pub mod topic {
 /// What the threads have in common.
 struct Watch {
     filter: Filter,
-    interval: Time,
+    pace: Pace,
     clock: Clock,
     outbox: Outbox,
     devices: Devices,
@@ -85,7 +83,10 @@ struct Outbox {
 impl Outbox {
     fn send(&self, kinds: impl IntoIterator<Item = EventKind>) {
         let time = self.clock.now();
-        let events: Vec<_> = kinds.into_iter().map(|kind| Event { time, kind }).collect();
+        self.send_stamped(kinds.into_iter().map(|kind| Event { time, kind }).collect());
+    }
+
+    fn send_stamped(&self, events: Vec<Event>) {
         if !events.is_empty() && self.is_open() {
             (self.send)(events);
         }
@@ -114,7 +115,7 @@ impl Watch {
     ) -> Arc<Self> {
         let outbox = Outbox { clock, send: Box::new(send), notices: Mutex::default(), closed: false.into() };
         let (devices, roster) = Default::default();
-        Arc::new(Self { filter, interval, clock, outbox, devices, roster, falls_back: false.into() })
+        Arc::new(Self { filter, pace: Pace { interval }, clock, outbox, devices, roster, falls_back: false.into() })
     }
 
     fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -138,7 +139,7 @@ impl Watch {
         let others = errands.clone();
         errands.run(self, move |watch| {
             for slot in 0..watch.devices.open(watch, true).len() {
-                others.run(watch, move |watch| watch.devices.slots()[slot].read(watch, Effort::Fresh));
+                others.run(watch, move |watch| _ = watch.devices.slots()[slot].read(watch, Effort::Fresh));
             }
         });
     }

@@ -17,11 +17,13 @@ pub struct Survey {
     pub last: Option<(Time, Time, Resident)>,
 }
 
+/// Locked apart from the roster: a read waits for the job's memory-map lock.
+pub type SharedPools = Arc<Mutex<Pools>>;
+
 /// The search for its PyTorch counters, and what was last sent of them.
 #[derive(Default)]
 pub struct Peek {
-    /// Locked apart from the roster: a read waits for the job's memory-map lock.
-    pub pools: Option<Arc<Mutex<Pools>>>,
+    pub pools: Option<SharedPools>,
     pub sent: Vec<Counters>,
     pub search_due: Time,
     pub pause: Time,
@@ -30,5 +32,10 @@ pub struct Peek {
 impl Peek {
     pub fn is_found(&self) -> bool {
         self.pools.is_some()
+    }
+
+    /// Whether these are still the process's: it may have gone, or called `exec`, while they were read.
+    pub fn has(&self, pools: &SharedPools) -> bool {
+        self.pools.as_ref().is_some_and(|current| Arc::ptr_eq(current, pools))
     }
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Outbox, POLL_STEADY, STEADY_AFTER,
-    progress::{Peek, Survey},
+    Outbox,
+    pace::{Pace, STEADY_AFTER},
+    progress::{Peek, SharedPools, Survey},
 };
 use crate::{
     event::{EventKind, Holder, Resident},
@@ -53,14 +54,15 @@ pub struct Entry {
     pub oom: Option<OomCounter>,
     statm: Option<Statm>,
     read_due: Time,
-    /// When its resident set last changed, and when it was last read.
-    stirred: (Time, Time),
+    /// When its resident set last changed, and until when it is left unread for having stood still.
+    stirred: Time,
+    rests_until: Time,
 }
 
 impl Entry {
     fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
         let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
-        let (held, resident, survey, peek, statm, read_due, stirred) = Default::default();
+        let (held, resident, survey, peek, statm, read_due, stirred, rests_until) = Default::default();
         Self {
             process,
             identity,
@@ -74,6 +76,7 @@ impl Entry {
             statm,
             read_due,
             stirred,
+            rests_until,
         }
     }
 
@@ -90,6 +93,19 @@ impl Entry {
         }
     }
 
+    fn poll(&mut self, now: Time, after_lull: Time, events: &mut Vec<EventKind>) -> bool {
+        let sent = events.len();
+        let is_alive = self.read_resident(events);
+        if events.len() > sent {
+            self.stirred = now;
+        }
+        // A traced process's growth is put down to the line that is running, so it is never read late.
+        if self.reason != Reason::Followed && now > self.stirred + STEADY_AFTER {
+            self.rests_until = after_lull;
+        }
+        is_alive
+    }
+
     /// Adds an event if the resident set has changed. False if the process is gone.
     pub fn read_resident(&mut self, events: &mut Vec<EventKind>) -> bool {
         let (pid, Some(started)) = (self.process.pid, self.started()) else { return true };
@@ -104,6 +120,13 @@ impl Entry {
         }
         true
     }
+}
+
+pub struct Polled {
+    /// By PID, the counters that are to be read in this tick.
+    pub pools: Vec<(u32, SharedPools)>,
+    /// When a resident set is next to be read.
+    pub due: Time,
 }
 
 #[derive(Default)]
@@ -188,32 +211,35 @@ impl Roster {
         }
     }
 
-    /// Reads the resident sets that are due, and notices exits. Returns the PIDs whose counters are due too.
-    pub fn poll(&mut self, now: Time, interval: Time, outbox: &Outbox) -> Vec<u32> {
-        let every = |count: usize| Time(interval.0.saturating_mul((count as u64).div_ceil(READS_A_TICK)));
+    /// Reads the resident sets that are due, and notices exits.
+    pub fn poll(&mut self, now: Time, pace: Pace, outbox: &Outbox) -> Polled {
+        let every = |count: usize| Time(pace.interval.0.saturating_mul((count as u64).div_ceil(READS_A_TICK)));
         let chosen = self.entries.values().filter(|entry| entry.reason >= Reason::Chosen).count();
         let (often, seldom) = (every(chosen), every(self.entries.len()).max(POLL_BYSTANDERS));
-        let soon = now + Time(interval.0 / 2);
-        let (mut events, mut gone, mut pools) = (Vec::new(), Vec::new(), Vec::new());
-        for (&pid, entry) in self.entries.iter_mut().filter(|(_, entry)| soon >= entry.read_due) {
-            entry.read_due = now + if entry.reason >= Reason::Chosen { often } else { seldom };
-            let (changed, read) = entry.stirred;
-            // A traced process's growth is put down to the line that is running, so it is never read late.
-            let rests = entry.reason != Reason::Followed && now > changed + STEADY_AFTER && soon < read + POLL_STEADY;
-            let sent = events.len();
-            let is_alive = rests || entry.read_resident(&mut events);
-            entry.stirred = (if events.len() > sent { now } else { changed }, if rests { read } else { now });
-            if !is_alive && entry.reason != Reason::Followed {
-                gone.push(pid);
-            } else if entry.peek.is_found() {
-                pools.push(pid);
+        let (soon, after_lull) = (pace.soon(now), pace.after_lull(now));
+        let (mut events, mut gone) = (Vec::new(), Vec::new());
+        let mut polled = Polled { pools: Vec::new(), due: after_lull };
+        for (&pid, entry) in &mut self.entries {
+            let is_chosen = entry.reason >= Reason::Chosen;
+            if soon >= entry.read_due {
+                entry.read_due = now + if is_chosen { often } else { seldom };
+                let is_alive = soon < entry.rests_until || entry.poll(now, after_lull, &mut events);
+                if !is_alive && entry.reason != Reason::Followed {
+                    gone.push(pid);
+                    continue;
+                }
+                polled.pools.extend(entry.peek.pools.clone().map(|pools| (pid, pools)));
+            }
+            // Bystanders can wait for the end of a lull. In a crowd, no process's counters are read at every tick.
+            if is_chosen {
+                polled.due = polled.due.min(if often > pace.interval { now } else { entry.rests_until });
             }
         }
         outbox.send(events);
         for pid in gone {
             self.exit(pid, outbox);
         }
-        pools
+        polled
     }
 
     /// Whether every process on the device has counters, which are read at each tick and show its pool change.

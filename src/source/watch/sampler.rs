@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn};
+use super::{Watch, counters, devices::Stopwatch, listing::Effort, roster::Polled, spawn};
 use crate::units::Time;
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
@@ -31,29 +31,47 @@ pub fn supervise(watch: &Arc<Watch>) {
 
 /// Ticks until the watcher is dropped, or the watchdog gives the post to another.
 fn sample(watch: &Watch, post: &Weak<Stopwatch>) {
-    let mut due = watch.clock.now();
     while let Some(stopwatch) = post.upgrade().filter(|_| watch.outbox.is_open()) {
         let began = watch.clock.now();
-        stopwatch.time(watch.clock, || tick(watch, began));
-        drop(stopwatch);
-        let now = watch.clock.now();
-        due += watch.interval;
-        if due <= now {
-            // Missed ticks are not made up, and a machine too large for the interval still gets a rest.
-            due = now + watch.interval.min(now - began).max(Time::millis(1));
-        }
-        thread::sleep((due - now).into());
+        let polled = stopwatch.time(watch.clock, || tick(watch, began));
+        let woken = rest(watch, began);
+        stopwatch.time(watch.clock, || lull(watch, woken, &polled));
     }
 }
 
-fn tick(watch: &Watch, now: Time) {
+/// Sleeps until the next tick, and returns its time.
+fn rest(watch: &Watch, began: Time) -> Time {
+    let now = watch.clock.now();
+    let due = watch.pace.next_tick(began, now);
+    thread::sleep((due - now).into());
+    watch.clock.now()
+}
+
+fn tick(watch: &Watch, now: Time) -> Polled {
     // The host comes first, so that it is read even while sampler after sampler gets stuck in the driver.
-    let with_pools = watch.roster().poll(now, watch.interval, &watch.outbox);
+    let mut polled = watch.roster().poll(now, watch.pace, &watch.outbox);
     let slots = watch.devices.open(watch, false);
-    let read_devices = |effort| slots.iter().for_each(|slot| slot.read(watch, effort));
-    read_devices(Effort::Routine);
+    let read_devices = |effort| slots.iter().filter_map(|slot| slot.read(watch, effort)).min();
+    let mut devices_due = read_devices(Effort::Routine);
     // A pool may have been resized after the driver was asked; the two must be from the same moment to add up.
-    if with_pools.into_iter().filter(|&pid| counters::read(watch, pid)).count() > 0 {
-        read_devices(Effort::Relist);
+    if polled.pools.iter().filter(|(pid, _)| counters::read(watch, *pid)).count() > 0 {
+        devices_due = read_devices(Effort::Relist);
+    }
+    polled.due = polled.due.min(devices_due.unwrap_or(Time::MAX));
+    polled
+}
+
+/// The ticks at which only counters are due, until a pool changes size.
+///
+/// A thread that has slept finds every cache cold, so a tick costs as much as the code and data that it touches.
+/// These touch almost none, and leave the sending to the end.
+fn lull(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
+    let glance = |now| pools.iter().all(|(_, pools)| pools.try_lock().is_ok_and(|mut pools| pools.glance(now)));
+    let began = now;
+    while watch.pace.soon(now) < *due && glance(now) {
+        now = rest(watch, now);
+    }
+    if watch.pace.soon(began) < *due {
+        pools.iter().for_each(|(pid, pools)| counters::send_glimpses(watch, *pid, pools));
     }
 }

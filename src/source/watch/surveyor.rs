@@ -78,7 +78,7 @@ pub fn run(watch: &Watch) {
         if now >= count_due && watch.roster().entries.values().any(|entry| entry.reason > Reason::Largest) {
             census.update();
             show_children(watch, &census);
-            count_due = now + COUNT_CHILDREN.max(watch.interval);
+            count_due = now + COUNT_CHILDREN.max(watch.pace.interval);
         }
         check_descriptions(watch, now);
         let to_search = counters::to_search(&watch.roster(), now);
@@ -92,7 +92,7 @@ pub fn run(watch: &Watch) {
             paid_by = paid_by.max(now) + Time(survey(watch, pid).0 * SHARE_OF_ALL);
         }
         thread::park_timeout(
-            if is_early { FIRST_ROUNDS.0 } else { ROUND.max(watch.interval.min(COUNT_CHILDREN)) }.into(),
+            if is_early { FIRST_ROUNDS.0 } else { ROUND.max(watch.pace.interval.min(COUNT_CHILDREN)) }.into(),
         );
     }
 }

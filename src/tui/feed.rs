@@ -9,7 +9,7 @@ use super::{input::Input, output::Output};
 use crate::{
     history::History,
     probe::{Concerns, Step},
-    snapshot::Snapshot,
+    snapshot::{Sample, Snapshot},
 };
 
 /// Every source ticks once a second, so this much silence means that it is stuck.
@@ -36,12 +36,34 @@ pub struct Data {
 }
 
 /// What has come since the last frame.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum News {
     #[default]
     Nothing,
     TimePassed,
+    /// Figures moved, but no total by much: a job at work.
+    Churn,
     Change,
+}
+
+impl News {
+    fn of(snapshot: &Snapshot, history: &History) -> Self {
+        let of_sample = |sample: &Sample| {
+            let last = history.track(sample.series).and_then(|track| track.timeline.last());
+            (last.map(|last| last.bands.total()), Some(sample.bands.total()))
+        };
+        let totals = match snapshot {
+            Snapshot::Tick(_) => return Self::TimePassed,
+            Snapshot::Sample(sample) => of_sample(sample),
+            Snapshot::Detail(detail) | Snapshot::Peak(detail) => of_sample(&detail.sample),
+            Snapshot::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
+            _ => return Self::Change,
+        };
+        match totals {
+            (Some(before), Some(after)) if before.0.abs_diff(after.0) <= before.0 / 100 => Self::Churn,
+            _ => Self::Change,
+        }
+    }
 }
 
 impl Data {
@@ -75,7 +97,7 @@ impl Feed {
         let mut data = self.lock();
         let mut news = News::Nothing;
         for snapshot in snapshots {
-            news = news.max(if matches!(snapshot, Snapshot::Tick(_)) { News::TimePassed } else { News::Change });
+            news = news.max(News::of(&snapshot, &data.history));
             data.history.apply(snapshot);
         }
         if news != News::Nothing {
@@ -124,9 +146,9 @@ impl Feed {
     }
 
     fn announce(&self, data: &mut Data, news: News) {
-        if data.news == News::Nothing {
-            self.send(Input::News);
+        if news > data.news {
+            data.news = news;
+            self.send(Input::News(news));
         }
-        data.news = data.news.max(news);
     }
 }

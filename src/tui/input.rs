@@ -13,7 +13,7 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-use super::{Ending, Feed, ProbeNews};
+use super::{Ending, Feed, ProbeNews, feed::News};
 
 /// How long the program gets to end in good order, should it be stuck in a write to the terminal or in the driver.
 const GRACE: Duration = Duration::from_secs(3);
@@ -21,7 +21,7 @@ const GRACE: Duration = Duration::from_secs(3);
 pub enum Input {
     Terminal(Event),
     /// The feed has something new.
-    News,
+    News(News),
     Probe(ProbeNews),
     /// A thread other than the screen's panicked, with this message.
     Panic(String),

@@ -24,6 +24,8 @@ use super::{
 use crate::units::Time;
 
 const LIVE_FRAME: Duration = Duration::from_millis(400);
+/// While no total moves, unless the chart is zoomed in.
+const STEADY_FRAME: Duration = Duration::from_secs(1);
 /// While a recording plays or a probe runs, and in the first second, when the picture is still filling in.
 const QUICK_FRAME: Duration = Duration::from_millis(100);
 /// Bytes a second for frames in which only time has passed. Such a frame waits until it is paid for.
@@ -80,19 +82,22 @@ struct Session {
 
 impl Session {
     fn run(&mut self, carry_out: &mut impl FnMut(Request)) -> io::Result<Ending> {
-        let (mut urgent, mut news) = (true, false);
+        let (mut urgent, mut news) = (true, News::Nothing);
         loop {
             let wait = self.next_frame(news).map(|pause| pause.saturating_sub(self.drawn.elapsed()));
             if urgent || wait == Some(Duration::ZERO) {
                 self.frame(urgent)?;
-                (urgent, news) = (false, false);
+                (urgent, news) = (false, News::Nothing);
                 continue;
             }
             let inputs = &self.screen.inputs;
             let first = wait.map_or_else(|| inputs.recv().ok(), |wait| inputs.recv_timeout(wait).ok());
             // Keys that came faster than frames share one.
             for input in first.into_iter().chain(inputs.try_iter()).collect::<Vec<_>>() {
-                *if matches!(input, Input::News) { &mut news } else { &mut urgent } = true;
+                match input {
+                    Input::News(more) => news = news.max(more),
+                    _ => urgent = true,
+                }
                 if let Some(ending) = self.handle(input, carry_out)? {
                     return Ok(ending);
                 }
@@ -101,15 +106,15 @@ impl Session {
     }
 
     /// How long after the last frame the next is due, if one is.
-    fn next_frame(&self, news: bool) -> Option<Duration> {
+    fn next_frame(&self, news: News) -> Option<Duration> {
         let lively = self.state.is_probing() || self.opened.elapsed() < Duration::from_secs(1);
-        if self.state.playhead.playing || news && lively {
-            Some(QUICK_FRAME)
-        } else if news {
-            Some(LIVE_FRAME)
-        } else {
+        match news {
+            _ if self.state.playhead.playing => Some(QUICK_FRAME),
             // A source that has gone silent sends nothing that would wake us to say so.
-            self.screen.feed.lock().is_live().then_some(Duration::from_secs(2))
+            News::Nothing => self.screen.feed.lock().is_live().then_some(Duration::from_secs(2)),
+            _ if lively => Some(QUICK_FRAME),
+            _ if news == News::Change || self.state.playhead.is_close_up() => Some(LIVE_FRAME),
+            _ => Some(STEADY_FRAME),
         }
     }
 
@@ -117,7 +122,7 @@ impl Session {
         let playing = self.state.playhead.playing;
         let mut data = self.screen.feed.lock();
         let stale = data.silence().is_some();
-        let changed = data.take_news() == News::Change || std::mem::replace(&mut self.stale, stale) != stale;
+        let changed = data.take_news() > News::TimePassed || std::mem::replace(&mut self.stale, stale) != stale;
         let passed = self.drawn.elapsed().min(2 * QUICK_FRAME);
         self.state.playhead.advance(Time(passed.as_micros() as u64), data.history.now);
         panels::draw(self.terminal.blank_frame(), self.screen.theme, &mut self.state, &data);
@@ -143,7 +148,7 @@ impl Session {
                 None
             }
             Input::Terminal(Event::Resize(..)) => Some(Reply::Repaint),
-            Input::Terminal(_) | Input::News => None,
+            Input::Terminal(_) | Input::News(_) => None,
             Input::Probe(news) => self.state.hear_probe(news, feed.lock().history.now),
             Input::Panic(message) => {
                 feed.notice("panic", format!("A part of vramscope failed; figures may be stale: {message}"));

@@ -124,6 +124,11 @@ impl Playhead {
         self.edge = self.cursor.zip(self.length).map(|(cursor, length)| cursor + Time(length.0 / 2));
     }
 
+    /// The user has zoomed in so far that the chart scrolls by several columns a second.
+    pub fn is_close_up(&self) -> bool {
+        self.length.is_some_and(|length| length <= Time::seconds(30))
+    }
+
     pub fn show_all(&mut self) {
         self.length = Some(Time::MAX);
     }

@@ -53,6 +53,11 @@ impl Bands {
         self.0[band as usize] += bytes;
     }
 
+    /// Takes each band's minimum.
+    pub fn lower_to(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(size, other)| *size = other.min(*size));
+    }
+
     pub fn get(&self, band: Band) -> Bytes {
         self.0[band as usize]
     }

@@ -1,7 +1,7 @@
 //! One series over time, in bounded memory. However far it is thinned, no peak is lost.
 
 use crate::{
-    bands::{Band, Bands},
+    bands::Bands,
     snapshot::Sample,
     units::{Bytes, Time},
 };
@@ -24,12 +24,17 @@ impl Span {
         Self { high: sample, low: sample.bands, floor: sample.bands.in_use() }
     }
 
-    fn join(self, later: Self) -> Self {
-        Self {
-            high: if later.high.bands.rank() > self.high.bands.rank() { later.high } else { self.high },
-            low: Bands::new(Band::ALL.map(|band| self.low.get(band).min(later.low.get(band)))),
-            floor: self.floor.min(later.floor),
+    /// Of equal highs, the earliest stands.
+    fn join<'a>(&'a self, later: impl IntoIterator<Item = &'a Self>) -> Self {
+        let (mut high, mut rank, mut low, mut floor) = (&self.high, self.high.bands.rank(), self.low, self.floor);
+        for span in later {
+            if span.high.bands.rank() > rank {
+                (high, rank) = (&span.high, span.high.bands.rank());
+            }
+            low.lower_to(&span.low);
+            floor = floor.min(span.floor);
         }
+        Self { high: *high, low, floor }
     }
 }
 
@@ -81,7 +86,8 @@ impl Timeline {
                 (!replaced_at_once).then(|| Span::of(bucket.last))
             }
         });
-        carried.into_iter().chain(inside.iter().map(|bucket| bucket.span)).reduce(Span::join)
+        let mut spans = inside.iter().map(|bucket| &bucket.span);
+        Some(carried.as_ref().or_else(|| spans.next())?.join(spans))
     }
 
     /// `from..to` cut into `count` equal spans.
@@ -105,7 +111,7 @@ impl Timeline {
             let mut bucket = self.buckets[read];
             if costs.get(read).is_some_and(|&cost| cost <= limit) {
                 read += 1;
-                bucket.span = bucket.span.join(self.buckets[read].span);
+                bucket.span = bucket.span.join([&self.buckets[read].span]);
                 bucket.last = self.buckets[read].last;
             }
             self.buckets[kept] = bucket;
@@ -120,6 +126,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::bands::Band;
 
     fn sample(millis: u64, bytes: u64) -> Sample {
         Sample { time: Time::millis(millis), bands: Bands::only(Band::Workspace, Bytes(bytes)), ..Sample::default() }

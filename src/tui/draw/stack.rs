@@ -36,6 +36,11 @@ fn slices(sizes: [Bytes; 6], full: Bytes, cells: i32) -> impl Iterator<Item = Sl
         edge.max(usize::from(sum > Bytes::ZERO)).min(all)
     });
     (0..edges[5].div_ceil(8)).map(move |cell| {
+        // Most cells lie inside one layer.
+        let lowest = edges.iter().take_while(|&&edge| edge <= cell * 8).count();
+        if edges[lowest] >= cell * 8 + 8 {
+            return Slice { near: lowest, eighths: 8, far: None };
+        }
         let within = |edge: usize| edge.clamp(cell * 8, cell * 8 + 8);
         let share = |layer: usize| within(edges[layer]) - within(if layer == 0 { 0 } else { edges[layer - 1] });
         let largest = |but: Option<usize>| {

@@ -1,6 +1,8 @@
 //! This machine as a stream of snapshots: the watcher through the ledger, with this user's traced runs merged in.
 
 mod assembly;
+#[cfg(test)]
+mod bench;
 mod hints;
 mod merge;
 mod runs;

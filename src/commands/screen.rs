@@ -59,6 +59,7 @@ pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow
             *record = Some(Err(error));
         }
         feed.push(snapshots);
+        feed.age();
     })?);
 
     let mut prober = Prober::new(screen.feed(), Arc::clone(&live));

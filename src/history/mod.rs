@@ -1,5 +1,6 @@
 //! Snapshots, gathered so that any moment can be looked up. Pure, and bounded in memory.
 
+mod ageing;
 pub mod change;
 mod timeline;
 mod track;
@@ -42,6 +43,8 @@ pub struct History {
     pub now: Time,
     /// The recording was closed in good order.
     pub ended: bool,
+    /// When `age` last did its work.
+    aged: Time,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -60,6 +60,22 @@ impl Timeline {
         self.buckets.push(Bucket { start: sample.time, span: Span::of(sample), last: sample });
     }
 
+    /// How many points it keeps.
+    pub(super) fn size(&self) -> usize {
+        self.buckets.len()
+    }
+
+    /// For a timeline that has ended: gives back the memory too.
+    pub(super) fn thin_to(&mut self, most: usize, now: Time) {
+        while self.buckets.len() > most.max(1) {
+            self.thin(now);
+        }
+        // A new allocation: shrinking in place would pin the large block that this was in.
+        if self.buckets.len() < self.buckets.capacity() {
+            self.buckets = self.buckets.clone();
+        }
+    }
+
     pub fn start(&self) -> Option<Time> {
         self.buckets.first().map(|bucket| bucket.start)
     }

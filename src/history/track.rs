@@ -9,6 +9,7 @@ use crate::{
 };
 
 const MOST_DETAILS: usize = 160;
+const POINTS_A_DETAIL: usize = 18;
 
 /// A series at one moment. Its peaks run up to that moment.
 #[derive(Clone, Debug, Default)]
@@ -91,6 +92,17 @@ impl Track {
     pub(super) fn start_stretch(&mut self, time: Time) {
         if let Some(last) = self.timeline.last() {
             self.now.peak_since_mark = Sample { time, ..last };
+        }
+    }
+
+    /// For a track that has ended. It keeps details in proportion to points, and the first, the last and the peak's.
+    pub(super) fn thin_to(&mut self, points: usize, now: Time) {
+        self.timeline.thin_to(points, now);
+        while self.past.len() > (points / POINTS_A_DETAIL).max(2) {
+            self.drop_a_detail();
+        }
+        if self.past.len() < self.past.capacity() {
+            self.past = self.past.clone();
         }
     }
 

@@ -106,6 +106,11 @@ impl Feed {
         }
     }
 
+    /// For a source that has no end: see [`History::age`].
+    pub fn age(&self) {
+        self.lock().history.age();
+    }
+
     pub fn notice(&self, topic: &str, text: String) {
         self.push([Snapshot::Notice { topic: topic.into(), text }]);
     }

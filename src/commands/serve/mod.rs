@@ -58,6 +58,7 @@ impl State {
         }
         let oldest = history.now - window.max(LONGEST_INTERVAL) - LAG;
         history.processes.retain(|_, past| past.alive_at(oldest));
+        history.age();
     }
 
     /// The window serves several scrapers alike; the last scrape covers one that comes later than the window.

@@ -11,6 +11,7 @@ mod event;
 mod findings;
 mod history;
 mod ledger;
+mod lock;
 mod probe;
 mod recording;
 mod report;
@@ -22,5 +23,6 @@ mod tui;
 mod units;
 #[allow(dead_code, reason = "the tracer uses the writing half")]
 mod wire;
+mod xdg;
 
 pub use cli::main;

@@ -60,6 +60,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// By Jupyter's rules, which take a relative path too.
 fn data_folder() -> anyhow::Result<PathBuf> {
     let named = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
     let data = || named("XDG_DATA_HOME").or_else(|| Some(named("HOME")?.join(".local/share")));

@@ -11,7 +11,7 @@ mod shift;
 use std::{
     fmt, mem,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         mpsc::{self, Receiver, RecvTimeoutError},
     },
     thread::{self, JoinHandle},
@@ -29,6 +29,7 @@ use self::{assembly::Assembly, runs::Runs};
 use crate::{
     clock::Clock,
     event::{Event, EventKind},
+    lock::lock,
     recording,
     snapshot::Snapshot,
     source::{self, Filter, Watcher},
@@ -203,8 +204,4 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: im
     }
     assembly.finish(clock.now(), &mut out);
     send(&mut out);
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ mod prober;
 use std::{
     io::{self, IsTerminal},
     path::Path,
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, mpsc},
     thread,
 };
 
@@ -16,6 +16,7 @@ use signal_hook::low_level::emulate_default_handler;
 use self::prober::Prober;
 use super::live::{Filters, Live};
 use crate::{
+    lock::lock,
     recording::{self, Writer},
     tui::{Ending, Feed, Request, Screen, Source, Theme},
 };
@@ -51,7 +52,7 @@ pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow
     let record = Arc::new(Mutex::new(record.map(Ok)));
     let (feed, shared) = (screen.feed(), Arc::clone(&record));
     let live = Arc::new(Live::start(filters, move |snapshots| {
-        let mut record = shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut record = lock(&shared);
         if let Some(Ok(writer)) = record.as_mut()
             && let Err(error) = snapshots.iter().try_for_each(|snapshot| writer.write(snapshot))
         {
@@ -72,7 +73,7 @@ pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow
     });
     prober.stop();
     live.stop();
-    let record = record.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let record = lock(&record).take();
     record.map(|writer| writer?.finish()).transpose().context("the recording is incomplete")?;
     pass_on_signal(ending?);
     Ok(())

@@ -2,17 +2,16 @@
 
 use std::{
     collections::BTreeMap,
-    env,
     fs::{DirBuilder, File},
     io::{Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::{event::Baseline, units::Bytes};
+use crate::{event::Baseline, units::Bytes, xdg};
 
 /// In the file's name too, so that two versions of vramscope can share a home.
 const VERSION: u32 = 1;
@@ -34,7 +33,7 @@ pub fn load(name: &str, driver: &str) -> Option<Baseline> {
 }
 
 pub fn stored(name: &str, driver: &str) -> Option<Stored> {
-    read(&folder()?, name, driver)
+    read(&xdg::cache()?, name, driver)
 }
 
 pub fn save(name: &str, driver: &str, baseline: Baseline) -> anyhow::Result<()> {
@@ -49,13 +48,8 @@ pub(super) fn save_libraries(name: &str, driver: &str, costs: BTreeMap<String, B
     keep(&entry)
 }
 
-fn folder() -> Option<PathBuf> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("vramscope"))
-}
-
 fn keep(entry: &Stored) -> anyhow::Result<()> {
-    let folder = folder().context("there is no cache folder; set XDG_CACHE_HOME")?;
+    let folder = xdg::cache().context("there is no cache folder; set XDG_CACHE_HOME")?;
     write(&folder, entry)
         .with_context(|| format!("cannot write in {} (XDG_CACHE_HOME chooses another folder)", folder.display()))
 }

@@ -13,6 +13,8 @@ use nix::{
     unistd::{AccessFlags, access, geteuid},
 };
 
+use crate::xdg;
+
 const LEAST_ROOM: u64 = 4 << 20;
 
 /// Makes `preferred` a private folder. Where it is read-only, full or someone else's, gives a temporary one.
@@ -33,7 +35,7 @@ pub fn existing(preferred: &Path) -> Vec<PathBuf> {
 
 fn fallbacks() -> Vec<PathBuf> {
     let mut parents = vec![env::temp_dir()];
-    parents.extend(env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from));
+    parents.extend(xdg::runtime());
     parents.push("/dev/shm".into());
     parents.iter().filter(|parent| parent.is_absolute()).map(|parent| parent.join(fallback_name())).collect()
 }

@@ -14,6 +14,7 @@ use super::{folder, is_live, private_dir, read};
 use crate::{
     snapshot::{Moment, MomentKind, Origin, Snapshot},
     units::Bytes,
+    xdg,
 };
 
 const MOST_RUNS: usize = 50;
@@ -61,9 +62,7 @@ fn recordings(wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
 
 /// Where runs go, unless `private_dir` has to fall back.
 pub fn home() -> PathBuf {
-    let named = |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = named("XDG_STATE_HOME").or_else(|| Some(named("HOME")?.join(".local/state")));
-    state.map_or_else(|| env::temp_dir().join(folder::fallback_name()), |state| state.join("vramscope"))
+    xdg::state().unwrap_or_else(|| env::temp_dir().join(folder::fallback_name()))
 }
 
 /// `HOST_TIME[_slurmJOB]_PID.vrs`

@@ -1,13 +1,14 @@
 //! What the screen shows, and the handle through which other threads add to it.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc::Sender},
+    sync::{Arc, Mutex, MutexGuard, mpsc::Sender},
     time::{Duration, Instant},
 };
 
 use super::{input::Input, output::Output};
 use crate::{
     history::History,
+    lock::lock,
     probe::{Concerns, Step},
     snapshot::{Sample, Snapshot},
 };
@@ -142,7 +143,7 @@ impl Feed {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Data> {
-        self.data.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.data)
     }
 
     /// False once the screen has closed.

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs},
     process::ExitCode,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -17,7 +17,7 @@ use signal_hook::{
 };
 
 use super::live::{Filters, Live};
-use crate::{history::History, report, snapshot::Snapshot, units::Time};
+use crate::{history::History, lock::lock, report, snapshot::Snapshot, units::Time};
 
 /// After a longer silence nobody is scraping, and old spikes are no longer recent.
 const LONGEST_INTERVAL: Time = Time::seconds(15 * 60);
@@ -68,10 +68,6 @@ impl State {
         let since = (now - window).min(scraped.unwrap_or(now)) - LAG;
         report::metrics(&self.history, since)
     }
-}
-
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {

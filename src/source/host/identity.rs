@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::ErrorKind,
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex},
 };
 
 use nix::unistd::{Uid, User};
@@ -16,7 +16,7 @@ use super::{
     environment::Environment,
     field, is_dead, kib_field, proc_text, read_text, stat,
 };
-use crate::{snapshot::Process, units::Bytes};
+use crate::{lock::lock, snapshot::Process, units::Bytes};
 
 const LONGEST_COMMAND: u64 = 4096;
 
@@ -130,12 +130,11 @@ fn is_reaper(pid: u32) -> bool {
 /// Remembered, because the answer may come from a directory server.
 fn user_name(uid: u32) -> String {
     static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
-    let names = || NAMES.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(name) = names().get(&uid) {
+    if let Some(name) = lock(&NAMES).get(&uid) {
         return name.clone();
     }
     let name = User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-    names().insert(uid, name.clone());
+    lock(&NAMES).insert(uid, name.clone());
     name
 }
 

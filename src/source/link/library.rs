@@ -23,7 +23,7 @@ use nix::{
 };
 
 use super::door::Door;
-use crate::wire::SOCKET_VARIABLE;
+use crate::{wire::SOCKET_VARIABLE, xdg};
 
 const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
 const PREFIX: &str = "libvramscope-";
@@ -33,10 +33,9 @@ pub struct Preload(PathBuf);
 impl Preload {
     /// Puts the tracer in the first folder that is private, and from which the loader can take it.
     pub fn install() -> anyhow::Result<Self> {
-        let named = |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-        let own = [named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache"))), named("XDG_RUNTIME_DIR")];
+        let own = [xdg::cache(), xdg::runtime().map(|folder| folder.join("vramscope"))];
         let shared = [env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
-        let own = own.into_iter().flatten().map(|folder| folder.join("vramscope/tracer"));
+        let own = own.into_iter().flatten().map(|folder| folder.join("tracer"));
         let shared = shared.into_iter().map(|folder| folder.join(format!("vramscope-tracer-{}", geteuid())));
         let mut first_error = None;
         for folder in own.chain(shared) {

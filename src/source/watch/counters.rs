@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{
     Watch,
-    progress::SharedPools,
-    roster::{Entry, Reason, Roster},
+    entry::{Entry, Reason, SharedPools},
+    roster::Roster,
 };
 use crate::{
     event::{Counters, Event, EventKind, Holder},

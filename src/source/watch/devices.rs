@@ -8,9 +8,9 @@ use std::sync::{
 use super::{
     Watch,
     listing::{Effort, Listing},
-    lock, topic,
+    topic,
 };
-use crate::{clock::Clock, source::gpu, units::Time};
+use crate::{clock::Clock, lock::lock, source::gpu, units::Time};
 
 /// A call that has taken this long counts as hung.
 const PATIENCE: Time = Time::seconds(1);

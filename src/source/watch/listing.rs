@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Watch, counters, pace::STEADY_AFTER, roster::Reason, topic};
+use super::{Watch, counters, entry::Reason, pace::STEADY_AFTER, topic};
 use crate::{
     event::{EventKind, Holder},
     snapshot::Device,

@@ -5,18 +5,19 @@
 
 mod counters;
 mod devices;
+mod entry;
 mod filter;
 mod listing;
 mod once;
+mod outbox;
 mod pace;
-mod progress;
 mod roster;
 mod sampler;
 mod surveyor;
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
@@ -24,40 +25,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustc_hash::FxHashMap;
-
-use self::{
-    devices::Devices,
-    listing::Effort,
-    pace::Pace,
-    roster::{Reason, Roster},
-};
-pub use self::{filter::Filter, once::read_once};
+use self::{devices::Devices, entry::Reason, listing::Effort, outbox::Outbox, pace::Pace, roster::Roster};
+pub use self::{filter::Filter, once::read_once, outbox::topic};
 use super::host::identity;
-use crate::{
-    clock::Clock,
-    event::{Event, EventKind},
-    units::Time,
-};
-
-/// The topics of the watcher's notices.
-pub mod topic {
-    /// There is no driver, or it does not start.
-    pub const DRIVER: &str = "driver";
-    /// A call into the driver has not returned.
-    pub const STALE: &str = "stale";
-    /// The filter names a GPU that does not exist.
-    pub const FILTER: &str = "filter";
-    /// What the topics about one GPU start with.
-    pub const GPU: &str = "gpu ";
-    /// A single reading had no time to place every process's host memory.
-    pub const HURRIED: &str = "hurried";
-
-    /// Whether it is about the machine, so that every watcher there says the same.
-    pub fn is_about_the_machine(topic: &str) -> bool {
-        [DRIVER, STALE].contains(&topic) || topic.starts_with(GPU)
-    }
-}
+use crate::{clock::Clock, event::Event, lock::lock, units::Time};
 
 /// What the threads have in common.
 struct Watch {
@@ -72,40 +43,6 @@ struct Watch {
     falls_back: AtomicBool,
 }
 
-/// Stamps events and hands them on.
-struct Outbox {
-    clock: Clock,
-    send: Box<dyn Fn(Vec<Event>) + Send + Sync>,
-    notices: Mutex<FxHashMap<String, String>>,
-    closed: AtomicBool,
-}
-
-impl Outbox {
-    fn send(&self, kinds: impl IntoIterator<Item = EventKind>) {
-        let time = self.clock.now();
-        self.send_stamped(kinds.into_iter().map(|kind| Event { time, kind }).collect());
-    }
-
-    fn send_stamped(&self, events: Vec<Event>) {
-        if !events.is_empty() && self.is_open() {
-            (self.send)(events);
-        }
-    }
-
-    /// Sends the notice if it is news. Empty text withdraws it.
-    fn notice(&self, topic: &str, text: &str) {
-        let mut notices = lock(&self.notices);
-        if notices.get(topic).map_or("", String::as_str) != text {
-            notices.insert(topic.into(), text.into());
-            self.send([EventKind::Notice { topic: topic.into(), text: text.into() }]);
-        }
-    }
-
-    fn is_open(&self) -> bool {
-        !self.closed.load(Ordering::Relaxed)
-    }
-}
-
 impl Watch {
     fn new(
         filter: Filter,
@@ -113,7 +50,7 @@ impl Watch {
         clock: Clock,
         send: impl Fn(Vec<Event>) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let outbox = Outbox { clock, send: Box::new(send), notices: Mutex::default(), closed: false.into() };
+        let outbox = Outbox::new(clock, send);
         let (devices, roster) = Default::default();
         Arc::new(Self { filter, pace: Pace { interval }, clock, outbox, devices, roster, falls_back: false.into() })
     }
@@ -230,7 +167,7 @@ impl Watcher {
 impl Drop for Watcher {
     fn drop(&mut self) {
         // The threads are not joined: one may be stuck in the driver.
-        self.watch.outbox.closed.store(true, Ordering::Relaxed);
+        self.watch.outbox.close();
     }
 }
 
@@ -244,8 +181,4 @@ fn spawn(name: &str, watch: &Arc<Watch>, work: impl FnOnce(&Arc<Watch>) + Send +
         );
     };
     spawned.inspect_err(tell).ok().map(|handle| handle.thread().clone())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Errands, Filter, Watch, counters, lock, surveyor, topic};
-use crate::{clock::Clock, event::Event, source::host::census::Census, units::Time};
+use super::{Errands, Filter, Watch, counters, surveyor, topic};
+use crate::{clock::Clock, event::Event, lock::lock, source::host::census::Census, units::Time};
 
 /// Without persistence mode, a driver takes seconds to start many GPUs.
 const FOR_THE_DRIVER: Duration = Duration::from_secs(6);
@@ -58,7 +58,7 @@ pub fn read_once(filter: Filter, clock: Clock) -> Vec<Event> {
         let text = "Some processes took too long to read, so their memory is unattributed. Name fewer with -p.";
         watch.outbox.notice(topic::HURRIED, text);
     }
-    watch.outbox.closed.store(true, Ordering::Relaxed);
+    watch.outbox.close();
     let mut events = mem::take(&mut *lock(&events));
     events.sort_by_key(|event| event.time);
     events

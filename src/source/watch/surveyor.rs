@@ -6,12 +6,12 @@ use std::{
 };
 
 use super::{
-    Errands, Watch, counters, lock,
-    progress::Survey,
-    roster::{Entry, Reason},
+    Errands, Watch, counters,
+    entry::{Entry, Reason, Survey},
 };
 use crate::{
     event::{EventKind, Resident},
+    lock::lock,
     source::{
         OomCounter,
         host::{

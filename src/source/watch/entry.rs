@@ -1,0 +1,147 @@
+//! One process that is shown: what was last sent about it, and how far the slow work on it has got.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use super::{outbox::Outbox, pace::STEADY_AFTER};
+use crate::{
+    event::{Counters, EventKind, Resident},
+    snapshot::Process,
+    source::{
+        OomCounter,
+        host::{self, identity::Identity, resident::Statm},
+        pytorch::Pools,
+    },
+    units::{Bytes, Time},
+};
+
+/// Why a process is shown. A later one outranks an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    Largest,
+    Child,
+    /// It uses a GPU, or was asked for.
+    Chosen,
+    /// It is traced, and its exit is the caller's to report.
+    Followed,
+}
+
+pub struct Entry {
+    /// As last sent.
+    pub process: Process,
+    /// `None` for a PID that the driver lists and we cannot see.
+    pub identity: Option<Identity>,
+    pub reason: Reason,
+    /// By device.
+    pub held: BTreeMap<u32, Option<Bytes>>,
+    pub resident: Option<Resident>,
+    pub survey: Survey,
+    pub peek: Peek,
+    /// When its description was last checked, and how many times.
+    pub checked: (Time, u32),
+    /// From before its last check, so that a kill counted just before that check is still news at its exit.
+    pub oom: Option<OomCounter>,
+    pub statm: Option<Statm>,
+    pub read_due: Time,
+    /// When its resident set last changed.
+    stirred: Time,
+    /// Until then it is left unread, for having stood still.
+    pub rests_until: Time,
+}
+
+impl Entry {
+    pub fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
+        let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
+        let (held, resident, survey, peek, statm, read_due, stirred, rests_until) = Default::default();
+        Self {
+            process,
+            identity,
+            reason,
+            held,
+            resident,
+            survey,
+            peek,
+            checked: (now, 0),
+            oom,
+            statm,
+            read_due,
+            stirred,
+            rests_until,
+        }
+    }
+
+    pub fn started(&self) -> Option<u64> {
+        self.identity.as_ref().map(|identity| identity.started)
+    }
+
+    pub fn describe(&mut self, mut process: Process, outbox: &Outbox) {
+        process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
+        process.unreadable &= self.reason != Reason::Followed;
+        if process != self.process {
+            self.process = process;
+            outbox.send([EventKind::Process(Box::new(self.process.clone()))]);
+        }
+    }
+
+    pub fn poll(&mut self, now: Time, after_lull: Time, events: &mut Vec<EventKind>) -> bool {
+        let sent = events.len();
+        let is_alive = self.read_resident(events);
+        if events.len() > sent {
+            self.stirred = now;
+        }
+        // A traced process's growth is put down to the line that is running, so it is never read late.
+        if self.reason != Reason::Followed && now > self.stirred + STEADY_AFTER {
+            self.rests_until = after_lull;
+        }
+        is_alive
+    }
+
+    /// Adds an event if the resident set has changed. False if the process is gone.
+    pub fn read_resident(&mut self, events: &mut Vec<EventKind>) -> bool {
+        let (pid, Some(started)) = (self.process.pid, self.started()) else { return true };
+        let is_alive = || host::stat(pid).is_some_and(|stat| stat.starttime == started && !host::is_dead(&stat));
+        let resident = match &self.statm {
+            Some(statm) => statm.read(),
+            None => Statm::open(pid).and_then(|statm| statm.read()).filter(|_| is_alive()),
+        };
+        let Some(resident) = resident else { return is_alive() };
+        if self.resident.replace(resident) != Some(resident) {
+            events.push(EventKind::Resident { pid, resident });
+        }
+        true
+    }
+}
+
+/// When a process's mappings were last read.
+#[derive(Default)]
+pub struct Survey {
+    pub asked: bool,
+    pub count: u32,
+    /// The time, what it cost, and the resident set then.
+    pub last: Option<(Time, Time, Resident)>,
+}
+
+/// Locked apart from the roster: a read waits for the job's memory-map lock.
+pub type SharedPools = Arc<Mutex<Pools>>;
+
+/// The search for its PyTorch counters, and what was last sent of them.
+#[derive(Default)]
+pub struct Peek {
+    pub pools: Option<SharedPools>,
+    pub sent: Vec<Counters>,
+    pub search_due: Time,
+    pub pause: Time,
+}
+
+impl Peek {
+    pub fn is_found(&self) -> bool {
+        self.pools.is_some()
+    }
+
+    /// Whether these are still the process's: it may have gone, or called `exec`, while they were read.
+    pub fn has(&self, pools: &SharedPools) -> bool {
+        self.pools.as_ref().is_some_and(|current| Arc::ptr_eq(current, pools))
+    }
+}

@@ -1,0 +1,75 @@
+//! Stamps the watcher's events and notices, and hands them on.
+
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering},
+};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    clock::Clock,
+    event::{Event, EventKind},
+    lock::lock,
+};
+
+/// The topics of the watcher's notices.
+pub mod topic {
+    /// There is no driver, or it does not start.
+    pub const DRIVER: &str = "driver";
+    /// A call into the driver has not returned.
+    pub const STALE: &str = "stale";
+    /// The filter names a GPU that does not exist.
+    pub const FILTER: &str = "filter";
+    /// What the topics about one GPU start with.
+    pub const GPU: &str = "gpu ";
+    /// A single reading had no time to place every process's host memory.
+    pub const HURRIED: &str = "hurried";
+
+    /// Whether it is about the machine, so that every watcher there says the same.
+    pub fn is_about_the_machine(topic: &str) -> bool {
+        [DRIVER, STALE].contains(&topic) || topic.starts_with(GPU)
+    }
+}
+
+pub struct Outbox {
+    pub clock: Clock,
+    send: Box<dyn Fn(Vec<Event>) + Send + Sync>,
+    notices: Mutex<FxHashMap<String, String>>,
+    closed: AtomicBool,
+}
+
+impl Outbox {
+    pub fn new(clock: Clock, send: impl Fn(Vec<Event>) + Send + Sync + 'static) -> Self {
+        Self { clock, send: Box::new(send), notices: Mutex::default(), closed: false.into() }
+    }
+
+    pub fn send(&self, kinds: impl IntoIterator<Item = EventKind>) {
+        let time = self.clock.now();
+        self.send_stamped(kinds.into_iter().map(|kind| Event { time, kind }).collect());
+    }
+
+    pub fn send_stamped(&self, events: Vec<Event>) {
+        if !events.is_empty() && self.is_open() {
+            (self.send)(events);
+        }
+    }
+
+    /// Sends the notice if it is news. Empty text withdraws it.
+    pub fn notice(&self, topic: &str, text: &str) {
+        let mut notices = lock(&self.notices);
+        if notices.get(topic).map_or("", String::as_str) != text {
+            notices.insert(topic.into(), text.into());
+            self.send([EventKind::Notice { topic: topic.into(), text: text.into() }]);
+        }
+    }
+
+    /// Nothing more is sent, and the threads end when they notice.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.closed.load(Ordering::Relaxed)
+    }
+}

@@ -14,6 +14,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    replay::show(Source::Demo, &args.looks, |each| recording::read_bytes(RECORDING, each))?;
+    replay::show(Source::Demo, &args.looks, |each| recording::read_from(RECORDING, each))?;
     Ok(ExitCode::SUCCESS)
 }

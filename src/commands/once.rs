@@ -4,7 +4,10 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::bail;
 
-use super::live::{self, Filters, NoSuchGpu};
+use super::{
+    filters::{Filters, NoSuchGpu},
+    live,
+};
 use crate::{history::History, recording::Writer, report, source::topic};
 
 pub fn run(filters: &Filters, json: bool, mut record: Option<Writer>) -> anyhow::Result<()> {

@@ -17,7 +17,10 @@ use std::{
 use anyhow::{bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::live::{Filters, Live, NoSuchGpu};
+use super::{
+    filters::{Filters, NoSuchGpu},
+    live::Live,
+};
 use crate::{recording::Writer, snapshot::Snapshot, source::topic, text::printable, units::Time};
 
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(200);

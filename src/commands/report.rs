@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use super::probe::explain_log;
 use crate::{
     history::History,
+    probe::{self, baseline},
     recording::{self, runs},
     report::{self, Budget, Listed, Verdict},
     tensorrt,
@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Input::Log(log) => {
             let for_recordings = args.html.is_some() || !args.pids.is_empty();
             ensure!(!for_recordings, "{name} is a TensorRT log; --html and -p need a recording");
-            writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json)?.trim_end())?;
+            writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json).trim_end())?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -113,6 +113,20 @@ fn explain_recording(args: &Args, history: &History) -> anyhow::Result<()> {
         None => out.write_all(report::text(history, &args.pids).as_bytes())?,
     }
     Ok(())
+}
+
+/// This machine's stored probe gives the overhead.
+fn explain_log(log: &tensorrt::Log, contexts: u32, json: bool) -> String {
+    let mut probed: Vec<_> = (probe::gpus().unwrap_or_default().into_iter())
+        .filter_map(|gpu| {
+            let stored = baseline::stored(&gpu.name, &gpu.driver)?;
+            Some(tensorrt::Overhead { gpu: gpu.name, context: stored.context.gpu, libraries: stored.libraries })
+        })
+        .collect();
+    // Of several models, the one that the log names.
+    probed.sort_by_key(|overhead| log.device.as_ref() != Some(&overhead.gpu));
+    let explanation = tensorrt::Explanation { log, contexts, overhead: probed.first() };
+    if json { report::json_text(&explanation.json()) } else { explanation.text() }
 }
 
 /// Private, as the recording is: the page shows the same command lines.

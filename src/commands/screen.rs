@@ -14,7 +14,7 @@ use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
 use self::prober::Prober;
-use super::live::{Filters, Live};
+use super::{filters::Filters, live::Live};
 use crate::{
     lock::lock,
     recording::{self, Writer},

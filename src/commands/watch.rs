@@ -8,7 +8,7 @@ use std::{
 use anyhow::ensure;
 
 use super::{
-    live::Filters,
+    filters::Filters,
     once,
     record::discard_if_mistaken,
     screen::{self, Looks},

@@ -41,10 +41,6 @@ pub fn read(path: &Path, each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
     open(path).and_then(|file| read_from(file, each)).with_context(|| cannot_read(path))
 }
 
-pub fn read_bytes(bytes: &[u8], each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
-    read_from(bytes, each)
-}
-
 pub fn read_from(input: impl Read, mut each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
     read_within(IN_FULL, input, &mut each)
 }

@@ -5,6 +5,7 @@ mod chart;
 pub mod diff;
 mod html;
 mod json;
+mod json_out;
 mod layout;
 mod metrics;
 mod once;
@@ -18,7 +19,8 @@ mod words;
 pub use self::{
     budget::{Budget, Verdict},
     html::html,
-    json::{json, json_text, write_json},
+    json::json,
+    json_out::{json_text, write_json},
     metrics::metrics,
     once::once_text,
     summary::{Listed, summary},

@@ -34,11 +34,7 @@ pub fn once_text(history: &History) -> String {
         page.gap();
         page.line(&words::who(subject.process));
         for (&memory, usage) in &subject.usages {
-            page.hanging(
-                2,
-                4,
-                &format!("{} {}: {}", words::memory(memory), total(usage), make_up(&usage.detail.sample)),
-            );
+            page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
         }
         for finding in subject.findings(history, &scene) {
             write_finding(&mut page, &finding);

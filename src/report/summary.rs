@@ -121,7 +121,7 @@ impl Listed {
     }
 
     pub fn json(&self) -> impl serde::Serialize {
-        super::json::object! {
+        super::json_out::object! {
             path: self.path.to_string_lossy(),
             command: &self.command,
             started: words::utc(self.started, "%Y-%m-%dT%H:%M:%SZ"),

@@ -90,7 +90,7 @@ pub fn headline(subject: &Subject, memory: Memory, usage: &Usage) -> String {
         Some(last) => format!("the last {held} was released at {}", last.time),
         None => format!("{held} held at the end"),
     };
-    format!("{}: peak {peak} at {}; {end}", words::memory(memory), usage.peak.time)
+    format!("{memory}: peak {peak} at {}; {end}", usage.peak.time)
 }
 
 /// The kernel can have seen a spike that fell between two samples.

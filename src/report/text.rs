@@ -144,7 +144,7 @@ pub fn alarms<'a>(page: &mut Page, history: &History, scene: &Scene, others: imp
 
 pub fn write_finding(page: &mut Page, finding: &Finding) {
     let level = if finding.level == Level::Alarm { "ALARM " } else { "" };
-    let (kind, memory) = (finding.kind.name(), words::memory(finding.memory));
+    let (kind, memory) = (finding.kind.name(), finding.memory);
     page.hanging(2, 4, &format!("* {level}{kind} ({memory}): {}", finding.text));
     page.hanging(4, 7, &format!("-> {}", finding.remedy));
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::{
     subject::{Subject, subjects},
-    words::{self, count, largest_parts, make_up, who},
+    words::{count, largest_parts, make_up, who},
 };
 use crate::{
     history::{History, ProcessHistory, Refusal, Track},
@@ -40,7 +40,7 @@ fn refused(history: &History, refusal: &Refusal) -> Trouble {
     let Refusal { time, process, failure, scene, load, .. } = refusal;
     let asker = history.processes.get(process).map_or_else(|| "a process".into(), |past| who(&past.process));
     let place = failure.place.as_ref().map(|place| format!(" at {place}")).unwrap_or_default();
-    let memory = if failure.memory == Memory::Host { "the host".into() } else { words::memory(failure.memory) };
+    let memory = if failure.memory == Memory::Host { "the host".into() } else { failure.memory.to_string() };
     let headline = format!(
         "Out of memory at {time}: {asker} asked for {} on {memory}{place}, and {} refused.",
         failure.asked, failure.by

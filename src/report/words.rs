@@ -25,13 +25,6 @@ pub fn or_absent(bytes: Option<Bytes>) -> String {
     bytes.map_or_else(|| "n/a".into(), |bytes| bytes.to_string())
 }
 
-pub fn memory(memory: Memory) -> String {
-    match memory {
-        Memory::Gpu(device) => format!("GPU {device}"),
-        Memory::Host => "Host".into(),
-    }
-}
-
 /// `PID 4121 (python train.py)`
 pub fn who(process: &Process) -> String {
     let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();

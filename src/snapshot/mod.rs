@@ -6,6 +6,8 @@
 mod detail;
 mod subject;
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 pub use self::{detail::*, subject::*};
@@ -67,6 +69,16 @@ pub enum Memory {
     Gpu(u32),
     #[default]
     Host,
+}
+
+/// `GPU 0` or `Host`.
+impl fmt::Display for Memory {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Gpu(index) => out.pad(&format!("GPU {index}")),
+            Self::Host => out.pad("Host"),
+        }
+    }
 }
 
 /// One process's use of one memory.

@@ -6,18 +6,16 @@
 use std::{
     ffi::{CStr, c_int},
     mem,
-    ptr::{self, null_mut},
-    slice,
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::Relaxed},
+    ptr::null_mut,
+    sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed},
 };
 
 use crate::{
+    agent_calls::{METHODS, STOPPED},
     channel, harmless, heap,
     lookup::{self, Cached},
-    mark,
-    python_api::{self, Api, Method, Object},
+    python_api::{self, Api, Object},
     sys,
-    wire::{Control, Kind},
 };
 
 /// One namespace, in this order. Each file stands alone for the linters; their imports of each other are cut.
@@ -34,7 +32,6 @@ const WORTH_A_TURN: [&CStr; 4] = [c"torch", c"cupy", c"jax", c"IPython"];
 const BETWEEN_TURNS: u64 = 200_000_000;
 
 static NAMESPACE: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(null_mut());
-static STOPPED: AtomicBool = AtomicBool::new(false);
 static DUE: AtomicU64 = AtomicU64::new(0);
 
 pub fn driver_changed() {
@@ -42,10 +39,6 @@ pub fn driver_changed() {
         local.driver_changes.fetch_add(1, Relaxed);
         request();
     }
-}
-
-fn driver_changes() -> u64 {
-    channel::local().map_or(0, |local| local.driver_changes.load(Relaxed))
 }
 
 /// Asks for a turn if the last was long enough ago.
@@ -135,7 +128,7 @@ unsafe fn call(api: &Api, function: &CStr) -> c_int {
         tracing(&LEAVE, c"PyThreadState_LeaveTracing");
         if !result.is_null() {
             (api.Py_DecRef)(result);
-            if driver_changes() > 0 {
+            if channel::driver_changes() > 0 {
                 harmless(heap::report_arenas_when_due);
             }
             return 0;
@@ -158,12 +151,6 @@ unsafe fn call(api: &Api, function: &CStr) -> c_int {
 /// The caller holds the GIL.
 unsafe fn start(api: &Api) -> bool {
     const FILE_INPUT: c_int = 257;
-    static METHODS: [Method; 4] = [
-        method(c"_send", send, ONE_ARGUMENT),
-        method(c"_mark", drop_mark, ONE_ARGUMENT),
-        method(c"_status", status, NO_ARGUMENTS),
-        method(c"_stop", stop, NO_ARGUMENTS),
-    ];
     let lines = SOURCES.iter().flat_map(|source| source.lines());
     let kept = lines.filter(|line| !line.starts_with("from .") && !line.starts_with("from __future__"));
     let source = kept.fold(String::new(), |source, line| source + line + "\n") + "\0";
@@ -196,53 +183,4 @@ unsafe fn start(api: &Api) -> bool {
         }
         started
     }
-}
-
-const NO_ARGUMENTS: c_int = 4;
-const ONE_ARGUMENT: c_int = 8;
-
-const fn method(
-    name: &'static CStr,
-    function: unsafe extern "C-unwind" fn(Object, Object) -> Object,
-    flags: c_int,
-) -> Method {
-    Method { name: name.as_ptr(), function, flags, doc: ptr::null() }
-}
-
-/// Runs a function for the agent: its argument, if any, is `bytes`, and its result an `int`.
-///
-/// # Safety
-/// Python is the caller.
-unsafe fn serve(argument: Object, work: impl FnOnce(&[u8]) -> u64) -> Object {
-    let Some(api) = python_api::found() else { return null_mut() };
-    let (mut start, mut length) = (ptr::dangling(), 0);
-    // SAFETY: the GIL is held, and the bytes outlive this call.
-    unsafe {
-        if !argument.is_null() && (api.PyBytes_AsStringAndSize)(argument, &raw mut start, &raw mut length) != 0 {
-            return null_mut();
-        }
-        (api.PyLong_FromUnsignedLongLong)(harmless(|| work(slice::from_raw_parts(start, length))).unwrap_or(0))
-    }
-}
-
-unsafe extern "C-unwind" fn send(_: Object, message: Object) -> Object {
-    // SAFETY: Python is the caller.
-    unsafe { serve(message, |message| channel::send_text(Kind::Agent, &[], message).into()) }
-}
-
-unsafe extern "C-unwind" fn drop_mark(_: Object, name: Object) -> Object {
-    // SAFETY: Python is the caller.
-    unsafe { serve(name, |name| mark::drop_and_wait(name).into()) }
-}
-
-/// Twice the count of the driver's changes, plus one if the collector wants the pool's blocks listed.
-unsafe extern "C-unwind" fn status(_: Object, nothing: Object) -> Object {
-    let wanted = || channel::ring().map_or(0, |ring| ring.control(Control::Resynchronise).swap(0, Relaxed));
-    // SAFETY: Python is the caller.
-    unsafe { serve(nothing, |_| driver_changes() * 2 + wanted().min(1)) }
-}
-
-unsafe extern "C-unwind" fn stop(_: Object, nothing: Object) -> Object {
-    // SAFETY: Python is the caller.
-    unsafe { serve(nothing, |_| STOPPED.swap(true, Relaxed).into()) }
 }

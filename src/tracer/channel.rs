@@ -79,6 +79,10 @@ pub fn local() -> Option<&'static Local> {
     SETTING.get().map(|setting| setting.local)
 }
 
+pub fn driver_changes() -> u64 {
+    local().map_or(0, |local| local.driver_changes.load(Relaxed))
+}
+
 /// `None` where there is no collector to speak to.
 pub fn ring() -> Option<Ring<'static>> {
     let setting = SETTING.get()?;

@@ -4,6 +4,7 @@
 //! prints nothing, and leaves `errno` as it found it. Only `vramscope_mark` waits.
 
 mod agent;
+mod agent_calls;
 mod arch;
 mod channel;
 #[path = "../cpython/mod.rs"]

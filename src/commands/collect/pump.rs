@@ -86,10 +86,7 @@ impl Pump {
         self.watcher.read_now(&[], READING_LIMIT);
         self.receive(messages.try_iter());
         // The other readings wait for the rings: a quick job has done much by now, and that came before them.
-        let is_device = |event: &mut Event| matches!(event.kind, EventKind::Device(_));
-        for event in self.haul.events.extract_if(.., is_device).collect::<Vec<_>>() {
-            self.apply(event);
-        }
+        self.apply_early(|kind| matches!(kind, EventKind::Device(_)));
         loop {
             self.receive(messages.recv_timeout(BETWEEN_LOOKS).into_iter());
             let now = self.clock.now();
@@ -146,10 +143,7 @@ impl Pump {
         if !arrived.is_empty() {
             self.receive(messages.try_iter());
             // A description is stamped later than the first events of the process that it describes.
-            let describes = |event: &mut Event| matches!(&event.kind, EventKind::Process(process) if arrived.contains(&process.pid));
-            for event in self.haul.events.extract_if(.., describes).collect::<Vec<_>>() {
-                self.apply(event);
-            }
+            self.apply_early(|kind| matches!(kind, EventKind::Process(process) if arrived.contains(&process.pid)));
         }
         for pid in arrived.into_iter().filter(|pid| !self.known.contains(pid)).collect::<Vec<_>>() {
             let command =
@@ -188,6 +182,13 @@ impl Pump {
                     }
                 }
             }
+        }
+    }
+
+    /// Takes some of the waiting events out of their turn.
+    fn apply_early(&mut self, wanted: impl Fn(&EventKind) -> bool) {
+        for event in self.haul.events.extract_if(.., |event| wanted(&event.kind)).collect::<Vec<_>>() {
+            self.apply(event);
         }
     }
 

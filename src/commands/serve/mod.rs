@@ -16,7 +16,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use super::live::{Filters, Live};
+use super::{filters::Filters, live::Live};
 use crate::{history::History, lock::lock, report, snapshot::Snapshot, units::Time};
 
 /// After a longer silence nobody is scraping, and old spikes are no longer recent.

@@ -5,8 +5,9 @@ use rustc_hash::FxHashMap;
 use super::{
     Scope, Traced,
     blocks::{Block, Uploads},
+    charges::{self, User},
     gpu::Gpu,
-    owners::{self, Owner, PoolKind, User},
+    owners::{Owner, PoolKind},
     pools::Segment,
     sites::SiteId,
 };
@@ -35,7 +36,7 @@ impl Traced {
     pub(super) fn request(&mut self, ordinal: u32, stack: StackId, callers: &Callers, scope: &Scope) -> Request {
         Request {
             device: self.device_at(ordinal, scope.machine),
-            user: owners::user(callers),
+            user: charges::user(callers),
             site: self.sites.of(stack),
         }
     }

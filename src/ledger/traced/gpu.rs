@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 use super::{
     Scope,
     blocks::Blocks,
-    owners::{Charge, Owner, PoolKind},
+    charges::Charge,
+    owners::{Owner, PoolKind},
     peaks::{Frozen, Peaks},
     pools::Pools,
     releases::Releases,

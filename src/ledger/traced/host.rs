@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{
-    owners::Charge,
+    charges::Charge,
     sites::{SiteId, Sites},
     tally::by_line,
 };

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::{
     Scope,
-    owners::{Charge, Name, Owner, PoolKind},
+    charges::Charge,
+    owners::{Name, Owner, PoolKind},
 };
 use crate::{
     bands::Band,

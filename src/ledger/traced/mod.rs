@@ -2,6 +2,7 @@
 
 mod blocks;
 mod buffers;
+mod charges;
 mod gpu;
 mod host;
 mod labels;

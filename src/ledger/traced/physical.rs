@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{
     Scope, Traced,
+    charges::{self, Charge},
     gpu::Gpu,
-    owners::{self, Charge, Owner, PoolKind},
+    owners::{Owner, PoolKind},
     pools::Pools,
     sites::SiteId,
 };
@@ -54,7 +55,7 @@ impl Traced {
             Driver::Enter => self.activity.under_way.push(thread),
             Driver::Leave => {}
             Driver::Allocate { root, parent, handle, size, pinned: true, callers, .. } => {
-                let charge = owners::charge_pinned(&callers);
+                let charge = charges::charge_pinned(&callers);
                 self.host.pinned_by(&charge).into_iter().for_each(|pinned| *pinned += size);
                 self.physical.live.insert((root, handle), Allocation { parent, size, device: None, charge });
             }
@@ -95,7 +96,7 @@ impl Traced {
         callers: &Callers,
         scope: &mut Scope,
     ) -> Charge {
-        if owners::makes_a_context(callers) {
+        if charges::makes_a_context(callers) {
             self.physical.replacing = None;
             let largest = self.physical.making.get(&device).and_then(|handle| self.physical.live.get(handle));
             // Eager loading puts kernels here too, but only after the stack block, and in smaller pieces.
@@ -105,12 +106,12 @@ impl Traced {
             return Charge::Owner(Owner::BASE);
         }
         self.finish_context(device, scope);
-        let replaces = size >= SMALLEST_STACK && !owners::asks_for_memory(callers);
+        let replaces = size >= SMALLEST_STACK && !charges::asks_for_memory(callers);
         if self.physical.replacing.take_if(|freed| replaces && *freed == (device, thread)).is_some() {
             self.gpu(device).stack_site = site;
             return Charge::Owner(Owner::STACK);
         }
-        owners::charge(callers)
+        charges::charge(callers)
     }
 
     /// The context is made, so its largest allocation is known.

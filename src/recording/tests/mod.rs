@@ -70,7 +70,7 @@ fn record(snapshots: &[Snapshot]) -> Vec<u8> {
 
 fn read_back(bytes: &[u8]) -> Vec<Snapshot> {
     let mut snapshots = Vec::new();
-    super::read_bytes(bytes, |snapshot| snapshots.push(snapshot)).unwrap();
+    super::read_from(bytes, |snapshot| snapshots.push(snapshot)).unwrap();
     snapshots
 }
 

@@ -94,8 +94,8 @@ fn why_no_figure(history: &History, measure: Measure) -> &'static str {
 
 fn judge(page: &mut Page, history: &History, (measure, limit): (Measure, Bytes), memory: Memory, peak: &Together) {
     let what = match measure {
-        Measure::Gpu => words::memory(memory),
-        Measure::GpuInUse => format!("memory in use on {}", words::memory(memory)),
+        Measure::Gpu => memory.to_string(),
+        Measure::GpuInUse => format!("memory in use on {memory}"),
         Measure::Host => "host memory".into(),
     };
     let (word, margin) = if peak.sum > limit {

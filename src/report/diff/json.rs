@@ -6,7 +6,10 @@ use super::{Compared, Diff, Pair, change_of};
 use crate::{
     bands::{Band, BandSet},
     history::change::Shift,
-    report::json::{self, Joined, SCHEMA, by_band, device_of, estimated, object},
+    report::{
+        json::{self, SCHEMA, by_band, device_of, estimated},
+        json_out::{Joined, object},
+    },
     snapshot::Detail,
     units::{Bytes, Time},
 };

@@ -52,7 +52,7 @@ impl<'a> Diff<'a> {
 
     fn write_memory(&self, page: &mut Page, Compared { memory, held, peak }: &Compared) {
         let mut table = Table::new(&["<", "before", "after", "change"]);
-        add_rows(&mut table, &words::memory(*memory), held, *memory, true);
+        add_rows(&mut table, &memory.to_string(), held, *memory, true);
         if self.0.iter().all(|side| side.time.is_some()) {
             let name = if self.0.iter().all(|side| side.at_mark) { "peak since the last mark" } else { "peak" };
             table.add([]);

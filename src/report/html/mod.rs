@@ -201,7 +201,7 @@ fn mark_flags(history: &History) -> impl Iterator<Item = Flag> {
 
 fn findings(out: &mut fmt::Formatter, findings: &[Finding]) -> fmt::Result {
     findings.iter().try_for_each(|Finding { kind, level, memory, bytes, text, remedy }| {
-        let (kind, level, memory) = (kind.name(), level.name(), words::memory(*memory));
+        let (kind, level) = (kind.name(), level.name());
         write!(
             out,
             "<div class=\"finding {level}\"><div><b>{bytes}</b><small>{kind}<br>{memory}, {level}</small></div>"

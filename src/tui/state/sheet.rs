@@ -45,13 +45,6 @@ fn entry(role: Role, label: impl Into<String>) -> Entry {
     Entry { role, label: label.into(), ..Entry::default() }
 }
 
-fn name(memory: Memory) -> String {
-    match memory {
-        Memory::Gpu(index) => format!("GPU {index}"),
-        Memory::Host => "Host".into(),
-    }
-}
-
 fn lines_heading(memory: Memory) -> Entry {
     entry(Role::Heading, if memory == Memory::Host { "Growth of RSS by line" } else { "Model and workspace by line" })
 }
@@ -130,7 +123,7 @@ pub fn details(view: &View, series: Series) -> Sheet {
         }
     }
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
-    let title = format!("{} as of {}, peak at {}", name(series.memory), times[0], times[1]);
+    let title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
     Sheet { title, heads: vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"], entries }
 }
 
@@ -184,9 +177,5 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> Sheet {
         shifted(line, *shift, [series.memory == Memory::Host; 2], None)
     }));
     let [from, to] = sides.map(|(time, _)| view.name_of(time));
-    Sheet {
-        title: format!("{} from {from} to {to}", name(series.memory)),
-        heads: vec!["before", "after", "change"],
-        entries,
-    }
+    Sheet { title: format!("{} from {from} to {to}", series.memory), heads: vec!["before", "after", "change"], entries }
 }

@@ -1,0 +1,185 @@
+//! The rules that tell from a native stack who pays for an allocation.
+
+use super::owners::{Name, Owner, PoolKind};
+use crate::{bands::Band, event::Callers, snapshot::owner};
+
+/// Who asked for a buffer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum User {
+    Framework(PoolKind),
+    Library(Name),
+    /// An inference runtime or an unknown library, by name; or the program itself.
+    Program(Option<Name>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Charge {
+    Owner(Owner),
+    Pool(PoolKind),
+}
+
+/// By the start of the file's name. A runtime's buffers are weights and activations; a library's are its own state.
+const LIBRARIES: [(&str, &str); 14] = [
+    ("libcublas", "cuBLAS"),
+    ("libcudnn", "cuDNN"),
+    ("libcufft", "cuFFT"),
+    ("libcusolver", "cuSOLVER"),
+    ("libcusparse", "cuSPARSE"),
+    ("libcurand", "cuRAND"),
+    ("libcutensor", "cuTENSOR"),
+    ("libcudss", "cuDSS"),
+    ("libcufile", "cuFile"),
+    ("libcupti", "CUPTI"),
+    ("libnccl", "NCCL"),
+    ("libnvshmem", "NVSHMEM"),
+    ("libnvjpeg", "nvJPEG"),
+    ("libnpp", "NPP"),
+];
+const RUNTIMES: [(&str, &str); 7] = [
+    ("libnvinfer", "TensorRT"),
+    ("libtensorrt", "TensorRT"),
+    ("libonnxruntime", "ONNX Runtime"),
+    ("onnxruntime_", "ONNX Runtime"),
+    ("libggml", "ggml"),
+    ("libllama", "ggml"),
+    ("libctranslate2", "CTranslate2"),
+];
+
+fn find(table: &[(&str, &'static str)], object: &str) -> Option<Name> {
+    table.iter().find(|(prefix, _)| object.starts_with(prefix)).map(|&(_, name)| Name::Known(name))
+}
+
+fn outermost_known(callers: &Callers) -> Option<Name> {
+    callers.objects.iter().rev().find_map(|object| find(&LIBRARIES, object).or_else(|| find(&RUNTIMES, object)))
+}
+
+/// The object that called the CUDA runtime or the driver. Python's foreign calls count as the program's.
+fn caller(callers: &Callers) -> &str {
+    let object = callers.objects.iter().find(|object| !object.starts_with("libcudart")).map_or("", String::as_str);
+    if ["libffi", "_ctypes", "libpython", "_cffi"].iter().any(|prefix| object.starts_with(prefix)) {
+        ""
+    } else {
+        object
+    }
+}
+
+fn framework(callers: &Callers) -> Option<PoolKind> {
+    let object = caller(callers);
+    if object.starts_with("libc10_cuda") {
+        Some(PoolKind::PyTorch)
+    } else if object.starts_with("xla_cuda_plugin") {
+        Some(PoolKind::Jax)
+    } else {
+        // CuPy's modules go by their package, since their own names say nothing.
+        (object.starts_with("cupy") && callers.objects.iter().any(|object| object.starts_with("cupy/cuda/memory.")))
+            .then_some(PoolKind::CuPy)
+    }
+}
+
+pub fn user(callers: &Callers) -> User {
+    if let Some(pool) = framework(callers) {
+        return User::Framework(pool);
+    }
+    let library = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
+    let known = outermost_known(callers);
+    match (caller(callers), known) {
+        (_, Some(name)) if library => User::Library(name),
+        (_, Some(runtime)) => User::Program(Some(runtime)),
+        ("", None) => User::Program(None),
+        // Older wheels link NCCL and cuDNN into this one.
+        (object, None) if object.starts_with("libtorch") => User::Library(Name::File(object.into())),
+        (object, None) => User::Program(Some(Name::File(object.into()))),
+    }
+}
+
+pub fn makes_a_context(callers: &Callers) -> bool {
+    ["cuDevicePrimaryCtx", "cuCtxCreate", "cuInit"].iter().any(|prefix| callers.entry.starts_with(prefix))
+}
+
+pub fn asks_for_memory(callers: &Callers) -> bool {
+    ["cuMemAlloc", "cuMemCreate", "cuMemPool", "cuMemHost"].iter().any(|prefix| callers.entry.starts_with(prefix))
+}
+
+/// Who pays for one of the driver's physical allocations. The reason outranks the caller.
+pub fn charge(callers: &Callers) -> Charge {
+    let entry = callers.entry.as_str();
+    let library = |name| Charge::Owner(Owner { band: Band::Libraries, name, estimated: false });
+    let context = |part| Charge::Owner(Owner::new(Band::Context, part));
+    if makes_a_context(callers) {
+        return Charge::Owner(Owner::BASE);
+    }
+    if asks_for_memory(callers) && !entry.contains("Host") && !entry.contains("Managed") {
+        return match user(callers) {
+            _ if entry.contains("Async") || entry.contains("Pool") => Charge::Pool(PoolKind::Async),
+            User::Framework(pool) => Charge::Pool(pool),
+            User::Library(name) => library(name),
+            User::Program(_) => Charge::Pool(PoolKind::Direct),
+        };
+    }
+    let loads = ["cuLaunch", "cuKernel", "cuLibrary", "cuModule", "cuFunc", "cuOccupancy", "cuLink"];
+    match (outermost_known(callers), caller(callers)) {
+        (Some(name), _) => library(name),
+        _ if entry.starts_with("cuStream") && !entry.contains("Capture") => context("streams"),
+        _ if entry.starts_with("cuGraph") || entry.contains("Capture") => context("graphs"),
+        _ if !entry.is_empty() && !loads.iter().any(|prefix| entry.starts_with(prefix)) => {
+            context("other driver state")
+        }
+        (None, object)
+            if object.is_empty() || ["libtorch", "cupy", "xla_"].iter().any(|own| object.starts_with(own)) =>
+        {
+            library(Name::Known(owner::KERNELS))
+        }
+        (None, object) => library(Name::File(object.into())),
+    }
+}
+
+/// Who pays for pinned host memory. What a framework or the program asks for is its own.
+pub fn charge_pinned(callers: &Callers) -> Charge {
+    let is_librarys = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
+    if asks_for_memory(callers) && !is_librarys { Charge::Pool(PoolKind::Direct) } else { charge(callers) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn charged(entry: &str, objects: &[&str]) -> Charge {
+        charge(&Callers { entry: entry.into(), objects: objects.iter().map(ToString::to_string).collect() })
+    }
+
+    fn library(name: &'static str) -> Charge {
+        Charge::Owner(Owner::new(Band::Libraries, name))
+    }
+
+    #[test]
+    fn a_context_is_the_contexts_whoever_called() {
+        assert_eq!(charged("cuDevicePrimaryCtxRetain", &["libcublas.so.13", ""]), Charge::Owner(Owner::BASE));
+    }
+
+    #[test]
+    fn the_outermost_known_library_owns_what_inner_ones_take() {
+        let stack = ["libcublas.so.13", "libcusolver.so.12", "libtorch_cuda.so"];
+        assert_eq!(charged("cuMemAlloc_v2", &stack), library("cuSOLVER"));
+        assert_eq!(charged("cuMemAlloc_v2", &["libcublas.so.13", "libnvinfer.so.10", ""]), library("TensorRT"));
+    }
+
+    #[test]
+    fn a_runtimes_buffers_are_the_programs_but_its_kernels_are_its_own() {
+        assert_eq!(charged("cuMemAlloc_v2", &["libnvinfer.so.10", ""]), Charge::Pool(PoolKind::Direct));
+        assert_eq!(charged("cuModuleLoadData", &["libnvinfer.so.10", ""]), library("TensorRT"));
+    }
+
+    #[test]
+    fn pinned_memory_that_pytorch_asks_for_is_not_the_contexts() {
+        let pinned =
+            |entry: &str| charge_pinned(&Callers { entry: entry.into(), objects: vec!["libtorch_cuda.so".into()] });
+        assert_eq!(pinned("cuMemHostAlloc"), Charge::Pool(PoolKind::Direct));
+        assert_eq!(pinned("cuDevicePrimaryCtxRetain"), Charge::Owner(Owner::BASE));
+    }
+
+    #[test]
+    fn an_unknown_library_goes_by_its_file_name() {
+        let Charge::Owner(owner) = charged("cuLaunchKernel", &["libcudart.so.13", "libflash.so", ""]) else { panic!() };
+        assert_eq!((owner.band, owner.name.text().as_ref()), (Band::Libraries, "libflash.so"));
+    }
+}

@@ -1,0 +1,82 @@
+//! Writing JSON: objects with no type of their own, lists made on the way, and text that cannot act.
+
+use std::io::{self, BufWriter, Write};
+
+use serde::{Serialize, Serializer};
+
+use crate::text::printable;
+
+/// An object with its keys in the order written. Values are made as they are serialised, so a long list is never whole.
+macro_rules! object {
+    ($($key:ident: $value:expr),* $(,)?) => {{
+        #[allow(non_camel_case_types)]
+        mod shape {
+            #[derive(serde::Serialize)]
+            pub struct Object<$($key),*> { $(pub $key: $key),* }
+        }
+        shape::Object { $($key: $value),* }
+    }};
+}
+pub(super) use object;
+
+/// A list that is computed while it is written.
+pub struct Lazy<F>(pub F);
+
+impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Lazy<F> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0())
+    }
+}
+
+/// The keys of two objects in one.
+pub struct Joined<A, B>(pub A, pub B);
+
+impl<A: Serialize, B: Serialize> Serialize for Joined<A, B> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Flat<A, B> {
+            #[serde(flatten)]
+            first: A,
+            #[serde(flatten)]
+            second: B,
+        }
+        Flat { first: &self.0, second: &self.1 }.serialize(serializer)
+    }
+}
+
+/// Indented, with a last newline, and with no character that could act on a terminal or end a `<script>`.
+pub fn write_json(out: impl Write, value: &impl Serialize) -> io::Result<()> {
+    let mut out = Inert(BufWriter::new(out));
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+/// What `write_json` writes.
+pub fn json_text(value: &impl Serialize) -> String {
+    let mut bytes = Vec::new();
+    write_json(&mut bytes, value).ok().and_then(|()| String::from_utf8(bytes).ok()).unwrap_or_default()
+}
+
+/// Escapes what `serde_json` leaves raw. Such characters can only be inside strings, which come in whole characters.
+struct Inert<W>(W);
+
+impl<W: Write> Write for Inert<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.iter().all(|&byte| byte != b'<' && byte <= b'~') {
+            return self.0.write(bytes);
+        }
+        for c in String::from_utf8_lossy(bytes).chars() {
+            if c == '<' || (c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\')) {
+                write!(self.0, "\\u{:04x}", u32::from(c))?;
+            } else {
+                write!(self.0, "{c}")?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}

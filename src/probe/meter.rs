@@ -3,11 +3,20 @@
 use std::sync::OnceLock;
 
 use anyhow::{Context, anyhow};
-use nvml_wrapper::{Device, Nvml, enum_wrappers::device::ComputeMode, enums::device::UsedGpuMemory, error::NvmlError};
-use nvml_wrapper_sys::bindings::nvmlMemory_t;
+use nvml_wrapper::{Device, Nvml, enum_wrappers::device::ComputeMode, error::NvmlError};
 use serde::Serialize;
 
-use crate::{event::Holder, units::Bytes};
+use crate::{
+    event::Holder,
+    source::{
+        gpu::{
+            Figures, Quirks,
+            calls::{self, List},
+        },
+        in_pid_namespace,
+    },
+    units::Bytes,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Gpu {
@@ -75,33 +84,13 @@ impl Meter {
     }
 
     pub fn memory(&self) -> Option<Memory> {
-        let (total, used, free) = if let Ok(info) = self.device.memory_info() {
-            (info.total, info.used, info.free)
-        } else {
-            // Drivers before 510 have only this form.
-            let get = self.device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
-            let mut info = nvmlMemory_t { total: 0, free: 0, used: 0 };
-            // SAFETY: the handle is live, since NVML is never shut down, and `info` is the record it fills.
-            (unsafe { get(self.device.handle(), &raw mut info) } == 0).then_some(())?;
-            (info.total, info.used, info.free)
-        };
-        (total > 0).then_some(Memory { total: Bytes(total), used: Bytes(used), free: Bytes(free) })
+        let Figures { total, used, reserved } = calls::figures(&self.device).ok()?;
+        (total > Bytes::ZERO).then(|| Memory { total, used, free: total - used - reserved.unwrap_or_default() })
     }
 
     /// The compute processes on the device, where the driver lists them.
     pub fn holders(&self) -> Option<Vec<Holder>> {
-        let (newer, older) =
-            (|| self.device.running_compute_processes(), || self.device.running_compute_processes_v2());
-        // Early 535 drivers fill the newer list with larger records than their header says.
-        let has_wide_records = self.gpu.driver.starts_with("535.");
-        let list = || if has_wide_records { older().or_else(|_| newer()) } else { newer().or_else(|_| older()) };
-        // The list can outgrow its buffer between the two calls that fetch it.
-        let listed = (0..3).find_map(|_| list().ok())?;
-        let bytes = |used| match used {
-            UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
-            UsedGpuMemory::Unavailable => None,
-        };
-        Some(listed.into_iter().map(|it| Holder { pid: it.pid, bytes: bytes(it.used_gpu_memory) }).collect())
+        calls::processes(&self.device, List::Compute, Quirks::of(&self.gpu.driver, in_pid_namespace())).ok()
     }
 
     pub fn is_exclusive(&self) -> bool {

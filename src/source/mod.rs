@@ -1,13 +1,16 @@
 //! Reads the machine: the driver, `/proc` and PyTorch's counters. All of it read-only, and none of it attributed.
 
-mod gpu;
+pub mod gpu;
 mod host;
 pub mod link;
 mod pytorch;
 mod watch;
 
 pub use self::{
-    host::cgroup::{OomCounter, oom_kills},
+    host::{
+        cgroup::{OomCounter, oom_kills},
+        in_pid_namespace,
+    },
     watch::{Filter, Watcher, read_once, topic},
 };
 use crate::{clock::Clock, snapshot::Origin, units::Time};

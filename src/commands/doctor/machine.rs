@@ -3,19 +3,15 @@
 use std::{
     env, fs,
     io::{self, IsTerminal, Write},
-    os::unix::fs::MetadataExt,
     path::Path,
 };
 
 use super::Check;
 use crate::{event::Holder, recording, source};
 
-/// The kernel gives the machine's own PID namespace this inode.
-const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 
 pub fn checks(holders: &[Holder]) -> Vec<Check> {
-    let is_nested = fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != FIRST_PID_NAMESPACE);
     let (seen, unseen): (Vec<&Holder>, Vec<_>) =
         holders.iter().partition(|holder| Path::new(&format!("/proc/{}", holder.pid)).exists());
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().and_then(|it| it.trim().parse().ok());
@@ -27,7 +23,7 @@ pub fn checks(holders: &[Holder]) -> Vec<Check> {
     let size = io::stdout().is_terminal().then(|| crossterm::terminal::size().unwrap_or_default());
     let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(variable);
     vec![
-        namespace(is_nested, unseen.len()),
+        namespace(source::in_pid_namespace(), unseen.len()),
         ptrace(scope.unwrap_or(0), is_privileged, closed),
         tracer(),
         state_folder(),

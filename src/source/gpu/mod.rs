@@ -1,6 +1,6 @@
 //! The driver's figures, through NVML. Any call here may hang, so callers keep a way round it.
 
-mod calls;
+pub mod calls;
 mod quirks;
 
 use std::collections::BTreeMap;
@@ -9,6 +9,7 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 
 use self::calls::List;
 pub use self::{calls::Figures, quirks::Quirks};
+use super::in_pid_namespace;
 use crate::{event::Holder, snapshot::Device, units::Bytes};
 
 /// Opens every GPU. The error is a sentence on why there are none.
@@ -21,7 +22,7 @@ pub fn open() -> Result<Vec<Gpu>, String> {
     // Never shut down: a thread may be stuck inside the library for good.
     let nvml: &'static Nvml = Box::leak(Box::new(nvml));
     let driver = nvml.sys_driver_version().unwrap_or_default();
-    let quirks = Quirks::of(&driver, quirks::in_pid_namespace());
+    let quirks = Quirks::of(&driver, in_pid_namespace());
     let gpu = |index| Gpu {
         nvml,
         quirks,

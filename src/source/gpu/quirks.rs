@@ -1,7 +1,5 @@
 //! Where drivers differ in what their figures mean.
 
-use std::fs;
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quirks {
     /// The `_v3` process lists have a field more than their header says.
@@ -13,7 +11,7 @@ pub struct Quirks {
 }
 
 impl Quirks {
-    pub(super) fn of(driver: &str, in_pid_namespace: bool) -> Self {
+    pub fn of(driver: &str, in_pid_namespace: bool) -> Self {
         let mut numbers = driver.split('.').map(str::parse::<u32>);
         let (Some(Ok(major)), Some(Ok(minor))) = (numbers.next(), numbers.next()) else { return Self::default() };
         Self {
@@ -22,11 +20,6 @@ impl Quirks {
             false_zeros: in_pid_namespace && major <= 560,
         }
     }
-}
-
-pub(super) fn in_pid_namespace() -> bool {
-    // The kernel gives the first PID namespace a fixed number.
-    fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link.as_os_str() != "pid:[4026531836]")
 }
 
 #[cfg(test)]

@@ -46,6 +46,12 @@ fn kib_field(text: &str, name: &str) -> Option<Bytes> {
     Some(Bytes(field(text, name)?.parse::<u64>().ok()?.saturating_mul(1024)))
 }
 
+/// Whether we are in a container's PID namespace.
+pub fn in_pid_namespace() -> bool {
+    // The kernel gives the machine's own a fixed number.
+    fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link.as_os_str() != "pid:[4026531836]")
+}
+
 pub fn stat(pid: u32) -> Option<Stat> {
     Stat::from_read(proc_text(pid, "stat")?.as_bytes()).ok()
 }

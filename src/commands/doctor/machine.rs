@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::Check;
-use crate::{event::Holder, recording, source};
+use crate::{event::Holder, recording, source, tui::Theme};
 
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 
@@ -21,13 +21,12 @@ pub fn checks(holders: &[Holder]) -> Vec<Check> {
     let closed = seen.iter().filter(|holder| fs::File::open(format!("/proc/{}/mem", holder.pid)).is_err()).count();
     let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
     let size = io::stdout().is_terminal().then(|| crossterm::terminal::size().unwrap_or_default());
-    let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(variable);
     vec![
         namespace(source::in_pid_namespace(), unseen.len()),
         ptrace(scope.unwrap_or(0), is_privileged, closed),
         tracer(),
         state_folder(),
-        terminal(size, variable("TERM").as_deref(), locale.as_deref()),
+        terminal(size, variable("TERM").as_deref(), Theme::may_use_unicode(variable)),
     ]
 }
 
@@ -91,10 +90,9 @@ fn state_folder() -> Check {
     }
 }
 
-fn terminal(size: Option<(u16, u16)>, term: Option<&str>, locale: Option<&str>) -> Check {
+fn terminal(size: Option<(u16, u16)>, term: Option<&str>, is_unicode: bool) -> Check {
     let name = "terminal";
     let no_screen = "the live screen; `vramscope --once` and reports still work";
-    let is_unicode = locale.is_some_and(|locale| locale.to_ascii_lowercase().replace('-', "").contains("utf8"));
     match (size, term.unwrap_or("unset")) {
         (None, _) => Check::warn(name, "standard output is not one", no_screen, "use `ssh -t` or `docker exec -it`"),
         (_, "dumb") => Check::warn(name, "TERM is dumb", no_screen, "set TERM=xterm-256color"),
@@ -130,7 +128,10 @@ mod tests {
 
     #[test]
     fn each_shortcoming_of_a_terminal_has_its_own_fix() {
-        let fix = |size, term, locale| terminal(Some(size), Some(term), Some(locale)).fix.unwrap_or_default();
+        let fix = |size, term, locale: &str| {
+            terminal(Some(size), Some(term), Theme::may_use_unicode(|_| Some(locale.into()))).fix.unwrap_or_default()
+        };
+        assert_eq!(fix((80, 24), "xterm", ""), "", "with no locale, the screen loses nothing");
         assert_eq!(fix((80, 24), "xterm", "en_GB.utf8"), "");
         assert!(fix((80, 24), "dumb", "C.UTF-8").contains("TERM="));
         assert!(fix((60, 24), "xterm", "C.UTF-8").contains("80x24"));

@@ -81,15 +81,18 @@ impl Theme {
         } else {
             Colours::Indexed
         };
-        // Containers set no locale at all, and are looked at from terminals that speak UTF-8.
-        let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(set);
-        let utf8 = locale.is_none_or(|locale| locale.to_ascii_lowercase().replace('-', "").contains("utf8"));
         let glyphs = match term.as_str() {
-            _ if ascii || !utf8 => Glyphs::Ascii,
+            _ if ascii || !Self::may_use_unicode(&variable) => Glyphs::Ascii,
             "linux" => Glyphs::Console,
             _ => Glyphs::Unicode,
         };
         Self { colours, glyphs }
+    }
+
+    /// True with no locale at all: containers set none, and are looked at from terminals that speak UTF-8.
+    pub fn may_use_unicode(variable: impl Fn(&str) -> Option<String>) -> bool {
+        let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(variable).find(|value| !value.is_empty());
+        locale.is_none_or(|locale| locale.to_ascii_lowercase().replace('-', "").contains("utf8"))
     }
 
     /// Layers are solid colour, cut to an eighth of a cell. Otherwise they differ by texture, a cell at a time.

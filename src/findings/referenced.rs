@@ -17,15 +17,22 @@ pub fn still_referenced(case: &Case) -> Option<Claim> {
     let colon = if survivors.is_empty() { "" } else { ": " };
     let text = format!("{bytes} outlived the release of {} and is still referenced{colon}{survivors}.", release.bytes);
     let step = match worth_naming().find_map(|survivor| survivor.holder.as_deref()) {
-        Some(holder) if holder.contains("Out[") => "clear IPython's outputs with %reset -f out".into(),
-        Some(holder) if holder.contains("traceback") => {
-            "drop the last traceback: sys.last_traceback = sys.last_value = sys.last_exc = None".into()
-        }
-        Some(holder) if holder.contains("cycle") => "break the cycle with gc.collect()".into(),
-        Some(holder) => format!("drop {holder}"),
+        Some(holder) => way_to_drop(holder),
         None => "drop what refers to it, and run gc.collect() for cycles".to_owned(),
     };
     Some(Claim::new(bytes, text, format!("If it should have gone too, {step}; then empty the cache.")))
+}
+
+/// Goes by how the agent begins each kind of name: the rest is the job's own text, and may say anything.
+fn way_to_drop(holder: &str) -> String {
+    if holder.starts_with("Out[") {
+        "clear IPython's outputs with %reset -f out".into()
+    } else if holder.starts_with("the last traceback:") {
+        "drop the last traceback: sys.last_traceback = sys.last_value = sys.last_exc = None".into()
+    } else {
+        let exception = holder.strip_prefix("the traceback of ").and_then(|rest| Some(rest.rsplit_once(": ")?.0));
+        format!("drop {}", exception.unwrap_or(holder))
+    }
 }
 
 #[cfg(test)]
@@ -54,6 +61,18 @@ mod tests {
         );
         assert_says(after_release(256, "Out[7]"), 256, &["%reset -f out"]);
         assert_says(after_release(256, "the last traceback: batch"), 256, &["sys.last_traceback"]);
+    }
+
+    #[test]
+    fn a_saved_exception_is_dropped_by_its_name_and_no_name_is_taken_for_a_kind() {
+        for (holder, step) in [
+            ("the traceback of errors[0]: logits in validate()", "drop errors[0];"),
+            ("cycle_loss", "drop cycle_loss;"),
+            ("tracebacks", "drop tracebacks;"),
+            ("lastOut['x']", "drop lastOut['x'];"),
+        ] {
+            assert_says(after_release(256, holder), 256, &[step]);
+        }
     }
 
     #[test]

@@ -225,3 +225,40 @@ def test_a_notebooks_output_is_named_as_the_holder(run):
     assert [mark["name"] for mark in run.report["marks"]] == ["In[1]", "In[2]", "In[3]", "In[4]", "tidied", "In[5]"]
     text = run.at("tidied").finding("still-referenced")["text"]
     assert "400 MiB from In[2]:1" in text and "held by Out[2]" in text
+
+
+@job("""
+    import signal, time, psutil, torch
+    model = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+    doomed = raw(300)
+    mark("before")
+    collector = next(child for child in psutil.Process().parent().children() if "collect" in child.cmdline())
+    collector.send_signal(signal.SIGSTOP)
+    for _ in range(40_000):
+        torch.empty(8, device="cuda")
+    del doomed
+    unseen = raw(100)
+    collector.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    mark("after", allocated=torch.cuda.memory_allocated(), reserved=torch.cuda.memory_reserved())
+""")
+def test_blocks_are_listed_again_after_a_flood(request, runs):
+    run = runs[request.node.name].result()
+    after = run.at("after")
+    assert any("have been listed again" in notice for notice in run.report["notices"])
+    assert (after.gpu["total"], after.gpu["estimated"]) == (after.truth["gpu"], [])
+    assert after.owner("model", "parameters") == 64 * MiB
+    assert after.gpu["bands"]["workspace"] == after.truth["allocated"] - 64 * MiB == 100 * MiB
+    assert after.gpu["bands"]["cached"] == after.truth["reserved"] - after.truth["allocated"]
+
+
+@job("""
+    import torch
+    torch.ones(1, device="cuda")
+    mark("before")
+    matrix = torch.eye(2048, device="cuda").to_sparse_csr()
+    (matrix @ matrix).values().sum().item()
+    mark("after")
+""")
+def test_cusparse_owns_its_kernels(run):
+    assert run.at("after").owner("libraries", "cuSPARSE") > run.at("before").owner("libraries", "cuSPARSE")

@@ -144,6 +144,12 @@ impl<'a> Ring<'a> {
         &self.0[CONTROL_WORDS + position as usize % DATA_WORDS]
     }
 
+    /// A word in each of the two cache lines that the next few records will reach.
+    pub fn ahead(self) -> [&'a AtomicU64; 2] {
+        let head = self.control(Control::Head).load(Relaxed);
+        [24, 32].map(|words| self.word(head.wrapping_add(words)))
+    }
+
     /// Counts a drop and returns false if there is no room.
     #[inline(always)]
     #[allow(clippy::inline_always, reason = "a record of a known size compiles to a few stores")]

@@ -1,4 +1,4 @@
-//! All that depends on the processor: system call numbers, and a stub that tail-jumps.
+//! All that depends on the processor: system call numbers, a prefetch, and a stub that tail-jumps.
 
 /// The integer arguments of an intercepted call, as its stub saved them.
 #[cfg(target_arch = "x86_64")]
@@ -70,6 +70,17 @@ macro_rules! routed {
     };
 }
 pub(crate) use routed;
+
+/// Starts to take over a cache line that is about to be written, and does not wait for it.
+pub fn prefetch_for_writing<T>(place: &T) {
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) place, options(nostack, preserves_flags, readonly));
+    }
+}
 
 /// The versions under which libc has had `dlsym`.
 pub const DLSYM_VERSIONS: [&std::ffi::CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.17", c"GLIBC_2.34"];

@@ -106,6 +106,8 @@ pub fn send_text(kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
 pub fn send_block(time: u64, numbers: [u64; 6]) {
     if let Some(ring) = ring() {
         ring.write(&Record { kind: Kind::Block, time, thread: 0, numbers: &numbers, text: &[] });
+        // The collector's core had these lines last. Unless they are fetched early, the job's next lock waits for them.
+        ring.ahead().into_iter().for_each(arch::prefetch_for_writing);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Makes text that came from a job or a file safe to show.
+//! Text that comes from outside: made safe to show, and names in their usual forms.
 
 use std::borrow::Cow;
 
@@ -17,6 +17,12 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 /// The last part of a path.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
+}
+
+/// A GPU's UUID as NVML writes it, from the bytes that CUDA gives.
+pub fn gpu_uuid(bytes: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
 #[cfg(test)]

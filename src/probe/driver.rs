@@ -5,6 +5,8 @@ use std::{ffi::CStr, ptr};
 use anyhow::{Context, bail, ensure};
 use cudarc::driver::sys as cu;
 
+use crate::text::gpu_uuid;
+
 /// cudarc panics on a missing symbol, so each that this file calls is looked for first.
 const SYMBOLS: [&str; 13] = [
     "cuInit",
@@ -87,7 +89,7 @@ impl Driver {
                 done("cuDeviceGet", cu::cuDeviceGet(&raw mut handle, ordinal)).ok()?;
                 done("cuDeviceGetUuid", cu::cuDeviceGetUuid(&raw mut uuid, handle)).ok()?;
             }
-            Some((spell(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])), Device { ordinal, handle }))
+            Some((gpu_uuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])), Device { ordinal, handle }))
         };
         (0..count).filter_map(describe).collect()
     }
@@ -160,9 +162,4 @@ fn done(call: &str, status: cu::CUresult) -> anyhow::Result<()> {
 
 fn visible() -> Option<String> {
     std::env::var_os("CUDA_VISIBLE_DEVICES").map(|value| format!("CUDA_VISIBLE_DEVICES={}", value.display()))
-}
-
-fn spell(uuid: [u8; 16]) -> String {
-    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
 
-    bench.py PATH/TO/vramscope [watching] [readings] [spikes] [steps] [start_up]
+    bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up]
 
-It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about five minutes.
+It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about six minutes.
 """
 
 import contextlib
@@ -34,8 +34,9 @@ MB, MiB = 10**6, 2**20
 VRAMSCOPE = os.path.abspath(sys.argv[1])
 NVITOP, GPUSTAT = ([sys.executable, "-m", name] for name in ("nvitop", "gpustat"))
 TRACED = [VRAMSCOPE, "run", "--no-tui", "--"]
+RECORDERS = {"snapshot": "python stacks", "with C++ stacks": "all stacks", "profiler": "profiler"}
 WINDOW = 15
-TURNS = 8
+WAVES, PAIRS_A_WAVE, TURNS = 4, 4, 8
 
 
 def row(figure, **results):
@@ -101,23 +102,35 @@ def rates(screens, read, seconds):
     return {name: (read(screen) - before[name]) / seconds for name, screen in screens.items()}
 
 
-def watching():
-    """All the watchers look at the same job over the same seconds."""
-    job = Job("train")
+def watch(job, commands):
+    """All the watchers look at the same job over the same seconds. Gives their screens, and their shares of a core."""
     job.ask()
+    screens = {}
+    for name, command in commands.items():
+        screens[name] = Screen(command)
+        time.sleep(1.5)
+    time.sleep(2)
+    return screens, {name: f"{share:.2%}" for name, share in rates(screens, Screen.cpu, WINDOW).items()}
+
+
+def restless():
+    job = Job("restless")
+    screens, cpu = watch(job, {"vramscope": [VRAMSCOPE], "nvitop": NVITOP})
+    row("CPU, watching a job whose totals never stand still", **cpu)
+    for thing in (job, *screens.values()):
+        thing.close()
+
+
+def watching():
+    job = Job("train")
     commands = {
         "vramscope": [VRAMSCOPE],
         "vramscope at 1 s": [VRAMSCOPE, "--interval", "1s"],
         "nvitop": NVITOP,
         "gpustat": [*GPUSTAT, "--watch"],
     }
-    screens = {}
-    for name, command in commands.items():
-        screens[name] = Screen(command)
-        time.sleep(1.5)
-    time.sleep(2)
-    cpu = rates(screens, Screen.cpu, WINDOW)
-    row("CPU, watching one training job", **{name: f"{share:.2%}" for name, share in cpu.items()})
+    screens, cpu = watch(job, commands)
+    row("CPU, watching one training job", **cpu)
     rss = {name: psutil.Process(screen.process.pid).memory_info().rss for name, screen in screens.items()}
     row("RSS of the watcher", **{name: f"{size / MB:.0f} MB" for name, size in rss.items()})
     ours = screens["vramscope"]
@@ -198,32 +211,41 @@ def more(groups):
     return f"{statistics.median(sum(groups, [])) - 1:+.1%} ({medians[50] - 1:+.1%} to {medians[-50] - 1:+.1%})"
 
 
-def steps():
-    """Pairs of processes take turns on the same cores. Several pairs, since each process has its own luck."""
-    pairs = [(Job("steps"), Job("steps", TRACED)) for _ in range(6)]
-    pids = [[int(job.ask()) for job in pair] for pair in pairs]
-    cores = sorted(os.sched_getaffinity(0))[-2:]
-    for pid in sum(pids, []):
-        for thread in psutil.Process(pid).threads():
-            os.sched_setaffinity(thread.id, cores)
+def take_turns(pair):
+    """Seconds a step, untraced and traced, for each turn."""
     times = []
-    for pair in pairs:
-        for turn in range(TURNS):
-            spent = {job: float(job.ask("20 plain")) for job in (pair if turn % 2 else pair[::-1])}
-            times.append([spent[job] for job in pair])
-    ratios = [traced / bare for bare, traced in times]
-    results = {"vramscope": more([ratios[start : start + TURNS] for start in range(0, len(ratios), TURNS)])}
-    results["in total"] = f"{sum(traced for _, traced in times) / sum(bare for bare, _ in times) - 1:+.1%}"
-    held = nvitop.Device(0).processes()
-    host = statistics.median(held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids)
-    gpu = statistics.median(held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids)
-    for name, recorder in (("snapshot", "python stacks"), ("with C++ stacks", "all stacks"), ("profiler", "profiler")):
-        turns = [(float(bare.ask("8 plain")), float(bare.ask(f"8 {recorder}"))) for bare, _ in pairs[:3]]
-        results[name] = f"{statistics.median(recorded / bare for bare, recorded in turns) - 1:+.0%}"
-    row(f"Step time, against {statistics.median(bare for bare, _ in times) * 1e3:.1f} ms untraced", **results)
-    row("The tracer's own memory", host=f"{host / MB:.1f} MB", GPU=f"{gpu:.0f} B")
-    for job in sum(pairs, ()):
-        job.close()
+    for turn in range(TURNS):
+        spent = {job: float(job.ask("8 plain")) for job in (pair if turn % 2 else pair[::-1])}
+        times.append([spent[job] for job in pair])
+    return times
+
+
+def steps():
+    """Pairs of processes take turns on the same cores. Many pairs, since each process has its own luck; but few at a
+    time, since every run's collector also watches its neighbours."""
+    cores = sorted(os.sched_getaffinity(0))[-2:]
+    groups, host, gpu, recorded = [], [], [], {}
+    for _ in range(WAVES):
+        pairs = [(Job("steps"), Job("steps", TRACED)) for _ in range(PAIRS_A_WAVE)]
+        pids = [[int(job.ask()) for job in pair] for pair in pairs]
+        for pid in sum(pids, []):
+            for thread in psutil.Process(pid).threads():
+                os.sched_setaffinity(thread.id, cores)
+        groups += map(take_turns, pairs)
+        held = nvitop.Device(0).processes()
+        host += [held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids]
+        gpu += [held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids]
+        for name, recorder in RECORDERS.items():
+            plain, slowed = (float(pairs[0][0].ask(f"6 {how}")) for how in ("plain", recorder))
+            recorded.setdefault(name, []).append(slowed / plain)
+        for job in sum(pairs, ()):
+            job.close()
+    untraced, traced = zip(*sum(groups, []), strict=True)
+    results = {"vramscope": more([[slowed / plain for plain, slowed in group] for group in groups])}
+    results["in total"] = f"{sum(traced) / sum(untraced) - 1:+.1%}"
+    results |= {name: f"{statistics.median(ratios) - 1:+.0%}" for name, ratios in recorded.items()}
+    row(f"Step time, against {statistics.median(untraced) * 1e3:.1f} ms untraced", **results)
+    row("The tracer's own memory", host=f"{statistics.median(host) / MB:.1f} MB", GPU=f"{statistics.median(gpu):.0f} B")
 
 
 def start_up():
@@ -246,7 +268,7 @@ def main():
     print(f"{device.name()}, driver {device.driver_version()}, nvitop {nvitop.__version__}, {os.cpu_count()} cores\n")
     print("| Figure | Measured |\n| --- | --- |")
     subprocess.run([VRAMSCOPE, "probe", "--context-only"], stdout=subprocess.DEVNULL, check=True)
-    for part in sys.argv[2:] or ["watching", "readings", "spikes", "steps", "start_up"]:
+    for part in sys.argv[2:] or ["watching", "restless", "readings", "spikes", "steps", "start_up"]:
         globals()[part]()
     shutil.rmtree(folder)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import sys
 import time
@@ -35,6 +36,17 @@ def train():
     say("ready")
     while True:
         step()
+
+
+def restless():
+    """The same, but every step empties the cache and takes a batch of another size on the host."""
+    step = trainer(768, 256)
+    step()
+    say("ready")
+    for size in itertools.cycle(range(40, 64)):
+        _batch = b"x" * (size * MiB)
+        step()
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     bands::Band,
     snapshot::{Memory, Moment, MomentKind, ProcessId, Snapshot},
+    source::topic,
 };
 
 const PTRACE: &str = "To let vramscope read a live Python job's counters, paste into it: \
@@ -72,7 +73,7 @@ impl Hints {
             return;
         }
         let texts = self.texts();
-        for ((topic, told), text) in ["unattributed", "ptrace"].into_iter().zip(&mut self.told).zip(texts) {
+        for ((topic, told), text) in topic::OFFERS.into_iter().zip(&mut self.told).zip(texts) {
             if *told != text {
                 told.clone_from(&text);
                 out.push(Snapshot::Notice { topic: topic.into(), text });

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     event::{Agent, Driver, Trace, Via},
     snapshot::Place,
+    text::gpu_uuid,
     units::Bytes,
     wire::{self, Kind, Record, Stage},
 };
@@ -96,7 +97,9 @@ fn plain(record: &Record) -> Option<Trace> {
             }
         }
         (Kind::Workspace, &[address]) => Trace::Workspace { address },
-        (Kind::Ordinal, &[ordinal]) => Trace::Ordinal { ordinal: ordinal as u32, uuid: uuid(record.text)? },
+        (Kind::Ordinal, &[ordinal]) => {
+            Trace::Ordinal { ordinal: ordinal as u32, uuid: gpu_uuid(*record.text.first_chunk()?) }
+        }
         (Kind::Release, &[address]) => Trace::Release { address },
         (Kind::Map, &[address, size, handle]) => Trace::Map { address, size: Bytes(size), handle },
         (Kind::Unmap, &[address, size]) => Trace::Unmap { address, size: Bytes(size) },
@@ -125,11 +128,4 @@ fn driver(record: &Record) -> Option<Driver> {
         Kind::UnknownLayout => Driver::UnknownLayout { request: *record.numbers.first()? },
         _ => return None,
     })
-}
-
-/// As NVML writes it.
-fn uuid(bytes: &[u8]) -> Option<String> {
-    let digits = format!("{:032x}", u128::from_be_bytes(*bytes.first_chunk()?));
-    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
-    Some(format!("GPU-{}", groups.join("-")))
 }

@@ -25,6 +25,8 @@ pub mod topic {
     pub const GPU: &str = "gpu ";
     /// A single reading had no time to place every process's host memory.
     pub const HURRIED: &str = "hurried";
+    /// What would place the bytes that are unattributed: in general, and by letting us read one job.
+    pub const OFFERS: [&str; 2] = ["unattributed", "ptrace"];
 
     /// Whether it is about the machine, so that every watcher there says the same.
     pub fn is_about_the_machine(topic: &str) -> bool {

@@ -8,13 +8,11 @@ use crate::{
     },
 };
 
-/// Topics written for reports. The screen makes these offers among the selected process's findings.
-const OFFERED_PER_PROCESS: [&str; 2] = ["unattributed", "ptrace"];
-
 /// Every notice, and with no GPU to show, the offer of the demo.
 pub fn all(view: &View) -> Vec<String> {
     let mut topics: Vec<_> = view.history.notices.iter().collect();
-    topics.retain(|(topic, _)| !OFFERED_PER_PROCESS.contains(&topic.as_str()));
+    // Those are for reports. The screen makes its offers among the selected process's findings.
+    topics.retain(|(name, _)| !topic::OFFERS.contains(&name.as_str()));
     // That figures are stale matters more than anything said about them.
     topics.sort_by_key(|(name, _)| !name.starts_with(topic::STALE));
     let mut notices = merged(topics.into_iter().map(|(_, text)| text.as_str()));

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     rig::*,
-    support::{Gpu, MIB, Sandbox},
+    support::{Gpu, MIB, Sandbox, wait_for},
 };
 
 fn torch(sandbox: &Sandbox, devices: u32, variables: &[(&str, &str)], flags: &[&str]) -> Python {
@@ -103,6 +103,32 @@ fn a_pool_that_starts_late_is_followed_and_one_lost_to_an_exec_is_dropped() {
     recorder.until("the change", |report| pools(report, pid) == [(100, 2300)]);
     job.run("print('null', flush=True); os.execvp('sleep', ['sleep', '600'])");
     recorder.until("the exec", |report| pools(report, pid) == [(0, 0)] && row(report, pid)["command"] == "sleep 600");
+}
+
+#[test]
+fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    let pid = job.pid();
+    job.run("pool(0, 100, 2000, 0)");
+    sandbox.hold(0, pid, 3000 * MIB);
+    let recorder = Recorder::start(&sandbox, &[]);
+    recorder.until("the pool", |report| pools(report, pid) == [(100, 1900)]);
+    // Brief use of the pool, half-way between two polls of the device. The stand-in logs each poll as `m`.
+    sandbox.script("calls", "");
+    job.run(
+        "def polls(): return open('standin/calls').read().count('m')\n\
+         def spike():\n \
+          before = polls()\n \
+          while polls() == before: time.sleep(0.001)\n \
+          time.sleep(0.012); pool(0, 1900, 2000, 0); time.sleep(0.012); pool(0, 100, 2000, 0)\n\
+         time.sleep(1.5)",
+    );
+    let in_use = |report: &Value| mib(&row(report, pid)["gpu"][0]["peak_in_use"]);
+    wait_for("the spike", || {
+        job.run("spike()");
+        (in_use(&sandbox.json(&["report", "--json", &recorder.file])) == Some(2900)).then_some(())
+    });
 }
 
 #[test]

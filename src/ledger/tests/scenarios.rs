@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Instant};
 use super::{in_mib, snapshots};
 use crate::{
     event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Holder, Role, Trace, Via},
+    ledger::Ledger,
     snapshot::{Detail, Memory, Moment, MomentKind, Process, Snapshot},
     units::{Bytes, Time},
 };
@@ -145,12 +146,18 @@ fn a_request_granted_at_the_second_try_cancels_its_failure() {
 #[test]
 #[ignore = "a benchmark"]
 fn bench_ledger_by_live_blocks() {
-    for count in [10_000, 100_000] {
+    let resident = || procfs::process::Process::myself().unwrap().status().unwrap().rssanon.unwrap() as f64 * 1024e-6;
+    let scripts = [10_000, 100_000].map(|count| {
         let mut script = Script::traced(count);
         (0..count).fold(&mut script, |script, at| script.take(at, 1, at + 1));
-        (0..count).fold(&mut script, Script::give);
-        let start = Instant::now();
-        snapshots(script.0);
-        println!("{count} live blocks, taken and given back: {:.1?}", start.elapsed());
+        (count, script.0.len(), (0..count).fold(&mut script, Script::give).0.clone())
+    });
+    for (count, taken, events) in &scripts {
+        let (mut ledger, mut out, before, start) = (Ledger::default(), Vec::new(), resident(), Instant::now());
+        events[..*taken].iter().for_each(|event| ledger.apply(event.clone(), &mut out));
+        let held = resident() - before;
+        events[*taken..].iter().for_each(|event| ledger.apply(event.clone(), &mut out));
+        println!("{count} live blocks, taken and given back: {:.1?}, {held:.1} MB", start.elapsed());
+        assert!(!out.is_empty());
     }
 }

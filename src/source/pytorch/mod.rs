@@ -109,3 +109,39 @@ impl Pools {
         if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    /// Sets the allocated and the reserved MiB, each for all blocks and for large ones.
+    fn set(memory: &File, allocated: u64, reserved: u64) {
+        let mut words = [0_u64; 96];
+        for (array, value) in [(0, 1), (4, allocated << 20), (5, reserved << 20)] {
+            for word in [0, 1, 8, 9] {
+                words[array * 12 + word] = value;
+            }
+        }
+        memory.write_all_at(words.map(u64::to_ne_bytes).as_flattened(), 0).unwrap();
+    }
+
+    #[test]
+    fn glances_keep_each_change_inside_a_pool_and_stop_when_it_is_resized() {
+        let job = tempfile::tempfile().unwrap();
+        let (memory, matched) = (job.try_clone().unwrap(), ([(0, 3)].into(), vec![3]));
+        let mut pools =
+            Pools { memory, ordinals: vec![(0, None)], unused_due: Time::ZERO, torn: 0, matched, glimpses: Vec::new() };
+        set(&job, 100, 800);
+        assert!(pools.refresh(Time::ZERO));
+        for (millis, allocated) in [(10, 700), (20, 700), (30, 100)] {
+            set(&job, allocated, 800);
+            assert!(pools.glance(Time::millis(millis)));
+        }
+        set(&job, 900, 1000);
+        assert!(!pools.glance(Time::millis(40)));
+        let seen: Vec<_> = pools.take_glimpses().map(|(time, pool)| (time, pool.device, pool.allocated)).collect();
+        assert_eq!(seen, [(Time::millis(10), 3, Bytes::mib(700)), (Time::millis(30), 3, Bytes::mib(100))]);
+    }
+}

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bands::Band,
     snapshot::{Exit, Process, Snapshot},
-    tui::{Request, Source, state::Reply},
+    tui::{Request, Source, feed::News, state::Reply},
     units::{Bytes, Time},
 };
 
@@ -20,6 +20,23 @@ fn with_no_key_pressed_it_gives_each_band_now_and_at_the_peak() {
     rig.shows(&["total 808 4096", "cached 0 128", "workspace 0 1112", "model 0 2048", "context 610 610"]);
     rig.shows(&["┴loaded", "┴freed", "cache emptied", "610 MiB is", "Host"]);
     rig.sized(160, 48).shows(&["parameters 0 2048", "cuBLAS 198 198", "train.py:30 main 0 1112", "context made"]);
+}
+
+#[test]
+fn only_a_total_that_moves_or_an_event_is_worth_an_early_frame() {
+    let rig = Rig::new(Source::Watch, Script::training());
+    let mut script = Script::machine(0);
+    let news = |snapshot: Snapshot| {
+        rig.feed.lock().take_news();
+        rig.feed.push([snapshot]);
+        rig.feed.lock().take_news()
+    };
+    let mut sample = |sizes| Snapshot::Sample(script.at(61_000).sample(4121, GPU, sizes));
+    assert_eq!(news(sample([610, 198, 0, 1_000, 0, 0])), News::Change);
+    assert_eq!(news(sample([610, 198, 0, 0, 1_002, 0])), News::Churn);
+    assert_eq!(news(sample([610, 198, 0, 0, 0, 0])), News::Change);
+    assert_eq!(news(Snapshot::Tick(Time::seconds(62))), News::TimePassed);
+    assert_eq!(news(Snapshot::Notice { topic: "driver".into(), text: "Gone.".into() }), News::Change);
 }
 
 #[test]

@@ -223,7 +223,10 @@ def take_turns(pair):
 def steps():
     """Pairs of processes take turns on the same cores. Many pairs, since each process has its own luck; but few at a
     time, since every run's collector also watches its neighbours."""
-    cores = sorted(os.sched_getaffinity(0))[-2:]
+    every_core = sorted(os.sched_getaffinity(0))
+    cores = every_core[-2:]
+    # The collectors inherit this. A job that is pinned could not move out of their way, as one that is free does.
+    os.sched_setaffinity(0, every_core[:-2] or cores)
     groups, host, gpu, recorded = [], [], [], {}
     for _ in range(WAVES):
         pairs = [(Job("steps"), Job("steps", TRACED)) for _ in range(PAIRS_A_WAVE)]
@@ -240,6 +243,7 @@ def steps():
             recorded.setdefault(name, []).append(slowed / plain)
         for job in sum(pairs, ()):
             job.close()
+    os.sched_setaffinity(0, every_core)
     untraced, traced = zip(*sum(groups, []), strict=True)
     results = {"vramscope": more([[slowed / plain for plain, slowed in group] for group in groups])}
     results["in total"] = f"{sum(traced) / sum(untraced) - 1:+.1%}"

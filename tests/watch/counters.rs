@@ -1,5 +1,7 @@
 //! PyTorch's counters, read from outside a process that has the stand-in allocator loaded.
 
+use std::time::{Duration, Instant};
+
 use serde_json::Value;
 
 use crate::{
@@ -118,17 +120,25 @@ fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
     sandbox.script("calls", "");
     job.run(
         "def polls(): return open('standin/calls').read().count('m')\n\
-         def spike():\n \
+         def spike(size):\n \
           before = polls()\n \
           while polls() == before: time.sleep(0.001)\n \
-          time.sleep(0.012); pool(0, 1900, 2000, 0); time.sleep(0.012); pool(0, 100, 2000, 0)\n\
+          time.sleep(0.012); pool(0, size, 2000, 0); time.sleep(0.012); pool(0, 100, 2000, 0)\n\
          time.sleep(1.5)",
     );
-    let in_use = |report: &Value| mib(&row(report, pid)["gpu"][0]["peak_in_use"]);
-    wait_for("the spike", || {
-        job.run("spike()");
-        (in_use(&sandbox.json(&["report", "--json", &recorder.file])) == Some(2900)).then_some(())
-    });
+    let in_use = || mib(&row(&sandbox.json(&["report", "--json", &recorder.file]), pid)["gpu"][0]["peak_in_use"]);
+    let mut size = 1000;
+    let mut next_is_seen = || {
+        size += 1;
+        job.run(&format!("spike({size})"));
+        let began = Instant::now();
+        wait_for("a verdict", || match in_use() {
+            seen if seen == Some(1000 + size) => Some(true),
+            _ => (began.elapsed() > Duration::from_secs(2)).then_some(false),
+        })
+    };
+    // On a busy machine one can be missed, and by luck one can fall on a poll.
+    wait_for("four spikes in a row", || (0..4).all(|_| next_is_seen()).then_some(()));
 }
 
 #[test]

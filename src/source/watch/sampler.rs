@@ -72,6 +72,8 @@ fn lull(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
         now = rest(watch, now);
     }
     if watch.pace.soon(began) < *due {
-        pools.iter().for_each(|(pid, pools)| counters::send_glimpses(watch, *pid, pools));
+        for (pid, pools) in pools {
+            counters::send_glimpses(watch, *pid, pools);
+        }
     }
 }

@@ -30,15 +30,18 @@ def with_subclasses(root: type) -> set[int]:
 
 def instances(kinds: set[int]) -> list[Any]:
     """All in one C call: a thread that ran while we held every object could fail to resize a tuple."""
-    everything: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(everything.extend, map(gc.get_objects, (None,))))
-    pick = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
-    empty: Iterator[Any] = filter(None, map(list.clear, (everything,)))
+    # The list of all objects is megabytes long, and a copy of it would stay in the job's heap.
+    held: list[list[Any]] = []
+    fill: Iterator[Any] = filter(None, map(held.append, map(gc.get_objects, (None,))))
+    each, each_again = itertools.chain.from_iterable(held), itertools.chain.from_iterable(held)
+    pick = itertools.compress(each, map(kinds.__contains__, map(id, map(type, each_again))))
+    empty: Iterator[Any] = filter(None, map(list.clear, held))
     try:
         return list(itertools.chain(fill, pick, empty))
     finally:
-        # It contains itself, so left full it would keep all of the job's objects until the next collection.
-        everything.clear()
+        # It contains its holder, so left full it would keep all of the job's objects until the next collection.
+        for everything in held:
+            everything.clear()
 
 
 def discover(torch: Any) -> None:

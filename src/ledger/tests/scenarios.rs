@@ -153,6 +153,8 @@ fn bench_ledger_by_live_blocks() {
         (count, script.0.len(), (0..count).fold(&mut script, Script::give).0.clone())
     });
     for (count, taken, events) in &scripts {
+        // SAFETY: takes no pointer. Without it the ledger would fit into memory that was freed before.
+        unsafe { libc::malloc_trim(0) };
         let (mut ledger, mut out, before, start) = (Ledger::default(), Vec::new(), resident(), Instant::now());
         events[..*taken].iter().for_each(|event| ledger.apply(event.clone(), &mut out));
         let held = resident() - before;

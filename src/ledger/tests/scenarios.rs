@@ -147,7 +147,7 @@ fn a_request_granted_at_the_second_try_cancels_its_failure() {
 #[ignore = "a benchmark"]
 fn bench_ledger_by_live_blocks() {
     let resident = || procfs::process::Process::myself().unwrap().status().unwrap().rssanon.unwrap() as f64 * 1024e-6;
-    let scripts = [10_000, 100_000].map(|count| {
+    let scripts = [100_000, 1_000_000].map(|count| {
         let mut script = Script::traced(count);
         (0..count).fold(&mut script, |script, at| script.take(at, 1, at + 1));
         (count, script.0.len(), (0..count).fold(&mut script, Script::give).0.clone())

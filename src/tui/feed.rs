@@ -5,26 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{input::Input, output::Output};
-use crate::{
-    history::History,
-    lock::lock,
-    probe::{Concerns, Step},
-    snapshot::{Sample, Snapshot},
+use super::{
+    news::{Input, News, ProbeNews},
+    output::Output,
 };
+use crate::{history::History, lock::lock, snapshot::Snapshot};
 
 /// Every source ticks once a second, so this much silence means that it is stuck.
 const STALE_AFTER: Duration = Duration::from_secs(3);
-
-pub enum ProbeNews {
-    Concerns {
-        device: u32,
-        concerns: Concerns,
-    },
-    Step(Box<Step>),
-    /// With its conclusion, or with why it failed.
-    Over(Result<Vec<String>, String>),
-}
 
 #[derive(Default)]
 pub struct Data {
@@ -34,37 +22,6 @@ pub struct Data {
     pub closed: bool,
     heard: Option<Instant>,
     news: News,
-}
-
-/// What has come since the last frame.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum News {
-    #[default]
-    Nothing,
-    TimePassed,
-    /// Figures moved, but no total by much: a job at work.
-    Churn,
-    Change,
-}
-
-impl News {
-    fn of(snapshot: &Snapshot, history: &History) -> Self {
-        let of_sample = |sample: &Sample| {
-            let last = history.track(sample.series).and_then(|track| track.timeline.last());
-            (last.map(|last| last.bands.total()), Some(sample.bands.total()))
-        };
-        let totals = match snapshot {
-            Snapshot::Tick(_) => return Self::TimePassed,
-            Snapshot::Sample(sample) => of_sample(sample),
-            Snapshot::Detail(detail) | Snapshot::Peak(detail) => of_sample(&detail.sample),
-            Snapshot::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
-            _ => return Self::Change,
-        };
-        match totals {
-            (Some(before), Some(after)) if before.0.abs_diff(after.0) <= before.0 / 100 => Self::Churn,
-            _ => Self::Change,
-        }
-    }
 }
 
 impl Data {

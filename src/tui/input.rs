@@ -2,7 +2,7 @@
 
 use std::{io, os::fd::AsFd, thread, time::Duration};
 
-use crossterm::event::{self, Event};
+use crossterm::event;
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -13,22 +13,13 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-use super::{Ending, Feed, ProbeNews, feed::News};
+use super::{
+    feed::Feed,
+    news::{Ending, Input},
+};
 
 /// How long the program gets to end in good order, should it be stuck in a write to the terminal or in the driver.
 const GRACE: Duration = Duration::from_secs(3);
-
-pub enum Input {
-    Terminal(Event),
-    /// The feed has something new.
-    News(News),
-    Probe(ProbeNews),
-    /// A thread other than the screen's panicked, with this message.
-    Panic(String),
-    Suspend,
-    Resume,
-    End(Ending),
-}
 
 pub fn listen_for_signals(feed: &Feed) -> io::Result<()> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;

@@ -4,6 +4,7 @@ mod draw;
 mod feed;
 mod input;
 mod keys;
+mod news;
 mod output;
 mod panels;
 mod screen;
@@ -15,7 +16,7 @@ mod tests;
 pub use self::{
     draw::Theme,
     feed::Feed,
-    feed::ProbeNews,
-    screen::{Ending, Screen},
+    news::{Ending, ProbeNews},
+    screen::Screen,
     state::{Request, Source},
 };

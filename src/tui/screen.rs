@@ -14,9 +14,8 @@ use nix::{
 };
 
 use super::{
-    Feed, Request, Source, Theme,
-    feed::News,
-    input::{self, Input},
+    Feed, Request, Source, Theme, input,
+    news::{Ending, Input, News},
     panels,
     state::{Reply, State},
     terminal::{self, Terminal},
@@ -30,13 +29,6 @@ const STEADY_FRAME: Duration = Duration::from_secs(1);
 const QUICK_FRAME: Duration = Duration::from_millis(100);
 /// Bytes a second for frames in which only time has passed. Such a frame waits until it is paid for.
 const QUIET_RATE: f64 = 120.0;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    Quit,
-    Signal(i32),
-    TerminalGone,
-}
 
 pub struct Screen {
     feed: Feed,

@@ -1,4 +1,4 @@
-//! `cargo test --release --lib bench_ -- --ignored --nocapture --test-threads 1`
+//! `cargo test --release --lib bench_recording -- --ignored --nocapture`, and the same for `bench_history`.
 
 use std::{
     fs,

@@ -5,7 +5,7 @@ use crossterm::event::KeyCode;
 use super::{Page, Reply, Request, Source, State, View};
 use crate::{
     probe::{Concerns, Step},
-    tui::feed::{Data, ProbeNews},
+    tui::{feed::Data, news::ProbeNews},
     units::Time,
 };
 

@@ -1,4 +1,4 @@
-//! `cargo test --release --lib bench_ -- --ignored --nocapture`
+//! `cargo test --release --lib bench_key -- --ignored --nocapture`
 
 use std::time::Instant;
 

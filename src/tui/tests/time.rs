@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bands::Band,
     snapshot::{Exit, Process, Snapshot},
-    tui::{Request, Source, feed::News, state::Reply},
+    tui::{Request, Source, news::News, state::Reply},
     units::{Bytes, Time},
 };
 

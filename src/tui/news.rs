@@ -1,0 +1,69 @@
+//! All that can wake the screen.
+
+use crossterm::event::Event;
+
+use crate::{
+    history::History,
+    probe::{Concerns, Step},
+    snapshot::{Sample, Snapshot},
+};
+
+pub enum Input {
+    Terminal(Event),
+    /// The feed has something new.
+    News(News),
+    Probe(ProbeNews),
+    /// A thread other than the screen's panicked, with this message.
+    Panic(String),
+    Suspend,
+    Resume,
+    End(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Quit,
+    Signal(i32),
+    TerminalGone,
+}
+
+pub enum ProbeNews {
+    Concerns {
+        device: u32,
+        concerns: Concerns,
+    },
+    Step(Box<Step>),
+    /// With its conclusion, or with why it failed.
+    Over(Result<Vec<String>, String>),
+}
+
+/// What has come since the last frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum News {
+    #[default]
+    Nothing,
+    TimePassed,
+    /// Figures moved, but no total by much: a job at work.
+    Churn,
+    Change,
+}
+
+impl News {
+    pub fn of(snapshot: &Snapshot, history: &History) -> Self {
+        let of_sample = |sample: &Sample| {
+            let last = history.track(sample.series).and_then(|track| track.timeline.last());
+            (last.map(|last| last.bands.total()), Some(sample.bands.total()))
+        };
+        let totals = match snapshot {
+            Snapshot::Tick(_) => return Self::TimePassed,
+            Snapshot::Sample(sample) => of_sample(sample),
+            Snapshot::Detail(detail) | Snapshot::Peak(detail) => of_sample(&detail.sample),
+            Snapshot::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
+            _ => return Self::Change,
+        };
+        match totals {
+            (Some(before), Some(after)) if before.0.abs_diff(after.0) <= before.0 / 100 => Self::Churn,
+            _ => Self::Change,
+        }
+    }
+}

@@ -13,7 +13,7 @@ fn main() {
     let out = PathBuf::from(cargo_gives("OUT_DIR"));
     compile_tracer(&out.join("tracer.so"));
     list_manual(&out.join("manual.rs"));
-    for source in ["src/tracer", "src/wire.rs", "src/cpython", "assets/manual"] {
+    for source in ["src/tracer", "src/wire", "src/cpython", "assets/manual"] {
         println!("cargo::rerun-if-changed={source}");
     }
 }

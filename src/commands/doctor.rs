@@ -10,7 +10,7 @@ use std::{
 
 use serde::Serialize;
 
-use crate::{report::json_text, text::printable};
+use crate::{model::text::printable, report::json_text};
 
 const WIDTH: usize = 80;
 

@@ -9,7 +9,7 @@ use nix::{
     unistd::{Pid, User},
 };
 
-use crate::{source::Filter, units::Time};
+use crate::{model::units::Time, source::Filter};
 
 const SHORTEST_INTERVAL: Time = Time::millis(1);
 const LONGEST_INTERVAL: Time = Time::seconds(60);

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 
-use crate::text::printable;
+use crate::model::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,5 +1,6 @@
-//! One module for each command, and a few for what they have in common. Only these join the stages together.
+//! One module for each command, and a few for what they have in common. They hold arguments and wiring only.
 
+pub mod cli;
 pub mod collect;
 pub mod completions;
 pub mod demo;
@@ -8,7 +9,6 @@ pub mod doctor;
 mod filters;
 pub mod help;
 pub mod kernel;
-mod live;
 mod once;
 pub mod probe;
 pub mod record;

@@ -19,9 +19,9 @@ use signal_hook::{
 };
 
 use crate::{
+    model::units::Time,
     probe::{self, Options},
     report::json_text,
-    units::Time,
 };
 
 const INTERRUPTED: u8 = 130;

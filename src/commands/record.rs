@@ -17,11 +17,12 @@ use std::{
 use anyhow::{bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::{
-    filters::{Filters, NoSuchGpu},
-    live::Live,
+use super::filters::{Filters, NoSuchGpu};
+use crate::{
+    collector::live::Live,
+    model::{record::Snapshot, text::printable, topic, units::Time},
+    recording::Writer,
 };
-use crate::{recording::Writer, snapshot::Snapshot, source::topic, text::printable, units::Time};
 
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(200);
 
@@ -71,7 +72,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 fn record(args: &Args, mut writer: Writer, interrupted: &AtomicBool) -> anyhow::Result<()> {
     let (sender, batches) = mpsc::channel();
-    let live = Live::start(&args.filters, move |batch| drop(sender.send(batch)))?;
+    let live = Live::start(args.filters.checked()?, args.filters.interval, move |batch| drop(sender.send(batch)))?;
     let (began, duration) = (Instant::now(), Duration::from(args.duration.unwrap_or(Time::MAX)));
     let mut write = |snapshot: Snapshot| match snapshot {
         Snapshot::Notice { topic, text } if topic == topic::FILTER => bail!(NoSuchGpu(text)),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::screen::{self, Looks};
-use crate::{history::History, recording, report, snapshot::Snapshot, tui::Source};
+use crate::{history::History, model::record::Snapshot, recording, report, tui::Source};
 
 #[derive(clap::Args)]
 pub struct Args {

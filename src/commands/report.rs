@@ -12,11 +12,11 @@ use anyhow::{Context, bail, ensure};
 
 use crate::{
     history::History,
+    model::text::printable,
     probe::{self, baseline},
     recording::{self, runs},
     report::{self, Budget, Listed, Verdict},
     tensorrt,
-    text::printable,
 };
 
 /// Enough to tell a recording by.

@@ -1,7 +1,5 @@
 //! `vramscope run`: starts a collector and a traced job, and tells how it went.
 
-pub mod job;
-
 use std::{
     env,
     ffi::OsString,
@@ -10,7 +8,7 @@ use std::{
         fd::OwnedFd,
         unix::{net::UnixStream, process::CommandExt},
     },
-    path::{Path, PathBuf},
+    path::Path,
     process::{Child, Command, ExitCode, Stdio},
     thread,
     time::Duration,
@@ -21,14 +19,17 @@ use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use super::{
-    collect::control::{Channel, Order, Reply},
     report::{check_budget, load},
     screen::{self, Left, Looks},
 };
 use crate::{
+    collector::{
+        Options,
+        control::{Channel, Order, Reply},
+        job,
+    },
+    model::text::printable,
     report::{self, Budget},
-    text::printable,
-    units::Time,
     wire::SOCKET_VARIABLE,
 };
 
@@ -48,26 +49,6 @@ pub struct Args {
     looks: Looks,
     #[command(flatten)]
     options: Options,
-}
-
-/// What the collector needs too.
-#[derive(clap::Args)]
-pub struct Options {
-    /// Record to this file, instead of the state folder
-    #[arg(long, value_name = "FILE")]
-    pub record: Option<PathBuf>,
-    /// Also save the raw events, for a bug report (JSON lines, compressed with zstd)
-    #[arg(long, value_name = "FILE")]
-    pub events: Option<PathBuf>,
-    /// Replace files that exist
-    #[arg(long)]
-    pub force: bool,
-    /// How often to read the driver and /proc; the tracer's events come as they happen
-    #[arg(long, default_value = "10ms", value_name = "TIME")]
-    pub interval: Time,
-    /// The job
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    pub command: Vec<OsString>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {

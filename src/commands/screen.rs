@@ -14,9 +14,10 @@ use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
 use self::prober::Prober;
-use super::{filters::Filters, live::Live};
+use super::filters::Filters;
 use crate::{
-    lock::lock,
+    collector::live::Live,
+    os::lock::lock,
     recording::{self, Writer},
     tui::{Ending, Feed, Request, Screen, Source, Theme},
 };
@@ -51,7 +52,7 @@ pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow
     let screen = looks.screen();
     let record = Arc::new(Mutex::new(record.map(Ok)));
     let (feed, shared) = (screen.feed(), Arc::clone(&record));
-    let live = Arc::new(Live::start(filters, move |snapshots| {
+    let live = Arc::new(Live::start(filters.checked()?, filters.interval, move |snapshots| {
         let mut record = lock(&shared);
         if let Some(Ok(writer)) = record.as_mut()
             && let Err(error) = snapshots.iter().try_for_each(|snapshot| writer.write(snapshot))

@@ -1,10 +1,12 @@
 //! What a rule is given, what it gives back, and the phrases that rules share.
 
 use crate::{
-    bands::{Band, Bands},
     history::{History, ProcessHistory, Scene, Usage},
-    snapshot::{Detail, Memory, Series},
-    units::{Bytes, Time},
+    model::{
+        bands::{Band, Bands},
+        record::{Detail, Memory, Series},
+        units::{Bytes, Time},
+    },
 };
 
 /// One process's use of one memory, at one moment.

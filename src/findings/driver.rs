@@ -1,7 +1,7 @@
 //! What the driver and the CUDA libraries take for themselves.
 
 use super::case::{Case, Claim, at_least, first_few};
-use crate::{bands::Band, snapshot::owner, units::Bytes};
+use crate::model::{bands::Band, record::owner, units::Bytes};
 
 /// By the start of an owner's name.
 const LIBRARY_REMEDIES: [(&str, &str); 8] = [
@@ -76,7 +76,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Kind, fixture::*},
-        snapshot::{Detail, Memory, Process, StackGrowth},
+        model::record::{Detail, Memory, Process, StackGrowth},
     };
 
     #[test]

@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 
 use super::case::{Claim, figure, first_few};
 use crate::{
-    bands::Band,
     history::{History, Refusal},
-    snapshot::{Memory, ProcessId, Sample, Series},
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::{Memory, ProcessId, Sample, Series},
+        units::{Bytes, Time},
+    },
 };
 
 /// An allocator frees its cache and asks again within this time, perhaps more than once.
@@ -89,9 +91,11 @@ fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> 
 mod tests {
     use super::*;
     use crate::{
-        bands::Bands,
         findings::{Kind, fixture::*},
-        snapshot::{Detail, Failure, MomentKind, Process, Snapshot},
+        model::{
+            bands::Bands,
+            record::{Detail, Failure, MomentKind, Process, Snapshot},
+        },
     };
 
     fn refuse(job: &mut Job, second: f64, size: u64) {

@@ -1,6 +1,6 @@
 //! What a finding says.
 
-use crate::{snapshot::Memory, units::Bytes};
+use crate::model::{record::Memory, units::Bytes};
 
 /// Why some bytes are held, and how to get them back.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,12 +2,14 @@
 
 use super::{Finding, Kind};
 use crate::{
-    bands::{Band, Bands},
     history::History,
-    snapshot::{
-        Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Sample, Series, Snapshot,
+    model::{
+        bands::{Band, Bands},
+        record::{
+            Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Sample, Series, Snapshot,
+        },
+        units::{Bytes, Time},
     },
-    units::{Bytes, Time},
 };
 
 pub const GPU: Memory = Memory::Gpu(0);

@@ -1,7 +1,7 @@
 //! Host memory that looks used and is not.
 
 use super::case::{Case, Claim, at_least, first_few};
-use crate::{bands::Band, snapshot::owner};
+use crate::model::{bands::Band, record::owner};
 
 pub fn pinned_cache(case: &Case) -> Option<Claim> {
     let bytes = at_least(case.owned(Band::Cached, owner::PINNED_CACHE), 8)?;
@@ -34,7 +34,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Finding, Kind, fixture::*},
-        snapshot::Memory,
+        model::record::Memory,
     };
 
     fn with(band: Band, name: &str, size: u64, kind: Kind) -> Option<Finding> {

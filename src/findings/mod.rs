@@ -18,8 +18,10 @@ use self::case::{Case, Claim};
 pub use self::finding::{Finding, Kind, Level};
 use crate::{
     history::{History, Scene},
-    snapshot::{Memory, ProcessId, Series},
-    units::{Bytes, Time},
+    model::{
+        record::{Memory, ProcessId, Series},
+        units::{Bytes, Time},
+    },
 };
 
 type Rule = fn(&Case) -> Option<Claim>;
@@ -78,7 +80,7 @@ fn gather(kind: Kind, claims: Vec<(Memory, Claim)>) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use super::{fixture::*, *};
-    use crate::{bands::Band, snapshot::Process};
+    use crate::model::{bands::Band, record::Process};
 
     #[test]
     fn alarms_come_first_and_a_kind_sums_over_gpus() {

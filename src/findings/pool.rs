@@ -1,9 +1,9 @@
 //! What a framework's pool holds, and which part of it comes back.
 
 use super::case::{Case, Claim, at_least, figure};
-use crate::{
+use crate::model::{
     bands::Band,
-    snapshot::{Allocator, Pool},
+    record::{Allocator, Pool},
     units::Bytes,
 };
 

@@ -1,7 +1,7 @@
 //! What outlived a large release.
 
 use super::case::{Case, Claim, at_least, first_few};
-use crate::snapshot::Survivor;
+use crate::model::record::Survivor;
 
 pub fn still_referenced(case: &Case) -> Option<Claim> {
     let release = case.detail().release.as_ref()?;
@@ -39,10 +39,12 @@ fn way_to_drop(holder: &str) -> String {
 mod tests {
     use super::*;
     use crate::{
-        bands::Band,
         findings::{Finding, Kind, fixture::*},
-        snapshot::Release,
-        units::{Bytes, Time},
+        model::{
+            bands::Band,
+            record::Release,
+            units::{Bytes, Time},
+        },
     };
 
     fn after_release(size: u64, holder: &str) -> Option<Finding> {

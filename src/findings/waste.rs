@@ -1,9 +1,9 @@
 //! Memory that does no work for anyone.
 
 use super::case::{Case, Claim, at_least};
-use crate::{
+use crate::model::{
     bands::{Band, Bands},
-    snapshot::Memory,
+    record::Memory,
     units::{Bytes, Time},
 };
 
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Kind, Level, fixture::*},
-        snapshot::{Exit, Moment, MomentKind, Process, ProcessId, Snapshot},
+        model::record::{Exit, Moment, MomentKind, Process, ProcessId, Snapshot},
     };
 
     #[test]

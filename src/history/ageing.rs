@@ -1,7 +1,7 @@
 //! Keeps a watcher that is left running for weeks as small as it was on its first day.
 
 use super::History;
-use crate::units::Time;
+use crate::model::units::Time;
 
 /// What ended less than this long ago is kept whole.
 const RECENT: Time = Time::seconds(3_600);
@@ -41,10 +41,12 @@ impl History {
 mod tests {
     use super::*;
     use crate::{
-        bands::{Band, Bands},
         history::Timeline,
-        snapshot::{Detail, Exit, Failure, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
-        units::Bytes,
+        model::{
+            bands::{Band, Bands},
+            record::{Detail, Exit, Failure, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+            units::Bytes,
+        },
     };
 
     const SAMPLES: u64 = 1_000;

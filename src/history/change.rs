@@ -2,9 +2,9 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::{
+use crate::model::{
     bands::Band,
-    snapshot::{Detail, Place},
+    record::{Detail, Place},
     text::file_name,
     units::Bytes,
 };

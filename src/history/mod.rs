@@ -14,9 +14,9 @@ pub use self::{
     timeline::{Span, Timeline},
     track::{Track, Usage},
 };
-use crate::{
+use crate::model::{
     bands::{Band, Bands},
-    snapshot::{
+    record::{
         Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Sample,
         Series, Snapshot,
     },

@@ -1,8 +1,8 @@
 //! One series over time, in bounded memory. However far it is thinned, no peak is lost.
 
-use crate::{
+use crate::model::{
     bands::Bands,
-    snapshot::Sample,
+    record::Sample,
     units::{Bytes, Time},
 };
 
@@ -142,7 +142,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::bands::Band;
+    use crate::model::bands::Band;
 
     fn sample(millis: u64, bytes: u64) -> Sample {
         Sample { time: Time::millis(millis), bands: Bands::only(Band::Workspace, Bytes(bytes)), ..Sample::default() }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Timeline;
-use crate::{
-    snapshot::{Detail, Sample},
+use crate::model::{
+    record::{Detail, Sample},
     units::{Bytes, Time},
 };
 

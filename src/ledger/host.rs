@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use super::makeup::Makeup;
-use crate::{
+use crate::model::{
     bands::Band,
     event::{Mapped, MappingKind, Mappings, Resident},
-    snapshot::{Detail, Series, owner},
+    record::{Detail, Series, owner},
     units::{Bytes, Time},
 };
 

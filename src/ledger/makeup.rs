@@ -2,9 +2,9 @@
 
 use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
-use crate::{
+use crate::model::{
     bands::{Band, BandSet, Bands},
-    snapshot::{Detail, Owner, Sample, Series},
+    record::{Detail, Owner, Sample, Series},
     units::{Bytes, Time},
 };
 

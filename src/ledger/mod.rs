@@ -12,9 +12,9 @@ mod watched;
 use std::collections::BTreeMap;
 
 use self::subject::Subject;
-use crate::{
+use crate::model::{
     event::{Baseline, Event, EventKind, Holder},
-    snapshot::{Load, Moment, MomentKind, ProcessId, Snapshot},
+    record::{Load, Moment, MomentKind, ProcessId, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -1,8 +1,8 @@
 //! Decides what of one series is written, and when. It thins what it sees, but keeps every extreme.
 
 use super::Urgency;
-use crate::{
-    snapshot::{Detail, Sample, Snapshot},
+use crate::model::{
+    record::{Detail, Sample, Snapshot},
     units::{Bytes, Time},
 };
 

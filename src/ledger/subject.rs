@@ -9,9 +9,9 @@ use super::{
     traced::{Scope, Traced},
     watched::Watched,
 };
-use crate::{
+use crate::model::{
     event::{Baseline, EventKind, Holder, MappingKind, Resident, Trace},
-    snapshot::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Series, Snapshot},
+    record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Series, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::makeup::Makeup;
-use crate::{
+use crate::model::{
     bands::Band,
     event::{Baseline, Counters},
-    snapshot::{Allocator, Detail, Pool, Series, owner},
+    record::{Allocator, Detail, Pool, Series, owner},
     units::{Bytes, Time},
 };
 

@@ -11,7 +11,10 @@ use std::{
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::{event::Baseline, units::Bytes, xdg};
+use crate::{
+    model::{event::Baseline, units::Bytes},
+    os::xdg,
+};
 
 /// In the file's name too, so that two versions of vramscope can share a home.
 const VERSION: u32 = 1;

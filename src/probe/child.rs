@@ -27,7 +27,7 @@ use super::{
     room::Room,
     worker::Request,
 };
-use crate::units::Time;
+use crate::model::units::Time;
 
 const POLL: Duration = Duration::from_millis(10);
 /// A process stuck in the driver outlives SIGKILL.

@@ -16,7 +16,7 @@ use super::{
     meter::{Meter, Reading, resident, rise},
     since,
 };
-use crate::units::{Bytes, Time};
+use crate::model::units::{Bytes, Time};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Cost {

@@ -5,7 +5,7 @@ use std::{ffi::CStr, ptr};
 use anyhow::{Context, bail, ensure};
 use cudarc::driver::sys as cu;
 
-use crate::text::gpu_uuid;
+use crate::model::text::gpu_uuid;
 
 /// cudarc panics on a missing symbol, so each that this file calls is looked for first.
 const SYMBOLS: [&str; 13] = [

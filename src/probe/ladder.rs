@@ -20,7 +20,7 @@ use super::{
     since,
     worker::Request,
 };
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 /// The most that two handles of one library are expected to take, and that eager loading is expected to add.
 const LIBRARY_ALLOWANCE: Bytes = Bytes::mib(1536);

@@ -7,7 +7,7 @@ use nvml_wrapper::{Device, Nvml, enum_wrappers::device::ComputeMode, error::Nvml
 use serde::Serialize;
 
 use crate::{
-    event::Holder,
+    model::{event::Holder, units::Bytes},
     source::{
         gpu::{
             Figures, Quirks,
@@ -15,7 +15,6 @@ use crate::{
         },
         in_pid_namespace,
     },
-    units::Bytes,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

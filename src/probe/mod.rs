@@ -27,7 +27,7 @@ pub use self::{
     room::{Concerns, concerns},
 };
 use self::{driver::Driver, room::Room};
-use crate::units::Time;
+use crate::model::units::Time;
 
 /// How long each state lasts, so that a watcher sampling every 10 ms draws it.
 const HOLD: Duration = Duration::from_millis(80);

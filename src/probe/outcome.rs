@@ -9,7 +9,7 @@ use super::{
     Gpu, Library,
     context::{ContextCost, Cost},
 };
-use crate::{
+use crate::model::{
     event::Baseline,
     units::{Bytes, Time},
 };

@@ -5,7 +5,7 @@ use std::process;
 use nix::unistd::{Uid, User, geteuid};
 
 use super::meter::{Memory, Meter};
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 /// Reasons to ask before probing a device.
 #[derive(Clone, Debug, Default, PartialEq)]

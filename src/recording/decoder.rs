@@ -7,8 +7,8 @@ use super::{
     entries::{Unpacked, Unpacker},
     frame::{self, Frame, LARGEST_FRAME, Piece},
 };
-use crate::{
-    snapshot::{Moment, MomentKind, ProcessId, Snapshot},
+use crate::model::{
+    record::{Moment, MomentKind, ProcessId, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -3,9 +3,9 @@
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::{
+use crate::model::{
     bands::{Band, BandSet, Bands},
-    snapshot::{Memory, ProcessId, Sample, Series, Snapshot},
+    record::{Memory, ProcessId, Sample, Series, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -13,7 +13,7 @@ use nix::{
     unistd::{AccessFlags, access, geteuid},
 };
 
-use crate::xdg;
+use crate::os::xdg;
 
 const LEAST_ROOM: u64 = 4 << 20;
 

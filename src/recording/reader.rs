@@ -19,7 +19,7 @@ use super::{
     file::has_writer,
     frame::{self, Piece, Scanner},
 };
-use crate::snapshot::Snapshot;
+use crate::model::record::Snapshot;
 
 /// How much of a recording's end is read in full, by `effort`. What comes before is read from summaries.
 const IN_FULL: usize = 48 << 20;

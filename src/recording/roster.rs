@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::entries::Entry;
-use crate::{
-    snapshot::{Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+use crate::model::{
+    record::{Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
     units::Time,
 };
 

@@ -12,9 +12,11 @@ use nix::unistd::gethostname;
 
 use super::{folder, is_live, private_dir, read};
 use crate::{
-    snapshot::{Moment, MomentKind, Origin, Snapshot},
-    units::Bytes,
-    xdg,
+    model::{
+        record::{Moment, MomentKind, Origin, Snapshot},
+        units::Bytes,
+    },
+    os::xdg,
 };
 
 const MOST_RUNS: usize = 50;

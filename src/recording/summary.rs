@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::entries::Entry;
-use crate::{
+use crate::model::{
     bands::Band,
-    snapshot::{Detail, Load, Moment, MomentKind, Sample, Series, Snapshot},
+    record::{Detail, Load, Moment, MomentKind, Sample, Series, Snapshot},
     units::{Bytes, Time},
 };
 

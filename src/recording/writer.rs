@@ -16,8 +16,8 @@ use super::{
     roster::Roster,
     summary::Summary,
 };
-use crate::{
-    snapshot::{Moment, MomentKind, Snapshot},
+use crate::model::{
+    record::{Moment, MomentKind, Snapshot},
     units::Time,
 };
 

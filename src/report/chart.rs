@@ -2,10 +2,12 @@
 
 use super::layout::{Page, WIDTH, glyph};
 use crate::{
-    bands::Band,
     history::{History, ProcessHistory, Timeline},
-    snapshot::Sample,
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::Sample,
+        units::{Bytes, Time},
+    },
 };
 
 const GUTTER: usize = 10;

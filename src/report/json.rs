@@ -8,11 +8,13 @@ use super::{
     words::utc,
 };
 use crate::{
-    bands::{Band, BandSet, Bands},
     findings::Finding,
     history::{DeviceHistory, History, Refusal, Scene},
-    snapshot::{Line, Memory, Owner, Place, Sample},
-    units::{Bytes, Time},
+    model::{
+        bands::{Band, BandSet, Bands},
+        record::{Line, Memory, Owner, Place, Sample},
+        units::{Bytes, Time},
+    },
 };
 
 pub const SCHEMA: u32 = 1;

@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use serde::{Serialize, Serializer};
 
-use crate::text::printable;
+use crate::model::text::printable;
 
 /// An object with its keys in the order written. Values are made as they are serialised, so a long list is never whole.
 macro_rules! object {

@@ -3,7 +3,7 @@
 use textwrap::{Options, WordSeparator, WordSplitter, WrapAlgorithm};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::{bands::Band, text::printable};
+use crate::model::{bands::Band, text::printable};
 
 pub const WIDTH: usize = 80;
 const GAP: usize = 2;

@@ -8,11 +8,13 @@ use super::{
     subject::{Subject, everyone},
 };
 use crate::{
-    bands::Band,
     history::{DeviceHistory, History, ProcessHistory, Timeline},
-    snapshot::{Memory, Process},
-    text::file_name,
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::{Memory, Process},
+        text::file_name,
+        units::{Bytes, Time},
+    },
 };
 
 const LONGEST_LABEL: usize = 128;

@@ -8,8 +8,7 @@ use super::{
 };
 use crate::{
     history::{History, Usage},
-    snapshot::Memory,
-    units::Bytes,
+    model::{record::Memory, units::Bytes},
 };
 
 pub fn once_text(history: &History) -> String {

@@ -3,11 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use crate::{
-    bands::Band,
     findings::{self, Finding},
     history::{History, ProcessHistory, Scene, Usage},
-    snapshot::{Detail, Memory, Owner, Process, ProcessId, Sample, Series},
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::{Detail, Memory, Owner, Process, ProcessId, Sample, Series},
+        units::{Bytes, Time},
+    },
 };
 
 const DEEPEST_TREE: usize = 64;

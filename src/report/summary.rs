@@ -13,9 +13,11 @@ use super::{
 use crate::{
     findings::Level,
     history::History,
-    snapshot::Memory,
-    text::printable,
-    units::{Bytes, Time},
+    model::{
+        record::Memory,
+        text::printable,
+        units::{Bytes, Time},
+    },
 };
 
 const MOST_LISTED: usize = 8;

@@ -8,11 +8,15 @@ use super::{
     words::{self, band_figure, figure, or_absent},
 };
 use crate::{
-    bands::Band,
-    history::change::{Shift, side_by_side},
-    history::{History, Mark, Usage},
-    snapshot::{Detail, Memory},
-    units::{Bytes, Time},
+    history::{
+        History, Mark, Usage,
+        change::{Shift, side_by_side},
+    },
+    model::{
+        bands::Band,
+        record::{Detail, Memory},
+        units::{Bytes, Time},
+    },
 };
 
 /// How many rows a list may have.

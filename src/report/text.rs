@@ -11,7 +11,7 @@ use super::{
 use crate::{
     findings::{Finding, Level},
     history::{History, Scene},
-    snapshot::Memory,
+    model::record::Memory,
 };
 
 const MOST_LISTED: usize = 20;

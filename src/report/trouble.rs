@@ -8,8 +8,10 @@ use super::{
 };
 use crate::{
     history::{History, ProcessHistory, Refusal, Track},
-    snapshot::Memory,
-    units::{Bytes, Time},
+    model::{
+        record::Memory,
+        units::{Bytes, Time},
+    },
 };
 
 const MOST_HOLDERS: usize = 8;

@@ -6,11 +6,13 @@ use jiff::Timestamp;
 
 use super::layout::shorten;
 use crate::{
-    bands::Band,
     history::History,
-    snapshot::{Detail, Exit, Memory, Process, Sample},
-    text::file_name,
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::{Detail, Exit, Memory, Process, Sample},
+        text::file_name,
+        units::{Bytes, Time},
+    },
 };
 
 const LONGEST_WHOLE: usize = 30;

@@ -2,8 +2,8 @@
 
 pub mod gpu;
 mod host;
-pub mod link;
 mod pytorch;
+pub mod rings;
 mod watch;
 
 pub use self::{
@@ -11,9 +11,12 @@ pub use self::{
         cgroup::{OomCounter, oom_kills},
         in_pid_namespace,
     },
-    watch::{Filter, Watcher, read_once, topic},
+    watch::{Filter, Watcher, read_once},
 };
-use crate::{clock::Clock, snapshot::Origin, units::Time};
+use crate::{
+    model::{record::Origin, units::Time},
+    os::clock::Clock,
+};
 
 /// Describes a recording that starts on this machine with `clock`.
 pub fn origin(clock: Clock, interval: Time) -> Origin {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::{Engine, Log};
-use crate::{text::printable, units::Bytes};
+use crate::model::{text::printable, units::Bytes};
 
 const WIDTH: usize = 80;
 /// The text is for reading; the JSON has them all.

@@ -1,7 +1,7 @@
 //! The messages that matter. Each application chooses its own prefix, so they are matched anywhere in a line.
 
 use super::Source;
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub use self::explain::{Explanation, Overhead};
 use self::message::Message;
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 /// Later engines are only counted, so that memory stays bounded.
 const MOST_ENGINES: usize = 10_000;

@@ -21,7 +21,7 @@ mod python_stack;
 mod sys;
 mod torch;
 #[allow(dead_code, reason = "the collector uses the reading half")]
-#[path = "../wire.rs"]
+#[path = "../wire/mod.rs"]
 mod wire;
 
 use std::{

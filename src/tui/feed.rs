@@ -9,7 +9,7 @@ use super::{
     news::{Input, News, ProbeNews},
     output::Output,
 };
-use crate::{history::History, lock::lock, snapshot::Snapshot};
+use crate::{history::History, model::record::Snapshot, os::lock::lock};
 
 /// Every source ticks once a second, so this much silence means that it is stuck.
 const STALE_AFTER: Duration = Duration::from_secs(3);

@@ -4,8 +4,8 @@ use crossterm::event::Event;
 
 use crate::{
     history::History,
+    model::record::{Sample, Snapshot},
     probe::{Concerns, Step},
-    snapshot::{Sample, Snapshot},
 };
 
 pub enum Input {

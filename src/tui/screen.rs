@@ -20,7 +20,7 @@ use super::{
     state::{Reply, State},
     terminal::{self, Terminal},
 };
-use crate::units::Time;
+use crate::model::units::Time;
 
 const LIVE_FRAME: Duration = Duration::from_millis(400);
 /// While no total moves, unless the chart is zoomed in.

@@ -6,9 +6,8 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 
 use super::Check;
 use crate::{
-    event::Holder,
+    model::{event::Holder, units::Bytes},
     probe::{self, Meter, baseline},
-    units::Bytes,
 };
 
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::Check;
-use crate::{event::Holder, recording, source, tui::Theme};
+use crate::{model::event::Holder, recording, source, tui::Theme};
 
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 
@@ -63,7 +63,7 @@ fn ptrace(scope: u8, is_privileged: bool, closed: usize) -> Check {
 }
 
 fn tracer() -> Check {
-    match source::link::tracer_loads() {
+    match source::rings::tracer_loads() {
         Ok(()) => Check::ok("tracer", "loads into a process"),
         Err(error) => {
             let fix = "set XDG_CACHE_HOME to a private folder that is not mounted noexec, or lift the limit named";

@@ -1,9 +1,8 @@
 //! The probe as text: a row for each step, as it ends.
 
 use crate::{
+    model::{text::printable, units::Bytes},
     probe::{self, Cost, Outcome, Status, Step},
-    text::printable,
-    units::Bytes,
 };
 
 const WIDTH: usize = 80;

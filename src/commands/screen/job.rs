@@ -15,7 +15,7 @@ use nix::{
     unistd::{Pid, gethostname, getuid},
 };
 
-use crate::{snapshot::Job, tui::Feed};
+use crate::{model::record::Job, tui::Feed};
 
 /// Of a job that prints faster than this in one round, only the end is read.
 const MOST_A_ROUND: u64 = 256 << 10;

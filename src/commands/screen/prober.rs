@@ -12,7 +12,7 @@ use std::{
 };
 
 use crate::{
-    commands::live::Live,
+    collector::live::Live,
     probe::{self, Options},
     tui::{Feed, ProbeNews},
 };

@@ -16,8 +16,14 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use super::{filters::Filters, live::Live};
-use crate::{history::History, lock::lock, report, snapshot::Snapshot, units::Time};
+use super::filters::Filters;
+use crate::{
+    collector::live::Live,
+    history::History,
+    model::{record::Snapshot, units::Time},
+    os::lock::lock,
+    report,
+};
 
 /// After a longer silence nobody is scraping, and old spikes are no longer recent.
 const LONGEST_INTERVAL: Time = Time::seconds(15 * 60);
@@ -79,7 +85,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let state = Arc::new(Mutex::new(State::default()));
     let fed = Arc::clone(&state);
     let window = args.window;
-    let _live = Live::start(&args.filters, move |snapshots| lock(&fed).take_in(snapshots, window))?;
+    let _live = Live::start(args.filters.checked()?, args.filters.interval, move |snapshots| {
+        lock(&fed).take_in(snapshots, window)
+    })?;
     let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
 
     let waiting = signals.handle();

@@ -2,9 +2,11 @@
 //! lifting it.
 
 use crate::{
-    bands::Band,
     history::{Span, Timeline},
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        units::{Bytes, Time},
+    },
 };
 
 /// A window is cut into this many spans.

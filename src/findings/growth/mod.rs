@@ -10,10 +10,12 @@ mod tests;
 use self::climb::Climb;
 use super::case::{Case, Claim, figure};
 use crate::{
-    bands::Band,
     history::Track,
-    snapshot::{Detail, Line, Memory, Place},
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        record::{Detail, Line, Memory, Place},
+        units::{Bytes, Time},
+    },
 };
 
 /// The host's bands that grow while a job starts.

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     findings::{Finding, Kind, fixture::*},
-    snapshot::{Exit, MomentKind, Process},
+    model::record::{Exit, MomentKind, Process},
 };
 
 /// A job that takes ten steps a second.

@@ -7,11 +7,13 @@ use std::fs::File;
 
 use super::{in_mib, snapshots};
 use crate::{
-    event::{Event, EventKind, Trace},
     findings::{self, Kind, Level},
     history::{History, Usage},
-    snapshot::Memory,
-    units::Bytes,
+    model::{
+        event::{Event, EventKind, Trace},
+        record::Memory,
+        units::Bytes,
+    },
 };
 
 const GPU: Memory = Memory::Gpu(0);
@@ -98,7 +100,7 @@ fn training_has_its_roles_and_each_remedy_its_bytes() {
 #[test]
 fn a_spike_keeps_its_make_up() {
     let peak = Capture::of("spike").gpu("after").peak.bands;
-    assert_eq!(crate::bands::Band::ALL.map(|band| mib(peak.get(band))), [518, 0, 256, 4096, 0, 0]);
+    assert_eq!(crate::model::bands::Band::ALL.map(|band| mib(peak.get(band))), [518, 0, 256, 4096, 0, 0]);
 }
 
 #[test]

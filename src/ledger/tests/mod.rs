@@ -5,10 +5,10 @@ mod properties;
 mod scenarios;
 
 use super::Ledger;
-use crate::{
+use crate::model::{
     bands::Band,
     event::Event,
-    snapshot::{Detail, Snapshot},
+    record::{Detail, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::{scenarios::Script, snapshots};
-use crate::{
+use crate::model::{
     event::{Agent, Callers, Driver, EventKind, Holder, Role, Trace, Via},
-    snapshot::{Allocator, Memory, Snapshot},
+    record::{Allocator, Memory, Snapshot},
     units::{Bytes, Time},
 };
 

@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Instant};
 
 use super::{in_mib, snapshots};
 use crate::{
-    event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Holder, Role, Trace, Via},
     ledger::Ledger,
-    snapshot::{Detail, Memory, Moment, MomentKind, Process, Snapshot},
-    units::{Bytes, Time},
+    model::{
+        event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Holder, Role, Trace, Via},
+        record::{Detail, Memory, Moment, MomentKind, Process, Snapshot},
+        units::{Bytes, Time},
+    },
 };
 
 const POOL: u64 = 1 << 40;

@@ -7,7 +7,7 @@ use super::{
     sites::SiteId,
     tally::Tally,
 };
-use crate::units::{Bytes, Time};
+use crate::model::units::{Bytes, Time};
 
 #[derive(Clone)]
 pub struct Block {

@@ -11,7 +11,7 @@ use super::{
     pools::Segment,
     sites::SiteId,
 };
-use crate::{
+use crate::model::{
     bands::Band,
     event::{Callers, StackId, Via},
     units::Bytes,

@@ -1,7 +1,7 @@
 //! The rules that tell from a native stack who pays for an allocation.
 
 use super::owners::{Name, Owner, PoolKind};
-use crate::{bands::Band, event::Callers, snapshot::owner};
+use crate::model::{bands::Band, event::Callers, record::owner};
 
 /// Who asked for a buffer.
 #[derive(Clone, Debug, PartialEq)]

@@ -17,11 +17,13 @@ use super::{
     trust::Trust,
 };
 use crate::{
-    bands::{Band, BandSet, Bands},
-    event::Baseline,
     ledger::{Urgency, makeup::Makeup},
-    snapshot::{self, Detail, Line, Memory, Sample, Series, Snapshot, StackGrowth, owner},
-    units::{Bytes, Time},
+    model::{
+        bands::{Band, BandSet, Bands},
+        event::Baseline,
+        record::{self, Detail, Line, Memory, Sample, Series, Snapshot, StackGrowth, owner},
+        units::{Bytes, Time},
+    },
 };
 
 const MOST_BLOCKS: usize = 4;
@@ -196,7 +198,7 @@ impl Gpu {
             let Some(shown) = place.map(|place| sites.shown(place)) else { continue };
             if let Some(line) = lines.iter_mut().find(|line| line.place == shown) {
                 let largest = largest(blocks, MOST_BLOCKS, |block| block.size);
-                line.blocks.extend(largest.map(|block| snapshot::Block {
+                line.blocks.extend(largest.map(|block| record::Block {
                     bytes: block.size,
                     born: block.born,
                     owner: block.owner.name.text().into(),

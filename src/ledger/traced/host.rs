@@ -7,7 +7,10 @@ use super::{
     sites::{SiteId, Sites},
     tally::by_line,
 };
-use crate::{bands::Band, ledger::host::Inside, snapshot::Line, units::Bytes};
+use crate::{
+    ledger::host::Inside,
+    model::{bands::Band, record::Line, units::Bytes},
+};
 
 const WORTH_A_LINE: Bytes = Bytes::mib(1);
 

@@ -7,9 +7,9 @@ use super::{
     charges::Charge,
     owners::{Name, Owner, PoolKind},
 };
-use crate::{
+use crate::model::{
     bands::Band,
-    snapshot::owner,
+    record::owner,
     units::{Bytes, Time},
 };
 

@@ -32,9 +32,9 @@ use self::{
     trust::Activity,
 };
 use super::{Machine, Urgency, pen::Pen};
-use crate::{
+use crate::model::{
     event::{Agent, Baseline, Holder, Trace},
-    snapshot::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Snapshot},
+    record::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Snapshot},
     units::{Bytes, Time},
 };
 

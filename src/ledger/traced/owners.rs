@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use crate::{bands::Band, event::Role, snapshot::Allocator};
+use crate::model::{bands::Band, event::Role, record::Allocator};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Name {

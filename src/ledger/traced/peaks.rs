@@ -1,8 +1,8 @@
 //! Keeps what one GPU's peaks were made of, and amends that when a role is learnt late.
 
 use super::{blocks::Block, owners::Owner, tally::Tally};
-use crate::{
-    snapshot::Sample,
+use crate::model::{
+    record::Sample,
     units::{Bytes, Time},
 };
 

@@ -11,10 +11,12 @@ use super::{
     sites::SiteId,
 };
 use crate::{
-    bands::Band,
-    event::{Callers, Driver},
     ledger::Machine,
-    units::{Bytes, Time},
+    model::{
+        bands::Band,
+        event::{Callers, Driver},
+        units::{Bytes, Time},
+    },
 };
 
 /// The stack block holds at least 1 KiB for each resident thread: tens of MiB on the smallest GPU.

@@ -8,7 +8,7 @@ use super::{
     sites::{SiteId, Sites},
     tally::by_line,
 };
-use crate::{bands::Band, snapshot::Pool, units::Bytes};
+use crate::model::{bands::Band, record::Pool, units::Bytes};
 
 /// JAX takes most of the device in one piece unless told not to; growing pools start far smaller.
 const PREALLOCATED_FROM: Bytes = Bytes::gib(1);

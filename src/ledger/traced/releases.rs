@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::{blocks::Blocks, sites::Sites, tally::largest};
-use crate::{
+use crate::model::{
     bands::Band,
-    snapshot::{Release, Survivor},
+    record::{Release, Survivor},
     units::{Bytes, Time},
 };
 

@@ -6,10 +6,10 @@ use super::{
     owners::{Owner, PoolKind},
     sites::SiteId,
 };
-use crate::{
+use crate::model::{
     bands::Band,
     event::{Agent, Role},
-    snapshot::Allocator,
+    record::Allocator,
     units::Bytes,
 };
 

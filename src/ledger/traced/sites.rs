@@ -3,10 +3,10 @@
 use rustc_hash::FxHashMap;
 
 use super::owners::Owner;
-use crate::{
+use crate::model::{
     bands::Band,
     event::{Role, StackId},
-    snapshot::Place,
+    record::Place,
     text::file_name,
 };
 

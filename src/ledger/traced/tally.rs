@@ -9,10 +9,12 @@ use super::{
     sites::{SiteId, Sites},
 };
 use crate::{
-    bands::Band,
     ledger::makeup::Makeup,
-    snapshot::{Line, Place},
-    units::Bytes,
+    model::{
+        bands::Band,
+        record::{Line, Place},
+        units::Bytes,
+    },
 };
 
 const MOST_LINES: usize = 40;

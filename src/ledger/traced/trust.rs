@@ -1,6 +1,6 @@
 //! Holds the tracer's ledger against NVML, and decides which of the two gives the total.
 
-use crate::units::{Bytes, Time};
+use crate::model::units::{Bytes, Time};
 
 /// How far a reading must be from any of the driver's calls for the two figures to be comparable.
 const QUIET: Time = Time::millis(50);

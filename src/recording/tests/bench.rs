@@ -13,9 +13,11 @@ use procfs::process::Process;
 use super::{Job, job};
 use crate::{
     history::History,
+    model::{
+        record::{Moment, MomentKind, Snapshot},
+        units::Time,
+    },
     recording::{Writer, read},
-    snapshot::{Moment, MomentKind, Snapshot},
-    units::Time,
 };
 
 const HOUR: u64 = 3_600;

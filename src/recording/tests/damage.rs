@@ -6,13 +6,15 @@ use proptest::{prelude::*, sample::Index};
 
 use super::{Disk, Job, essentials, history_of, job, read_back, record, seeded};
 use crate::{
+    model::{
+        record::{Process, ProcessId, Snapshot},
+        units::Time,
+    },
     recording::{
         Writer,
         frame::{self, Frame, Piece, Scanner},
         reader::read_within,
     },
-    snapshot::{Process, ProcessId, Snapshot},
-    units::Time,
 };
 
 /// Five seconds over three segments, with small details so that every byte can be tried.

@@ -10,9 +10,11 @@ use std::{
 
 use super::{Job, record};
 use crate::{
+    model::{
+        record::{Exit, Moment, MomentKind, ProcessId, Snapshot},
+        units::{Bytes, Time},
+    },
     recording::{Writer, follow, is_live, private_dir, runs::prune},
-    snapshot::{Exit, Moment, MomentKind, ProcessId, Snapshot},
-    units::{Bytes, Time},
 };
 
 fn mode(path: &Path) -> u32 {

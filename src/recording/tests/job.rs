@@ -1,8 +1,8 @@
 //! A simulated busy training job: each second 80 GPU samples, 20 host samples, 5 loads and two full details.
 
-use crate::{
+use crate::model::{
     bands::{Band, Bands},
-    snapshot::{
+    record::{
         Block, Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Owner, Place, Process,
         ProcessId, Sample, Series, Snapshot,
     },

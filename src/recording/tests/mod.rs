@@ -15,10 +15,12 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use self::job::Job;
 use super::{Writer, reader::read_within};
 use crate::{
-    bands::{BandSet, Bands},
     history::{History, Scene},
-    snapshot::{Memory, Process, ProcessId, Sample, Series, Snapshot},
-    units::{Bytes, Time},
+    model::{
+        bands::{BandSet, Bands},
+        record::{Memory, Process, ProcessId, Sample, Series, Snapshot},
+        units::{Bytes, Time},
+    },
 };
 
 /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a fuzzing run of these tests.

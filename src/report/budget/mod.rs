@@ -13,8 +13,10 @@ use super::{
 };
 use crate::{
     history::History,
-    snapshot::{Memory, Snapshot},
-    units::Bytes,
+    model::{
+        record::{Memory, Snapshot},
+        units::Bytes,
+    },
 };
 
 const MOST_NAMED: usize = 4;

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    snapshot::{ProcessId, Sample},
+use crate::model::{
+    record::{ProcessId, Sample},
     units::{Bytes, Time},
 };
 

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use super::shares::Shares;
 use crate::{
     history::History,
+    model::{
+        record::{Detail, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+        units::{Bytes, Time},
+    },
     report::subject::in_job,
-    snapshot::{Detail, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
-    units::{Bytes, Time},
 };
 
 /// Each series is written in order of time, but one may lag behind another by this much.

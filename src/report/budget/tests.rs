@@ -1,9 +1,9 @@
 use std::convert::Infallible;
 
 use super::*;
-use crate::{
+use crate::model::{
     bands::{Band, Bands},
-    snapshot::{Detail, Device, Job, Origin, Process, ProcessId, Sample, Series},
+    record::{Detail, Device, Job, Origin, Process, ProcessId, Sample, Series},
     units::Time,
 };
 

@@ -4,14 +4,16 @@ use serde::Serialize;
 
 use super::{Compared, Diff, Pair, change_of};
 use crate::{
-    bands::{Band, BandSet},
     history::change::Shift,
+    model::{
+        bands::{Band, BandSet},
+        record::Detail,
+        units::{Bytes, Time},
+    },
     report::{
         json::{self, SCHEMA, by_band, device_of, estimated},
         json_out::{Joined, object},
     },
-    snapshot::Detail,
-    units::{Bytes, Time},
 };
 
 impl<'a> Diff<'a> {

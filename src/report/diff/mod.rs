@@ -9,9 +9,11 @@ use std::collections::BTreeSet;
 pub use self::side::Side;
 use super::subject::{Subject, in_job};
 use crate::{
-    bands::Band,
     history::change::{Change, between},
-    snapshot::{Detail, Memory},
+    model::{
+        bands::Band,
+        record::{Detail, Memory},
+    },
 };
 
 type Likeness<'a> = &'a dyn Fn(&Subject, &Subject) -> bool;

@@ -6,12 +6,14 @@ use anyhow::bail;
 
 use crate::{
     history::{History, Mark},
+    model::{
+        record::{Detail, Memory},
+        units::Time,
+    },
     report::{
         layout::shorten,
         subject::{Subject, bare_detail, by_importance, subjects},
     },
-    snapshot::{Detail, Memory},
-    units::Time,
 };
 
 const MOST_MARKS_NAMED: usize = 12;

@@ -3,12 +3,14 @@
 use super::{Compared, Diff, change_of};
 use crate::{
     history::change::Shift,
+    model::{
+        record::{Detail, Memory},
+        units::Bytes,
+    },
     report::{
         layout::{Page, Table, shorten},
         words::{self, count, figure, or_absent},
     },
-    snapshot::{Detail, Memory},
-    units::Bytes,
 };
 
 const MOST_IN_TEXT: usize = 8;

@@ -4,11 +4,13 @@ use std::fmt::{self, Display, Formatter};
 
 use super::Text;
 use crate::{
-    bands::Band,
     history::Timeline,
+    model::{
+        bands::Band,
+        record::Sample,
+        units::{Bytes, Time},
+    },
     report::{chart::Life, layout::shorten, words::band_figure},
-    snapshot::Sample,
-    units::{Bytes, Time},
 };
 
 const COLUMNS: usize = 900;

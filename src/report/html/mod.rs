@@ -16,9 +16,7 @@ use super::{
 use crate::{
     findings::{Finding, Level},
     history::{History, Scene, Usage},
-    snapshot::Memory,
-    text::printable,
-    units::Time,
+    model::{record::Memory, text::printable, units::Time},
 };
 
 const MOST_LISTED: usize = 200;

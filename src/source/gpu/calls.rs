@@ -7,7 +7,7 @@ use nvml_wrapper::{
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
 use super::Quirks;
-use crate::{event::Holder, units::Bytes};
+use crate::model::{event::Holder, units::Bytes};
 
 /// The largest process record of any driver, in 8-byte words. All begin with the PID and then the bytes.
 const WIDEST_RECORD: usize = 4;

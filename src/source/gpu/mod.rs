@@ -10,7 +10,7 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 use self::calls::List;
 pub use self::{calls::Figures, quirks::Quirks};
 use super::in_pid_namespace;
-use crate::{event::Holder, snapshot::Device, units::Bytes};
+use crate::model::{event::Holder, record::Device, units::Bytes};
 
 /// Opens every GPU. The error is a sentence on why there are none.
 pub fn open() -> Result<Vec<Gpu>, String> {

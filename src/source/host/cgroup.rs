@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{field, proc_text, read_text};
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 /// Version 1 writes "no limit" as a number near the largest.

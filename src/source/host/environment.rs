@@ -1,6 +1,6 @@
 //! What a process's environment says about it.
 
-use crate::text::file_name;
+use crate::model::text::file_name;
 
 /// The variables that a process was started with; none if we may not read them.
 pub struct Environment(pub(super) String);

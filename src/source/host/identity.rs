@@ -16,7 +16,10 @@ use super::{
     environment::Environment,
     field, is_dead, kib_field, proc_text, read_text, stat,
 };
-use crate::{lock::lock, snapshot::Process, units::Bytes};
+use crate::{
+    model::{record::Process, units::Bytes},
+    os::lock::lock,
+};
 
 const LONGEST_COMMAND: u64 = 4096;
 

@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, BufReader},
 };
 
-use crate::{event::MappingKind, text::file_name};
+use crate::model::{event::MappingKind, text::file_name};
 
 #[derive(Clone, Debug, Default)]
 pub struct Mapping {

@@ -18,7 +18,7 @@ use std::{
 
 use procfs::{FromRead, process::Stat};
 
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 /// At most `limit` bytes of a file, as text.
 fn read_text(path: impl AsRef<Path>, limit: u64) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use crate::{event::Resident, units::Bytes};
+use crate::model::{event::Resident, units::Bytes};
 
 /// An open `statm`. It stays tied to its process, so a reused PID cannot answer in its place.
 pub struct Statm(File);

@@ -18,7 +18,7 @@ use super::{
     mapping::{Mapping, classify},
     open_plain, proc_text,
 };
-use crate::{
+use crate::model::{
     event::{Mapped, MappingKind, Mappings},
     units::Bytes,
 };

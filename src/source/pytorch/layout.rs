@@ -12,12 +12,11 @@ use std::{
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
 
 use crate::{
+    model::{text::file_name, units::Bytes},
     source::host::{
         mapping::{self, Mapping},
         open_plain,
     },
-    text::file_name,
-    units::Bytes,
 };
 
 const SYMBOL: &[u8] = b"_ZN3c104cuda20CUDACachingAllocator9allocatorE";

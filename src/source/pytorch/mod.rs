@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fs::File};
 
 use self::layout::{Reading, Stats};
 pub use self::ordinals::Placing;
-use crate::{
+use crate::model::{
     event::Counters,
     units::{Bytes, Time},
 };

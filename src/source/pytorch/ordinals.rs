@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::{snapshot::Device, units::Bytes};
+use crate::model::{record::Device, units::Bytes};
 
 /// What is known from outside about where a process's pools can be.
 pub struct Placing<'a> {

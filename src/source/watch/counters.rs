@@ -8,12 +8,14 @@ use super::{
     roster::Roster,
 };
 use crate::{
-    event::{Counters, Event, EventKind, Holder},
+    model::{
+        event::{Counters, Event, EventKind, Holder},
+        units::Time,
+    },
     source::{
         host::resident::has_memory,
         pytorch::{Placing, Pools},
     },
-    units::Time,
 };
 
 /// Each holds a descriptor open.

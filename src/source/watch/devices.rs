@@ -10,7 +10,11 @@ use super::{
     listing::{Effort, Listing},
     topic,
 };
-use crate::{clock::Clock, lock::lock, source::gpu, units::Time};
+use crate::{
+    model::units::Time,
+    os::{clock::Clock, lock::lock},
+    source::gpu,
+};
 
 /// A call that has taken this long counts as hung.
 const PATIENCE: Time = Time::seconds(1);

@@ -7,14 +7,16 @@ use std::{
 
 use super::{outbox::Outbox, pace::STEADY_AFTER};
 use crate::{
-    event::{Counters, EventKind, Resident},
-    snapshot::Process,
+    model::{
+        event::{Counters, EventKind, Resident},
+        record::Process,
+        units::{Bytes, Time},
+    },
     source::{
         OomCounter,
         host::{self, identity::Identity, resident::Statm},
         pytorch::Pools,
     },
-    units::{Bytes, Time},
 };
 
 /// Why a process is shown. A later one outranks an earlier one.

@@ -1,6 +1,6 @@
 //! Which processes and devices to show.
 
-use crate::snapshot::Process;
+use crate::model::record::Process;
 
 /// An empty list takes everything; a process must pass each list that is not. The default is every GPU process.
 #[derive(Clone, Debug, Default)]

@@ -4,13 +4,15 @@ use rustc_hash::FxHashMap;
 
 use super::{Watch, counters, entry::Reason, pace::STEADY_AFTER, topic};
 use crate::{
-    event::{EventKind, Holder},
-    snapshot::Device,
+    model::{
+        event::{EventKind, Holder},
+        record::Device,
+        units::Time,
+    },
     source::{
         gpu::{Figures, Gpu},
         host::{identity, mapping},
     },
-    units::Time,
 };
 
 const LIST_ANYWAY: Time = Time::millis(250);

@@ -26,9 +26,13 @@ use std::{
 };
 
 use self::{devices::Devices, entry::Reason, listing::Effort, outbox::Outbox, pace::Pace, roster::Roster};
-pub use self::{filter::Filter, once::read_once, outbox::topic};
+pub use self::{filter::Filter, once::read_once};
 use super::host::identity;
-use crate::{clock::Clock, event::Event, lock::lock, units::Time};
+use crate::{
+    model::topic,
+    model::{event::Event, units::Time},
+    os::{clock::Clock, lock::lock},
+};
 
 /// What the threads have in common.
 struct Watch {

@@ -8,7 +8,11 @@ use std::{
 };
 
 use super::{Errands, Filter, Watch, counters, surveyor, topic};
-use crate::{clock::Clock, event::Event, lock::lock, source::host::census::Census, units::Time};
+use crate::{
+    model::{event::Event, units::Time},
+    os::{clock::Clock, lock::lock},
+    source::host::census::Census,
+};
 
 /// Without persistence mode, a driver takes seconds to start many GPUs.
 const FOR_THE_DRIVER: Duration = Duration::from_secs(6);

@@ -8,31 +8,9 @@ use std::sync::{
 use rustc_hash::FxHashMap;
 
 use crate::{
-    clock::Clock,
-    event::{Event, EventKind},
-    lock::lock,
+    model::event::{Event, EventKind},
+    os::{clock::Clock, lock::lock},
 };
-
-/// The topics of the watcher's notices.
-pub mod topic {
-    /// There is no driver, or it does not start.
-    pub const DRIVER: &str = "driver";
-    /// A call into the driver has not returned.
-    pub const STALE: &str = "stale";
-    /// The filter names a GPU that does not exist.
-    pub const FILTER: &str = "filter";
-    /// What the topics about one GPU start with.
-    pub const GPU: &str = "gpu ";
-    /// A single reading had no time to place every process's host memory.
-    pub const HURRIED: &str = "hurried";
-    /// What would place the bytes that are unattributed: in general, and by letting us read one job.
-    pub const OFFERS: [&str; 2] = ["unattributed", "ptrace"];
-
-    /// Whether it is about the machine, so that every watcher there says the same.
-    pub fn is_about_the_machine(topic: &str) -> bool {
-        [DRIVER, STALE].contains(&topic) || topic.starts_with(GPU)
-    }
-}
 
 pub struct Outbox {
     pub clock: Clock,

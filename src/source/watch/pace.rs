@@ -1,6 +1,6 @@
 //! When the ticks fall, and which of them read the figures that are standing still.
 
-use crate::units::Time;
+use crate::model::units::Time;
 
 /// A figure that has not moved for this long is read less often,
 pub const STEADY_AFTER: Time = Time::seconds(1);

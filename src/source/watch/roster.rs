@@ -10,10 +10,12 @@ use super::{
     pace::Pace,
 };
 use crate::{
-    event::{EventKind, Holder},
-    snapshot::{Device, Exit, Process},
+    model::{
+        event::{EventKind, Holder},
+        record::{Device, Exit, Process},
+        units::{Bytes, Time},
+    },
     source::host::{self, identity::Identity, resident::Statm},
-    units::{Bytes, Time},
 };
 
 /// Leaves most of the usual 1,024 descriptors for other uses.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Watch, counters, devices::Stopwatch, listing::Effort, roster::Polled, spawn};
-use crate::units::Time;
+use crate::model::units::Time;
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
 

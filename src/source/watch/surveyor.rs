@@ -10,8 +10,11 @@ use super::{
     entry::{Entry, Reason, Survey},
 };
 use crate::{
-    event::{EventKind, Resident},
-    lock::lock,
+    model::{
+        event::{EventKind, Resident},
+        units::{Bytes, Time},
+    },
+    os::lock::lock,
     source::{
         OomCounter,
         host::{
@@ -19,7 +22,6 @@ use crate::{
             identity, smaps,
         },
     },
-    units::{Bytes, Time},
 };
 
 const ROUND: Time = Time::millis(500);

@@ -7,7 +7,7 @@ use ratatui::{
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::{Ink, Theme};
-use crate::text::printable;
+use crate::model::text::printable;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Area {

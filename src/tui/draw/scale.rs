@@ -1,6 +1,6 @@
 //! Round numbers for axes, and the short forms of figures.
 
-use crate::units::{Bytes, Time};
+use crate::model::units::{Bytes, Time};
 
 /// A vertical axis whose round values fall on the top edges of rows.
 #[derive(Clone, Copy)]

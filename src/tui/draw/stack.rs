@@ -3,7 +3,7 @@
 use ratatui::style::{Color, Style};
 
 use super::{Canvas, Ink};
-use crate::units::Bytes;
+use crate::model::units::Bytes;
 
 const RISING: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 

@@ -5,7 +5,7 @@ use ratatui::{
     style::{Color, Modifier, Style},
 };
 
-use crate::bands::Band;
+use crate::model::bands::Band;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Theme {

@@ -7,7 +7,7 @@ use super::{
     prose::Prose,
 };
 use crate::{
-    text::printable,
+    model::text::printable,
     tui::{
         draw::{Canvas, Theme, wrap},
         state::{

@@ -3,11 +3,11 @@
 use ratatui::style::{Color, Style};
 
 use crate::{
+    model::units::{Bytes, Time},
     tui::{
         draw::{Canvas, Ink, Lane, Scale, Theme, short_time, time_step, width_of},
         state::{View, Window},
     },
-    units::{Bytes, Time},
 };
 
 /// The columns left of the plot, for the scale.

@@ -9,12 +9,14 @@ use super::{
 };
 use crate::{
     history::{ProcessHistory, Timeline},
-    snapshot::Memory,
+    model::{
+        record::Memory,
+        units::{Bytes, Time},
+    },
     tui::{
         draw::Canvas,
         state::{Drawn, View},
     },
-    units::{Bytes, Time},
 };
 
 /// The sixth layer is all the rest.

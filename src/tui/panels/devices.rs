@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use super::{WIDE, first_shown};
 use crate::{
-    bands::{Band, Bands},
     history::{DeviceHistory, ProcessHistory},
+    model::{
+        bands::{Band, Bands},
+        units::Bytes,
+    },
     tui::{
         draw::{Canvas, Theme, width_of},
         state::{Drawn, Target, View},
     },
-    units::Bytes,
 };
 
 const NARROWEST: i32 = 19;

@@ -3,11 +3,11 @@
 use ratatui::style::Style;
 
 use crate::{
+    model::units::Time,
     tui::{
         draw::{Canvas, Theme, width_of},
         state::{Source, View},
     },
-    units::Time,
 };
 
 pub fn draw(canvas: &mut Canvas, view: &View) {

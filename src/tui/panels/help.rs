@@ -2,7 +2,7 @@
 
 use super::prose::more_below;
 use crate::{
-    bands::Band,
+    model::bands::Band,
     tui::{
         draw::{Canvas, Theme},
         keys::GROUPS,

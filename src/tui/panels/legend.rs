@@ -2,8 +2,8 @@
 
 use super::WIDE;
 use crate::{
+    model::units::Bytes,
     tui::draw::{Canvas, Ink, Theme, mib},
-    units::Bytes,
 };
 
 const FIGURE: i32 = 7;

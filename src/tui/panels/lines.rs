@@ -2,12 +2,14 @@
 
 use super::legend;
 use crate::{
-    snapshot::{Memory, Place},
+    model::{
+        record::{Memory, Place},
+        units::Bytes,
+    },
     tui::{
         draw::{Canvas, Theme},
         state::{View, sheet},
     },
-    units::Bytes,
 };
 
 fn largest<'a>(view: &'a View) -> Vec<(&'a Place, [Option<Bytes>; 2])> {

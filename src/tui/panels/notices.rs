@@ -1,7 +1,7 @@
 //! What is missing and why, under the devices.
 
 use crate::{
-    source::topic,
+    model::topic,
     tui::{
         draw::{Canvas, wrap},
         state::{Source, View},

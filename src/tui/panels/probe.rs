@@ -6,14 +6,16 @@ use super::{
     timelines,
 };
 use crate::{
-    bands::Band,
+    model::{
+        bands::Band,
+        record::Memory,
+        units::{Bytes, Time},
+    },
     probe::{Concerns, Step},
-    snapshot::Memory,
     tui::{
         draw::{Canvas, Theme},
         state::{Drawn, Probe, Stage, View, Window},
     },
-    units::{Bytes, Time},
 };
 
 pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) {

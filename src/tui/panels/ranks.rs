@@ -5,14 +5,16 @@ use super::{
     first_shown, table, timelines,
 };
 use crate::{
-    bands::Band,
     history::{ProcessHistory, Track},
-    snapshot::{Memory, ProcessId, Sample, Series},
+    model::{
+        bands::Band,
+        record::{Memory, ProcessId, Sample, Series},
+        units::Bytes,
+    },
     tui::{
         draw::{Canvas, Theme, mib},
         state::{Drawn, View, main_gpu},
     },
-    units::Bytes,
 };
 
 /// Headings, and the widths that they need: the six bands, the total and the peak.

@@ -2,6 +2,7 @@
 
 use super::{WIDE, first_shown, prose::more_below};
 use crate::{
+    model::units::Bytes,
     tui::{
         draw::{Canvas, Theme},
         state::{
@@ -9,7 +10,6 @@ use crate::{
             sheet::{self, Entry, Role, Sheet},
         },
     },
-    units::Bytes,
 };
 
 const FIGURE: i32 = 8;

@@ -4,14 +4,16 @@ use ratatui::style::Style;
 
 use super::first_shown;
 use crate::{
-    bands::{Band, Bands},
     history::ProcessHistory,
-    snapshot::{Memory, ProcessId},
+    model::{
+        bands::{Band, Bands},
+        record::{Memory, ProcessId},
+        units::Bytes,
+    },
     tui::{
         draw::{Canvas, Theme, width_of},
         state::{Drawn, Row, Target, View, gpu_peak, is_present, main_gpu},
     },
-    units::Bytes,
 };
 
 /// Where each column ends. One that the width has no room for ends where it starts.

@@ -5,14 +5,16 @@ use super::{
     legend::{self, Figure, Layer},
 };
 use crate::{
-    bands::Band,
     history::{ProcessHistory, Track},
-    snapshot::{Memory, Sample, Series},
+    model::{
+        bands::Band,
+        record::{Memory, Sample, Series},
+        units::{Bytes, Time},
+    },
     tui::{
         draw::{Canvas, Theme},
         state::{Drawn, View, Window, sheet},
     },
-    units::{Bytes, Time},
 };
 
 /// How many columns of a canvas are the plot.

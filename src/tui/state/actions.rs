@@ -4,12 +4,12 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent,
 
 use super::{Page, Pin, Prompt, Reply, Request, Source, State, Target, View, Window, landmarks};
 use crate::{
+    model::units::Time,
     tui::{
         draw::Area,
         feed::Data,
         keys::{Action, Landmark, Way, action_for},
     },
-    units::Time,
 };
 
 const LONGEST_FILTER: usize = 200;

@@ -2,11 +2,13 @@
 
 use super::{Source, View};
 use crate::{
-    bands::Band,
     findings::Level,
     history::ProcessHistory,
-    snapshot::{Memory, Series},
-    units::Bytes,
+    model::{
+        bands::Band,
+        record::{Memory, Series},
+        units::Bytes,
+    },
 };
 
 /// `PR_SET_PTRACER`, which Python has no name for.

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::{Source, View, Window, view::scene_at};
 use crate::{
     findings::{self, Kind},
+    model::units::{Bytes, Time},
     tui::keys::Landmark,
-    units::{Bytes, Time},
 };
 
 /// How finely a life is searched for peaks, and for the moments when findings appear.

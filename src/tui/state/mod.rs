@@ -20,7 +20,10 @@ pub use self::{
     view::{View, main_gpu},
 };
 use super::{draw::Area, feed::Data};
-use crate::{history::Scene, snapshot::Place, units::Time};
+use crate::{
+    history::Scene,
+    model::{record::Place, units::Time},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     history::{Span, Timeline},
-    units::Time,
+    model::units::Time,
 };
 
 /// A live chart grows with the job up to this length, and then scrolls.

@@ -4,9 +4,9 @@ use crossterm::event::KeyCode;
 
 use super::{Page, Reply, Request, Source, State, View};
 use crate::{
+    model::units::Time,
     probe::{Concerns, Step},
     tui::{feed::Data, news::ProbeNews},
-    units::Time,
 };
 
 pub enum Stage {

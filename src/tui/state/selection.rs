@@ -3,8 +3,10 @@
 use super::gpu_peak;
 use crate::{
     history::{History, ProcessHistory},
-    snapshot::{Memory, ProcessId},
-    units::{Bytes, Time},
+    model::{
+        record::{Memory, ProcessId},
+        units::{Bytes, Time},
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

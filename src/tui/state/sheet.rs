@@ -4,11 +4,13 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{Pin, View};
 use crate::{
-    bands::Band,
     history::change::{self, Shift},
-    snapshot::{Detail, Line, Memory, Place, Sample, Series},
+    model::{
+        bands::Band,
+        record::{Detail, Line, Memory, Place, Sample, Series},
+        units::{Bytes, Time},
+    },
     tui::draw::mib,
-    units::{Bytes, Time},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

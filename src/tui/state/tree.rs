@@ -7,8 +7,10 @@ use rustc_hash::FxHashMap;
 use super::Selection;
 use crate::{
     history::{History, ProcessHistory},
-    snapshot::{Memory, ProcessId},
-    units::{Bytes, Time},
+    model::{
+        record::{Memory, ProcessId},
+        units::{Bytes, Time},
+    },
 };
 
 /// A process with more ancestors than this is listed as a root. That also breaks loops made by reused PIDs.

@@ -6,9 +6,11 @@ use super::{Row, Source, State, Target, Tree, Window};
 use crate::{
     findings::{self, Finding},
     history::{History, ProcessHistory, Scene, Timeline, Track, Usage},
-    snapshot::{Detail, Memory, ProcessId, Sample, Series},
+    model::{
+        record::{Detail, Memory, ProcessId, Sample, Series},
+        units::{Bytes, Time},
+    },
     tui::feed::Data,
-    units::{Bytes, Time},
 };
 
 pub struct View<'a> {

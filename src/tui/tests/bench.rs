@@ -9,7 +9,7 @@ use super::{
     script::{GPU, Script, process},
 };
 use crate::{
-    snapshot::{Memory, Snapshot},
+    model::record::{Memory, Snapshot},
     tui::Source,
 };
 

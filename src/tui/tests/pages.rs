@@ -5,10 +5,12 @@ use super::{
     script::{GPU, Script, UID, process},
 };
 use crate::{
+    model::{
+        record::{Exit, Job, Memory, Origin, Process, Snapshot},
+        units::{Bytes, Time},
+    },
     probe::{Concerns, Step},
-    snapshot::{Exit, Job, Memory, Origin, Process, Snapshot},
     tui::{ProbeNews, Request, Source, state::Reply},
-    units::{Bytes, Time},
 };
 
 #[test]

@@ -7,10 +7,12 @@ use super::{
     script::{GPU, Script, process},
 };
 use crate::{
+    model::{
+        record::{Exit, Process, Sample, Snapshot},
+        units::{Bytes, Time},
+    },
     probe::{Concerns, Step},
-    snapshot::{Exit, Process, Sample, Snapshot},
     tui::{ProbeNews, Source, Theme},
-    units::{Bytes, Time},
 };
 
 const HOSTILE: &str = "名前\x1b[2J\n\u{202e}\u{9b}</script>e\u{301} 🦀";

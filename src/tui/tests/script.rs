@@ -1,8 +1,8 @@
 //! Made-up histories. Sizes are in MiB and times in milliseconds.
 
-use crate::{
+use crate::model::{
     bands::{Band, BandSet, Bands},
-    snapshot::{
+    record::{
         Block, Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Owner, Place, Process,
         ProcessId, Sample, Series, Snapshot,
     },

@@ -7,10 +7,12 @@ use super::{
     script::{GPU, Script, process},
 };
 use crate::{
-    bands::Band,
-    snapshot::{Exit, Process, Snapshot},
+    model::{
+        bands::Band,
+        record::{Exit, Process, Snapshot},
+        units::{Bytes, Time},
+    },
     tui::{Request, Source, news::News, state::Reply},
-    units::{Bytes, Time},
 };
 
 #[test]

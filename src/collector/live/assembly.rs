@@ -1,0 +1,141 @@
+//! Turns the watcher's events and the runs' snapshots into one stream, on one timeline.
+
+use std::collections::BTreeMap;
+
+use super::{
+    hints::Hints,
+    merge::{Feed, Merge},
+    runs::Run,
+    shift::shift,
+};
+use crate::{
+    ledger::Ledger,
+    model::{
+        event::{Baseline, Event, EventKind},
+        record::{Device, Origin, Snapshot},
+        topic,
+        units::Time,
+    },
+    probe::baseline,
+    source::Filter,
+};
+
+/// A probe in another terminal, or a traced run, may store a baseline at any time.
+const LOOK_FOR_BASELINES: Time = Time::seconds(5);
+
+pub struct Assembly {
+    filter: Filter,
+    ledger: Ledger,
+    merge: Merge,
+    hints: Hints,
+    /// The stream's start, since the Unix epoch: that of the oldest run going on, so that all its history fits.
+    started: Time,
+    /// How long after that the watcher's clock starts.
+    lead: Time,
+    baselines: BTreeMap<u32, (Device, Option<Baseline>)>,
+    baselines_due: Time,
+    /// The topics of each run's standing notices.
+    run_notices: Vec<(u32, String)>,
+}
+
+impl Assembly {
+    pub fn new(filter: Filter, origin: Origin, runs: &[Run], out: &mut Vec<Snapshot>) -> Self {
+        let started = runs.iter().map(|run| run.started).fold(origin.started, Time::min);
+        let lead = origin.started - started;
+        out.push(Snapshot::Start(Origin { started, ..origin }));
+        let merge = Merge::new(filter.clone());
+        let (ledger, hints, baselines, run_notices) = Default::default();
+        Self { filter, ledger, merge, hints, started, lead, baselines, baselines_due: LOOK_FOR_BASELINES, run_notices }
+    }
+
+    pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>, out: &mut Vec<Snapshot>) {
+        for event in events {
+            let time = event.time;
+            let device = if let EventKind::Device(device) = &event.kind { Some(device.clone()) } else { None };
+            self.through_ledger(out, |ledger, made| ledger.apply(event, made));
+            if let Some(device) = device {
+                let index = device.index;
+                self.baselines.insert(index, (device, None));
+                self.load_baseline(index, time, out);
+            }
+        }
+    }
+
+    pub fn load_baselines(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+        for index in self.baselines.keys().copied().collect::<Vec<_>>() {
+            self.load_baseline(index, now, out);
+        }
+    }
+
+    fn load_baseline(&mut self, device: u32, time: Time, out: &mut Vec<Snapshot>) {
+        let Some((Device { name, driver, .. }, known)) = self.baselines.get_mut(&device) else { return };
+        if let Some(baseline) = baseline::load(name, driver).filter(|&stored| known.replace(stored) != Some(stored)) {
+            self.hints.has_baseline(device);
+            let event = Event { time, kind: EventKind::Baseline { device, baseline } };
+            self.through_ledger(out, |ledger, made| ledger.apply(event, made));
+        }
+    }
+
+    pub fn tick(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+        if now >= self.baselines_due {
+            self.baselines_due = now + LOOK_FOR_BASELINES;
+            self.load_baselines(now, out);
+        }
+        self.through_ledger(out, |ledger, made| ledger.tick(now, made));
+        self.hints.tell(out);
+    }
+
+    pub fn finish(mut self, now: Time, out: &mut Vec<Snapshot>) {
+        self.through_ledger(out, |ledger, made| ledger.flush(now, made));
+        self.hints.tell(out);
+        out.push(Snapshot::End(now + self.lead));
+    }
+
+    pub fn add_traced(&mut self, run: &Run, snapshots: impl IntoIterator<Item = Snapshot>, out: &mut Vec<Snapshot>) {
+        let from = out.len();
+        for mut snapshot in snapshots {
+            shift(&mut snapshot, |time| time + run.started - self.started);
+            match snapshot {
+                Snapshot::Start(_) | Snapshot::Tick(_) | Snapshot::End(_) => {}
+                // The oldest run tells the devices' story from before we watched.
+                Snapshot::Device(ref device) => {
+                    let is_news = self.filter.takes_gpu(device.index) && !self.baselines.contains_key(&device.index);
+                    out.extend(is_news.then_some(snapshot));
+                }
+                Snapshot::Load(load) => {
+                    let is_news = run.started == self.started && load.time < self.lead;
+                    out.extend((is_news && self.filter.takes_gpu(load.device)).then_some(snapshot));
+                }
+                Snapshot::Notice { topic, .. } if topic::is_about_the_machine(&topic) => {}
+                Snapshot::Notice { topic, text } => {
+                    let standing = (run.number, format!("run {}: {topic}", run.number));
+                    out.push(Snapshot::Notice { topic: standing.1.clone(), text });
+                    if !self.run_notices.contains(&standing) {
+                        self.run_notices.push(standing);
+                    }
+                }
+                _ => self.merge.add(Feed::Run(run.number), snapshot, out),
+            }
+        }
+        self.hints.observe(&out[from..]);
+    }
+
+    /// `watch` is asked to take over each process that the run leaves alive, and says whether it could.
+    pub fn end_run(&mut self, run: &Run, now: Time, watch: impl Fn(u32) -> bool, out: &mut Vec<Snapshot>) {
+        let from = out.len();
+        let standing = self.run_notices.extract_if(.., |(number, _)| *number == run.number);
+        out.extend(standing.map(|(_, topic)| Snapshot::Notice { topic, text: String::new() }));
+        self.merge.release(run.number, now + self.lead, watch, out);
+        self.hints.observe(&out[from..]);
+    }
+
+    fn through_ledger(&mut self, out: &mut Vec<Snapshot>, work: impl FnOnce(&mut Ledger, &mut Vec<Snapshot>)) {
+        let (from, mut made) = (out.len(), Vec::new());
+        work(&mut self.ledger, &mut made);
+        for mut snapshot in made {
+            shift(&mut snapshot, |time| time + self.lead);
+            self.merge.add(Feed::Watcher, snapshot, out);
+        }
+        self.hints.observe(&out[from..]);
+    }
+}

@@ -1,0 +1,145 @@
+//! What the collector writes: the recording, the raw events if asked, and a baseline where there is none.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    path::{self, PathBuf},
+};
+
+use super::Options;
+use crate::{
+    ledger::Ledger,
+    model::{
+        event::{Event, EventKind},
+        record::{Device, Origin, Snapshot},
+        units::Time,
+    },
+    os::private_file::create_private,
+    probe::baseline,
+    recording::{Writer, runs},
+};
+
+type EventFile = BufWriter<zstd::stream::AutoFinishEncoder<'static, File>>;
+
+pub struct Journal {
+    pub path: PathBuf,
+    /// The first write that failed. The job goes on whatever becomes of its recording.
+    pub trouble: Option<String>,
+    ledger: Ledger,
+    writer: Option<Writer>,
+    events: Option<(PathBuf, EventFile)>,
+    /// Devices for which no baseline is stored.
+    unmeasured: BTreeMap<u32, Device>,
+    snapshots: Vec<Snapshot>,
+}
+
+impl Journal {
+    pub fn create(options: &Options, origin: &Origin) -> anyhow::Result<Self> {
+        let path = match &options.record {
+            Some(path) => path::absolute(path)?,
+            None => runs::new_path(origin)?,
+        };
+        let mut journal = Self {
+            writer: Some(Writer::create(&path, options.force)?),
+            path,
+            trouble: None,
+            ledger: Ledger::default(),
+            events: None,
+            unmeasured: BTreeMap::new(),
+            snapshots: Vec::new(),
+        };
+        if let Some(path) = &options.events {
+            let file = create_private(path, options.force).inspect_err(|_| journal.discard())?;
+            journal.events = Some((path.clone(), BufWriter::new(zstd::Encoder::new(file, 3)?.auto_finish())));
+        }
+        Ok(journal)
+    }
+
+    /// Removes the files of a job that never started.
+    pub fn discard(&mut self) {
+        for path in [&self.path].into_iter().chain(self.events.as_ref().map(|(path, _)| path)) {
+            let _ = fs::symlink_metadata(path).map(|found| found.is_file().then(|| fs::remove_file(path)));
+        }
+    }
+
+    pub fn begin(&mut self, origin: Origin, notices: Vec<String>) {
+        self.snapshots.push(Snapshot::Start(origin));
+        let notices = notices
+            .into_iter()
+            .enumerate()
+            .map(|(index, text)| Snapshot::Notice { topic: format!("run {index}"), text });
+        self.snapshots.extend(notices);
+        self.write();
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        if let Some((_, file)) = &mut self.events {
+            let written =
+                serde_json::to_writer(&mut *file, &event).map_err(io::Error::from).and_then(|()| file.write_all(b"\n"));
+            self.note(written);
+        }
+        let (time, mut stored) = (event.time, None);
+        match &event.kind {
+            EventKind::Device(device) => {
+                stored = baseline::load(&device.name, &device.driver).map(|baseline| (device.index, baseline));
+                self.unmeasured.extend(stored.is_none().then(|| (device.index, device.clone())));
+            }
+            EventKind::Exit { .. } => self.save_baselines(),
+            _ => {}
+        }
+        self.ledger.apply(event, &mut self.snapshots);
+        if let Some((device, baseline)) = stored {
+            self.apply(Event { time, kind: EventKind::Baseline { device, baseline } });
+        }
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.ledger.tick(now, &mut self.snapshots);
+        if self.snapshots.iter().any(|snapshot| matches!(snapshot, Snapshot::Tick(_))) {
+            self.save_baselines();
+        }
+        self.write();
+    }
+
+    pub fn flush(&mut self, now: Time) {
+        self.ledger.flush(now, &mut self.snapshots);
+        self.write();
+        let flushed = self.writer.as_mut().map_or(Ok(()), Writer::flush);
+        self.note(flushed);
+    }
+
+    pub fn finish(&mut self, now: Time) {
+        self.ledger.flush(now, &mut self.snapshots);
+        self.snapshots.push(Snapshot::End(now));
+        self.write();
+        let finished = self.writer.take().map_or(Ok(()), Writer::finish);
+        self.note(finished);
+        self.events = None;
+    }
+
+    pub fn write(&mut self) {
+        for snapshot in std::mem::take(&mut self.snapshots) {
+            let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&snapshot));
+            self.note(written);
+        }
+    }
+
+    fn note(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome {
+            self.trouble.get_or_insert_with(|| error.to_string());
+        }
+    }
+
+    /// So that watching this GPU model can place a context without a probe.
+    fn save_baselines(&mut self) {
+        if self.unmeasured.is_empty() {
+            return;
+        }
+        for (index, measured) in self.ledger.measured_baselines() {
+            let device =
+                self.unmeasured.remove(&index).filter(|device| baseline::load(&device.name, &device.driver).is_none());
+            let _ = device.map(|device| baseline::save(&device.name, &device.driver, measured));
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The command line: parses it, runs a command, and turns its error into a message and a status.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+use crate::{
+    commands::{
+        collect, completions, demo, diff, doctor, help, kernel, probe, record, replay, report, run, serve, watch,
+    },
+    model::text::printable,
+};
+
+/// Shows what each process's GPU and host memory is made of, and why it is still held.
+#[derive(Parser)]
+#[command(name = "vramscope", version, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(after_help = "With no command it opens the live view. `vramscope help` lists the manual's pages.")]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    watch: watch::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Trace a job: every band measured, exact peaks, source lines
+    Run(run::Args),
+    /// Measure what a context and each CUDA library cost
+    Probe(probe::Args),
+    /// Watch with no screen, into a recording
+    Record(record::Args),
+    /// Open the live view over a recording
+    Replay(replay::Args),
+    /// Explain a recording (by default the last run) or a TensorRT log
+    Report(report::Args),
+    /// Show what changed between two recordings or marks
+    Diff(diff::Args),
+    /// Replay the bundled recording of a real job
+    Demo(demo::Args),
+    /// Check what works on this machine, and say how to fix the rest
+    Doctor(doctor::Args),
+    /// Serve Prometheus metrics
+    Serve(serve::Args),
+    /// Install a traced Jupyter kernel
+    Kernel(kernel::Args),
+    /// Print shell completions or the man page
+    Completions(completions::Args),
+    /// Show a page of the manual, or a command's flags
+    Help(help::Args),
+    #[command(hide = true)]
+    Collect(collect::Args),
+}
+
+/// Runs the `vramscope` command with this process's arguments.
+#[must_use]
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match cli.command {
+        None => watch::run(&cli.watch),
+        Some(Command::Run(args)) => run::run(&args),
+        Some(Command::Probe(args)) => probe::run(&args),
+        Some(Command::Record(args)) => record::run(&args),
+        Some(Command::Replay(args)) => replay::run(&args),
+        Some(Command::Report(args)) => report::run(&args),
+        Some(Command::Diff(args)) => diff::run(&args),
+        Some(Command::Demo(args)) => demo::run(&args),
+        Some(Command::Doctor(args)) => doctor::run(&args),
+        Some(Command::Serve(args)) => serve::run(&args),
+        Some(Command::Kernel(args)) => kernel::run(&args),
+        Some(Command::Completions(args)) => completions::run(&args, <Cli as clap::CommandFactory>::command()),
+        Some(Command::Help(args)) => help::run(&args, <Cli as clap::CommandFactory>::command()),
+        Some(Command::Collect(args)) => collect::run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader that has seen enough, as `head` has, is no failure.
+        if error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_closed_pipe) {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "vramscope: {}", printable(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+fn is_closed_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}

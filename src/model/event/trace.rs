@@ -1,0 +1,221 @@
+//! What the tracer and its agent see inside a job.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    record::{Allocator, Place},
+    units::Bytes,
+};
+
+/// Names a `Trace::Stack`. Zero is no stack.
+pub type StackId = u64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trace {
+    /// A new program runs under this PID, with the tracer in it.
+    Attached,
+    /// A new program runs under this PID, without it.
+    Detached,
+    /// Frames of Python or of native code, innermost first.
+    Stack {
+        id: StackId,
+        frames: Vec<Place>,
+    },
+    Driver(Driver),
+    /// The UUID of the device that CUDA calls by this number.
+    Ordinal {
+        ordinal: u32,
+        uuid: String,
+    },
+    /// A successful call of the driver's allocation functions.
+    Buffer {
+        via: Via,
+        address: u64,
+        size: Bytes,
+        ordinal: u32,
+        stack: StackId,
+        callers: Arc<Callers>,
+    },
+    Release {
+        address: u64,
+    },
+    Map {
+        address: u64,
+        size: Bytes,
+        handle: u64,
+    },
+    Unmap {
+        address: u64,
+        size: Bytes,
+    },
+    /// A copy to the device. It has a `source` where that may be on a device too.
+    Upload {
+        address: u64,
+        size: Bytes,
+        source: Option<u64>,
+    },
+    Refused {
+        size: Bytes,
+        ordinal: u32,
+        stack: StackId,
+        by_pytorch: bool,
+    },
+    /// PyTorch gave out a block of its pool. `allocated` is its own total.
+    Take {
+        address: u64,
+        size: Bytes,
+        allocated: Bytes,
+        ordinal: u32,
+        stack: StackId,
+        backward: bool,
+    },
+    Give {
+        address: u64,
+        allocated: Bytes,
+        ordinal: u32,
+    },
+    /// The block at this address was lent to cuBLAS.
+    Workspace {
+        address: u64,
+    },
+    /// The heap moved by this much inside the driver: while it started, or else while it loaded kernels.
+    HostCost {
+        start_up: bool,
+        change: i64,
+    },
+    /// Where the main thread is, just after the resident set moved.
+    Running {
+        stack: StackId,
+    },
+    /// What `malloc`'s arenas would keep after a trim.
+    Malloc {
+        kept: Bytes,
+    },
+    Agent(Agent),
+    Mark(String),
+    /// The ring was full. `vital` records are the driver's; the others are pool blocks and their stacks.
+    Dropped {
+        plentiful: u64,
+        vital: u64,
+    },
+}
+
+/// The driver's own bookkeeping, from its `ioctl` calls. A handle is unique under its root.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Driver {
+    /// A call that may change the total is under way on this thread, until the thread's next `Driver` event.
+    Enter,
+    Leave,
+    Allocate {
+        root: u32,
+        parent: u32,
+        handle: u32,
+        size: Bytes,
+        pinned: bool,
+        stack: StackId,
+        callers: Arc<Callers>,
+    },
+    /// Frees the handle's children too.
+    Free {
+        root: u32,
+        handle: u32,
+    },
+    DeviceHandle {
+        root: u32,
+        handle: u32,
+        instance: u32,
+    },
+    GpuUuid {
+        instance: u32,
+        uuid: String,
+    },
+    UnknownLayout {
+        request: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Via {
+    /// `cuMemAlloc`.
+    Plain,
+    /// `cuMemAllocAsync`.
+    Pooled,
+    /// `cuMemCreate`: the address is a handle, to be mapped.
+    Handle,
+}
+
+/// Who was on the native stack.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Callers {
+    /// The outermost function of the driver, if it has a name.
+    pub entry: String,
+    /// The file names of the objects outside the driver, innermost first. The program's own is empty.
+    pub objects: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Parameters,
+    Buffers,
+    Gradients,
+    OptimizerState,
+    KvCache,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Agent {
+    RolesBegin,
+    /// The blocks that hold these addresses have this role.
+    Role {
+        role: Role,
+        addresses: Vec<u64>,
+    },
+    /// A block that was given no role since `RolesBegin` has none.
+    RolesWhole,
+    /// An optimizer is about to step, and there was no time to list its gradients.
+    Step,
+    HostParameters(Bytes),
+    PinnedCache(Bytes),
+    Pool {
+        allocator: Allocator,
+        ordinal: u32,
+        size: Bytes,
+        used: Bytes,
+    },
+    /// Every live block of CuPy's pool.
+    CuPyBlocks {
+        ordinal: u32,
+        addresses: Vec<u64>,
+    },
+    /// The segments of live graphs' private pools.
+    GraphPools(Vec<(u64, Bytes)>),
+    /// Live blocks of PyTorch's pool, after drops.
+    Blocks {
+        ordinal: u32,
+        blocks: Vec<(u64, Bytes)>,
+    },
+    BlocksEnd,
+    HoldersBegin,
+    Holder {
+        addresses: Vec<u64>,
+        name: String,
+    },
+    /// The file name under which IPython compiled a cell.
+    Cell {
+        number: u32,
+        file: String,
+    },
+    /// The interpreter is about to take the job's objects apart.
+    Ending,
+    /// A part of the agent failed with this exception.
+    Trouble {
+        part: String,
+        error: String,
+    },
+    /// The interpreter's frames are laid out in a way that we do not know.
+    UnknownPython {
+        minor: u32,
+    },
+}

@@ -1,0 +1,8 @@
+//! The vocabulary that every stage shares: sizes and times, bands, events, records, notices and the table of pools.
+
+pub mod bands;
+pub mod event;
+pub mod record;
+pub mod text;
+pub mod topic;
+pub mod units;

@@ -1,0 +1,172 @@
+//! What a total is made of, and the evidence that findings rest on.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Sample;
+use crate::model::{
+    bands::Band,
+    text::file_name,
+    units::{Bytes, Time},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Detail {
+    pub sample: Sample,
+    /// By band, then largest first. They add up to each band but `unattributed`.
+    pub owners: Vec<Owner>,
+    /// Largest first. GPU: live `model` and `workspace` bytes. Host: net growth of RSS, an estimate.
+    pub lines: Vec<Line>,
+    pub pools: Vec<Pool>,
+    /// What libraries hold inside a framework's pool: part of the `libraries` band.
+    pub cublas_workspaces: Bytes,
+    pub stack_growth: Option<StackGrowth>,
+    /// The latest large release, while blocks from before it are still alive.
+    pub release: Option<Release>,
+    /// Host: this process's share of pages that it has in common with others, for sums over a tree.
+    pub pss: Option<Bytes>,
+    /// Host: the kernel's high-water mark of RSS.
+    pub high_water: Option<Bytes>,
+}
+
+impl Detail {
+    pub fn owners_of(&self, band: Band) -> impl Iterator<Item = &Owner> {
+        self.owners.iter().filter(move |owner| owner.band == band)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub band: Band,
+    pub name: String,
+    pub bytes: Bytes,
+}
+
+/// Owner names that findings look for.
+pub mod owner {
+    /// Host, `cached`.
+    pub const PINNED_CACHE: &str = "pinned cache";
+    /// Host, `cached`: what `malloc_trim(0)` would return.
+    pub const MALLOC_FREE: &str = "free in malloc";
+    /// Host, `model`: the start of each weight file's name, as in `weight file model.safetensors`.
+    pub const WEIGHT_FILE: &str = "weight file ";
+    /// Host, `libraries`: heap taken while kernels load. GPU, `libraries`: kernels of no known library.
+    pub const KERNELS: &str = "loaded kernels";
+    /// GPU, `model`, watched.
+    pub const LONG_LIVED: &str = "long-lived: weights, KV cache or a leak";
+    /// GPU, `libraries`, watched: what is left of the total.
+    pub const OUTSIDE_POOL: &str = "outside the pool";
+}
+
+/// A place in source code. Native code without debugging information has its object for `file`, and line 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Place {
+    pub file: String,
+    pub line: u32,
+    pub function: String,
+}
+
+/// `train.py:12`, or `main in engine` where there is no line.
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let file = file_name(&self.file);
+        out.pad(&match self.line {
+            0 if self.function.is_empty() => file.to_owned(),
+            0 => format!("{} in {file}", self.function),
+            line => format!("{file}:{line}"),
+        })
+    }
+}
+
+/// The user's line, and what it holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Line {
+    pub place: Place,
+    pub bytes: Bytes,
+    /// The frames inside packages that made the allocations, largest first.
+    pub inner: Vec<(Place, Bytes)>,
+    /// The largest live blocks.
+    pub blocks: Vec<Block>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Block {
+    pub bytes: Bytes,
+    pub born: Time,
+    pub owner: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Allocator {
+    #[default]
+    PyTorch,
+    CuPy,
+    Jax,
+    /// The driver's own pool, behind `cudaMallocAsync`.
+    Driver,
+}
+
+impl Allocator {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::PyTorch => "PyTorch",
+            Self::CuPy => "CuPy",
+            Self::Jax => "JAX",
+            Self::Driver => "cudaMallocAsync",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    pub allocator: Allocator,
+    pub size: Bytes,
+    /// Its part of the `cached` band.
+    pub free: Bytes,
+    /// What the pool's release call would return now. `None` where the evidence does not say.
+    pub releasable: Option<Bytes>,
+    /// Free, but in a segment that a live block pins.
+    pub pinned: Bytes,
+    /// The line whose blocks pin the most.
+    pub pinned_by: Option<Place>,
+    pub expandable: bool,
+    /// Taken up front, in one piece.
+    pub preallocated: bool,
+}
+
+/// How far the per-thread stack block has grown since the context was made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StackGrowth {
+    pub bytes: Bytes,
+    /// The launch that made it grow last.
+    pub place: Option<Place>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Release {
+    pub time: Time,
+    pub bytes: Bytes,
+    /// All live bytes that were allocated before it.
+    pub outlived: Bytes,
+    /// The largest parts of `outlived`.
+    pub survivors: Vec<Survivor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Survivor {
+    pub place: Option<Place>,
+    pub bytes: Bytes,
+    /// When the oldest of its blocks was allocated.
+    pub born: Time,
+    /// The Python name that reaches it: `history[3]`, `Out[7]`, `the last traceback: batch`.
+    pub holder: Option<String>,
+}

@@ -1,0 +1,153 @@
+//! What the ledger says, and all that a recording holds. Screens, reports and findings read nothing else.
+//!
+//! These types are the stored format: a field may be added, with a default, but never renamed or
+//! given a new meaning. Text in them comes from jobs: show it through `text::printable`.
+
+mod detail;
+mod machine;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{detail::*, machine::*};
+use crate::model::{
+    bands::{BandSet, Bands},
+    units::{Bytes, Time},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Snapshot {
+    /// Always first.
+    Start(Origin),
+    /// A device is known, or its description changed.
+    Device(Device),
+    Load(Load),
+    /// A process is known, or its description changed. Comes before its samples.
+    Process(ProcessId, Box<Process>),
+    /// Holds until the next one of its series: none is written while nothing changes.
+    Sample(Sample),
+    /// On change, at most once a second; also before each mark, failure and exit.
+    Detail(Box<Detail>),
+    /// What the peak at `Detail::time` was made of. Comes later than that time, and comes again
+    /// when a role learnt late amends it.
+    Peak(Box<Detail>),
+    Moment(Moment),
+    /// A sentence on what is missing and why. One with the same `topic` replaces it; empty text withdraws it.
+    Notice {
+        topic: String,
+        text: String,
+    },
+    /// Time passed. About once a second, so that a quiet recording has a length.
+    Tick(Time),
+    /// The recording was closed in good order.
+    End(Time),
+}
+
+impl Snapshot {
+    pub fn time(&self) -> Option<Time> {
+        match self {
+            Self::Load(Load { time, .. })
+            | Self::Sample(Sample { time, .. })
+            | Self::Moment(Moment { time, .. })
+            | Self::Tick(time)
+            | Self::End(time) => Some(*time),
+            Self::Detail(detail) | Self::Peak(detail) => Some(detail.sample.time),
+            Self::Start(_) | Self::Device(_) | Self::Process(..) | Self::Notice { .. } => None,
+        }
+    }
+}
+
+/// Numbers the processes of one recording. Unlike a PID, it is never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ProcessId(pub u32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Memory {
+    /// By NVML's index.
+    Gpu(u32),
+    #[default]
+    Host,
+}
+
+/// `GPU 0` or `Host`.
+impl fmt::Display for Memory {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Gpu(index) => out.pad(&format!("GPU {index}")),
+            Self::Host => out.pad("Host"),
+        }
+    }
+}
+
+/// One process's use of one memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Series {
+    pub process: ProcessId,
+    pub memory: Memory,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub time: Time,
+    pub series: Series,
+    pub bands: Bands,
+    pub estimated: BandSet,
+}
+
+/// A device's own figures. `None` is a figure that the driver did not give.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Load {
+    pub time: Time,
+    pub device: u32,
+    pub used: Option<Bytes>,
+    pub reserved: Option<Bytes>,
+    /// Used, but by no process that the driver lists to us.
+    pub unlisted: Option<Bytes>,
+    /// Percent.
+    pub busy: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Moment {
+    pub time: Time,
+    /// `None` for a mark dropped from the screen.
+    pub process: Option<ProcessId>,
+    pub kind: MomentKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MomentKind {
+    Mark(String),
+    /// Explains a step in the timeline: "context made", "cuBLAS started", "cache emptied".
+    Label {
+        memory: Memory,
+        text: String,
+    },
+    Failure(Failure),
+    /// The request of the process's latest failure was made again and granted.
+    Retried,
+    Exit(Exit),
+}
+
+/// An allocation that was refused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failure {
+    pub memory: Memory,
+    pub asked: Bytes,
+    /// Who refused: "the driver", "PyTorch".
+    pub by: String,
+    pub place: Option<Place>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    /// As a shell gives it: 128 + N for signal N. Known for the job's first process only.
+    pub status: Option<i32>,
+    /// Killed by the kernel's out-of-memory killer, as confirmed by the cgroup's count of its kills.
+    pub oom_killed: bool,
+}

@@ -1,0 +1,6 @@
+//! Small services of the operating system that any stage with I/O may use.
+
+pub mod clock;
+pub mod lock;
+pub mod private_file;
+pub mod xdg;

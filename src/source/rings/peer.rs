@@ -1,0 +1,240 @@
+//! One process of a run, from its arrival to its death.
+
+use std::{
+    fs,
+    os::fd::{AsFd, FromRawFd, OwnedFd},
+    path::PathBuf,
+    sync::atomic::Ordering::{Relaxed, Release},
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::{
+    Haul,
+    decode::{Decoded, Decoder},
+    door::SharedRing,
+    symbols::Files,
+};
+use crate::{
+    model::{
+        event::{Event, EventKind, Trace},
+        units::{Bytes, Time},
+    },
+    os::clock::{Clock, monotonic_ns},
+    source::{OomCounter, oom_kills},
+    wire::Control,
+};
+
+/// A process that dies younger than this, having said nothing, gets no row: a shell script starts thousands.
+const WORTH_A_ROW: Time = Time::millis(100);
+/// By this age a program that takes the tracer has connected.
+const OVERDUE: Time = Time::seconds(2);
+/// The tracer waits this long for a mark to be recorded.
+const MARK_AWAITED: Time = Time::seconds(2);
+
+/// A mark whose caller waits for fresh readings to be taken.
+pub struct PendingMark {
+    pub pid: u32,
+    pub kind: EventKind,
+    sequence: u64,
+}
+
+struct Attachment {
+    ring: SharedRing,
+    decoder: Decoder,
+    /// The counts of drops that have been reported.
+    dropped: [u64; 2],
+}
+
+#[allow(clippy::struct_excessive_bools, reason = "independent facts")]
+pub struct Peer {
+    pid: u32,
+    arrived: Time,
+    /// Readable once the process is dead. Old kernels have none.
+    pidfd: Option<OwnedFd>,
+    attachment: Option<Attachment>,
+    /// The program that it ran when it connected, and when that was last compared.
+    program: Option<PathBuf>,
+    checked: Time,
+    is_job: bool,
+    announced: bool,
+    said_untraced: bool,
+    leaving: bool,
+    kills: Option<OomCounter>,
+    /// Of its latest event: threads stamp theirs a moment before they take their place in the ring.
+    latest: Time,
+}
+
+impl Peer {
+    pub fn new(pid: u32, now: Time, is_job: bool) -> Self {
+        // SAFETY: the call takes a PID and flags, and returns a new descriptor that nothing else owns.
+        let pidfd = unsafe {
+            let descriptor = libc::syscall(libc::SYS_pidfd_open, pid, 0);
+            (descriptor >= 0).then(|| OwnedFd::from_raw_fd(descriptor as i32))
+        };
+        Self {
+            pid,
+            arrived: now,
+            pidfd,
+            attachment: None,
+            program: None,
+            checked: now,
+            is_job,
+            announced: false,
+            said_untraced: false,
+            leaving: false,
+            kills: None,
+            latest: Time::ZERO,
+        }
+    }
+
+    pub fn is_announced(&self) -> bool {
+        self.announced
+    }
+
+    /// A second ring under one PID means that the process has called `exec`.
+    pub fn attach(&mut self, ring: Option<SharedRing>, clock: Clock, files: &mut Files, haul: &mut Haul) {
+        self.read(true, clock, files, haul);
+        self.program = self.current_program();
+        self.checked = clock.now();
+        self.attachment = ring.map(|ring| Attachment { ring, decoder: Decoder::new(self.pid), dropped: [0; 2] });
+        if self.announced {
+            haul.arrived.push(self.pid);
+            self.push(self.latest, if self.attachment.is_some() { Trace::Attached } else { Trace::Detached }, haul);
+        }
+        if self.attachment.is_none() {
+            self.say_untraced("it could not make its ring; raise `ulimit -f` to 3 MiB or more", clock.now(), haul);
+        }
+    }
+
+    pub fn drain(&mut self, dead: bool, clock: Clock, files: &mut Files, haul: &mut Haul) {
+        self.read(dead, clock, files, haul);
+        let now = clock.now();
+        if self.is_job || !dead && now - self.arrived >= WORTH_A_ROW {
+            self.announce(haul);
+        }
+        let reason = "it is linked statically, is setuid, or was started with a cleared environment";
+        if self.attachment.is_none() && (dead || now - self.arrived >= OVERDUE) {
+            self.say_untraced(reason, now, haul);
+        } else if !dead && now - self.checked >= OVERDUE {
+            self.checked = now;
+            // Seen twice, so that a program which is about to connect is not given up on.
+            match self.current_program() {
+                Some(_) if self.program.is_none() && self.attachment.take().is_some() => {
+                    haul.arrived.push(self.pid);
+                    self.push(now, Trace::Detached, haul);
+                }
+                Some(program) => drop(self.program.take_if(|known| *known != program)),
+                None => {}
+            }
+        }
+    }
+
+    fn current_program(&self) -> Option<PathBuf> {
+        let link = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
+        Some(link.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or_else(|| link.clone(), PathBuf::from))
+    }
+
+    fn announce(&mut self, haul: &mut Haul) {
+        if !std::mem::replace(&mut self.announced, true) {
+            self.kills = oom_kills(self.pid);
+            haul.arrived.push(self.pid);
+            if self.attachment.is_some() {
+                self.push(self.latest, Trace::Attached, haul);
+            }
+        }
+    }
+
+    fn say_untraced(&mut self, reason: &str, time: Time, haul: &mut Haul) {
+        if !std::mem::replace(&mut self.said_untraced, true) {
+            let text = format!("Process {} is watched, not traced: {reason}.", self.pid);
+            haul.events.push(Event { time, kind: EventKind::Notice { topic: "untraced".into(), text } });
+        }
+    }
+
+    fn push(&self, time: Time, trace: Trace, haul: &mut Haul) {
+        haul.events.push(Event { time, kind: EventKind::Trace { pid: self.pid, thread: self.pid, trace } });
+    }
+
+    fn read(&mut self, writers_gone: bool, clock: Clock, files: &mut Files, haul: &mut Haul) {
+        self.beat();
+        let Some(Attachment { ring, decoder, dropped }) = &mut self.attachment else { return };
+        let (pid, ring, now) = (self.pid, ring.ring(), clock.now());
+        let (mut events, mut marks, mut traces) = (Vec::new(), Vec::new(), Vec::new());
+        let mut time = self.latest;
+        ring.drain(writers_gone, |record| {
+            time = clock.at(record.time).min(clock.now()).max(time);
+            let kind = |trace| EventKind::Trace { pid, thread: record.thread as u32, trace };
+            let decoded = decoder.decode(record, files, &mut traces);
+            events.extend(traces.drain(..).map(|trace| Event { time, kind: kind(trace) }));
+            match decoded {
+                Some(Decoded::Mark { sequence, name }) if !writers_gone && now - time < MARK_AWAITED => {
+                    marks.push(PendingMark { pid, kind: kind(Trace::Mark(name)), sequence });
+                }
+                Some(Decoded::Mark { name, .. }) => events.push(Event { time, kind: kind(Trace::Mark(name)) }),
+                Some(Decoded::Leaving) => self.leaving = true,
+                Some(Decoded::Nothing) | None => {}
+            }
+        });
+        let counts = [Control::DroppedPlentiful, Control::DroppedVital].map(|word| ring.control(word).load(Relaxed));
+        if counts != *dropped {
+            let [plentiful, vital] = [0, 1].map(|index| counts[index].wrapping_sub(dropped[index]));
+            *dropped = counts;
+            ring.control(Control::Resynchronise).store(1, Relaxed);
+            let trace = Trace::Dropped { plentiful, vital };
+            events.push(Event { time, kind: EventKind::Trace { pid, thread: pid, trace } });
+        }
+        if !events.is_empty() || !marks.is_empty() {
+            self.announce(haul);
+        }
+        self.latest = time;
+        haul.events.append(&mut events);
+        haul.marks.append(&mut marks);
+    }
+
+    pub fn sample_line(&mut self, resident: Bytes) -> Vec<Trace> {
+        let thread = self.attachment.as_mut().and_then(|attachment| attachment.decoder.main_thread.as_mut());
+        thread.map(|thread| thread.sample(resident)).unwrap_or_default()
+    }
+
+    pub fn acknowledge(&self, mark: &PendingMark) {
+        if let Some(attachment) = &self.attachment {
+            attachment.ring.ring().control(Control::Marked).fetch_max(mark.sequence, Release);
+        }
+    }
+
+    fn beat(&self) {
+        self.attachment.iter().for_each(|it| it.ring.ring().control(Control::Heartbeat).store(monotonic_ns(), Relaxed));
+    }
+
+    /// For a dead process: its cgroup's counter, if that has risen and the process did not leave of its own accord.
+    pub fn killed_for_memory(&self) -> Option<&OomCounter> {
+        self.kills.as_ref().filter(|kills| !self.leaving && kills.rose())
+    }
+
+    pub fn discount_kill(&mut self, victim: &OomCounter) {
+        self.kills.iter_mut().for_each(|kills| kills.discount(victim));
+    }
+
+    fn is_gone_from_proc(&self) -> bool {
+        let stat = procfs::process::Process::new(self.pid as i32).and_then(|process| process.stat());
+        stat.ok().is_none_or(|stat| matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1)
+    }
+}
+
+pub fn dead_among<'a>(peers: impl Iterator<Item = &'a Peer>) -> Vec<u32> {
+    let (mut dead, mut polled, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
+    for peer in peers {
+        match &peer.pidfd {
+            Some(pidfd) => {
+                polled.push(peer.pid);
+                descriptors.push(PollFd::new(pidfd.as_fd(), PollFlags::POLLIN));
+            }
+            None => dead.extend(peer.is_gone_from_proc().then_some(peer.pid)),
+        }
+    }
+    if poll(&mut descriptors, PollTimeout::ZERO).is_ok_and(|ready| ready > 0) {
+        dead.extend(polled.into_iter().zip(&descriptors).filter(|(_, it)| it.any() == Some(true)).map(|(pid, _)| pid));
+    }
+    dead
+}

@@ -1,0 +1,182 @@
+//! Turns return addresses into names, outside the job.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    fs::{self, File},
+    ops::Range,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use addr2line::Loader;
+use object::{Object as _, ObjectSymbol, ReadCache};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{
+    cpython::mix,
+    model::{
+        event::{Callers, Trace},
+        record::Place,
+        text::file_name,
+    },
+};
+
+const MOST_FRAMES: usize = 16;
+/// Vendors' and the system's objects have no lines of the user's, and some take seconds to read.
+const NOT_WORTH_READING: [&str; 7] = ["libcu", "libnv", "libnccl", "libc.", "libc-", "libpthread", "libstdc++"];
+
+type Exports = Vec<(Range<u64>, String)>;
+
+/// What has been read from files, by device and inode. The processes of a job share most of them.
+#[derive(Default)]
+pub struct Files {
+    exports: FxHashMap<(u64, u64), Exports>,
+    loaders: FxHashMap<(u64, u64), Option<Loader>>,
+}
+
+struct Object {
+    end: u64,
+    bias: u64,
+    /// Where we can open it, and what to show.
+    path: PathBuf,
+    shown: String,
+    /// As `Callers::objects` has it.
+    name: String,
+}
+
+/// The objects that one process has loaded, by their first address.
+pub struct Objects {
+    pid: u32,
+    loaded: BTreeMap<u64, Object>,
+    callers: FxHashMap<u64, Arc<Callers>>,
+    described: FxHashSet<u64>,
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()))
+}
+
+fn hash(addresses: &[u64]) -> u64 {
+    addresses.iter().fold(0, |hash, &address| mix(hash, address))
+}
+
+impl Object {
+    fn is_driver(&self) -> bool {
+        self.name.starts_with("libcuda.so")
+    }
+
+    fn is_ours_or_the_drivers(&self) -> bool {
+        self.is_driver() || self.name.starts_with("libnvidia-") || self.name.starts_with("libvramscope-")
+    }
+}
+
+impl Objects {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, loaded: BTreeMap::new(), callers: FxHashMap::default(), described: FxHashSet::default() }
+    }
+
+    /// The program itself has an empty path.
+    pub fn add(&mut self, range: Range<u64>, bias: u64, path: &[u8]) {
+        let (process, given) = (PathBuf::from(format!("/proc/{}", self.pid)), Path::new(OsStr::from_bytes(path)));
+        let reach = if path.is_empty() { process.join("exe") } else { process.join("cwd").join(given) };
+        // The real path still opens when the process is gone.
+        let path_now = fs::canonicalize(&reach).unwrap_or(reach);
+        let shown = if path.is_empty() { &path_now } else { given }.to_string_lossy().into_owned();
+        let in_cupy = ["/cupy/", "/cupy_backends/"].iter().find_map(|package| shown.rfind(package));
+        let name = if path.is_empty() { "" } else { in_cupy.map_or_else(|| file_name(&shown), |at| &shown[at + 1..]) };
+        let object = Object { end: range.end, bias, path: path_now, name: name.into(), shown };
+        if self.loaded.insert(range.start, object).is_some() {
+            self.callers.clear();
+        }
+    }
+
+    /// A return address points just past its call.
+    fn locate(&self, address: u64) -> Option<(&Object, u64)> {
+        let call = address.checked_sub(1)?;
+        let (_, object) = self.loaded.range(..=call).next_back().filter(|(_, object)| call < object.end)?;
+        Some((object, call.wrapping_sub(object.bias)))
+    }
+
+    pub fn callers(&mut self, addresses: &[u64], files: &mut Files) -> Arc<Callers> {
+        if let Some(known) = self.callers.get(&hash(addresses)) {
+            return Arc::clone(known);
+        }
+        let frames: Vec<_> = addresses.iter().filter_map(|&address| self.locate(address)).collect();
+        let mut in_driver = frames.iter().rev().filter(|(object, _)| object.is_driver());
+        let entry = in_driver.find_map(|&(object, offset)| files.export_at(&object.path, offset)).unwrap_or_default();
+        let outside = frames.iter().filter(|(object, _)| !object.is_ours_or_the_drivers());
+        let mut objects: Vec<_> = outside.map(|(object, _)| object.name.clone()).collect();
+        objects.dedup();
+        let callers = Arc::new(Callers { entry, objects });
+        self.callers.insert(hash(addresses), Arc::clone(&callers));
+        callers
+    }
+
+    /// The id of the stack above the CUDA runtime, which is described the first time.
+    pub fn stack(&mut self, addresses: &[u64], files: &mut Files, out: &mut Vec<Trace>) -> u64 {
+        let id = hash(addresses);
+        if self.described.insert(id) {
+            let located = addresses.iter().filter_map(|&address| self.locate(address));
+            let readable = located.filter(|(object, _)| {
+                !object.is_ours_or_the_drivers()
+                    && !NOT_WORTH_READING.iter().any(|start| object.name.starts_with(start))
+            });
+            let mut frames: Vec<_> =
+                readable.take(MOST_FRAMES).flat_map(|(object, offset)| files.places(object, offset)).collect();
+            frames.drain(..frames.iter().rposition(is_static_runtime).map_or(0, |last| last + 1));
+            out.push(Trace::Stack { id, frames });
+        }
+        id
+    }
+}
+
+fn is_static_runtime(place: &Place) -> bool {
+    let function = place.function.as_str();
+    function.strip_prefix("cuda").is_some_and(|rest| rest.starts_with(char::is_uppercase))
+        || ["__cuda", "libcudart_static", "__device_stub", "cudart::"].iter().any(|start| function.starts_with(start))
+}
+
+impl Files {
+    fn export_at(&mut self, path: &Path, offset: u64) -> Option<String> {
+        let exports = self.exports.entry(identity(path)?).or_insert_with(|| read_exports(path).unwrap_or_default());
+        exports.iter().find(|(range, _)| range.contains(&offset)).map(|(_, name)| name.clone())
+    }
+
+    /// Innermost first, inlined calls included.
+    fn places(&mut self, object: &Object, offset: u64) -> Vec<Place> {
+        let loader = identity(&object.path)
+            .map(|file| &*self.loaders.entry(file).or_insert_with(|| Loader::new(&object.path).ok()));
+        let loader = loader.and_then(Option::as_ref);
+        let mut places = Vec::new();
+        if let Some(mut frames) = loader.and_then(|loader| loader.find_frames(offset).ok()) {
+            while let Ok(Some(frame)) = frames.next() {
+                let function = frame.function.as_ref().and_then(|name| name.demangle().ok()).unwrap_or_default();
+                if let Some((file, line)) = frame.location.and_then(|location| location.file.zip(location.line)) {
+                    places.push(Place { file: file.into(), line, function: without_arguments(&function) });
+                }
+            }
+        }
+        if places.is_empty() {
+            let symbol = loader.and_then(|loader| loader.find_symbol(offset));
+            let function = symbol.map(|name| without_arguments(&addr2line::demangle_auto(name.into(), None)));
+            places.push(Place { file: object.shown.clone(), line: 0, function: function.unwrap_or_default() });
+        }
+        places
+    }
+}
+
+fn without_arguments(function: &str) -> String {
+    let function = function.replace("(anonymous namespace)::", "");
+    function.split('(').next().unwrap_or_default().to_owned()
+}
+
+fn read_exports(path: &Path) -> Option<Exports> {
+    let data = ReadCache::new(File::open(path).ok()?);
+    let file = object::File::parse(&data).ok()?;
+    let exports = file.dynamic_symbols().filter(ObjectSymbol::is_definition).filter_map(|symbol| {
+        Some((symbol.address()..symbol.address().saturating_add(symbol.size()), symbol.name().ok()?.to_owned()))
+    });
+    Some(exports.collect())
+}

@@ -10,7 +10,7 @@ use std::{
 use super::{
     control::{Channel, Reply},
     job::Ending,
-    recorder::Journal,
+    recorder::Recorder,
 };
 use crate::{
     model::{
@@ -21,7 +21,7 @@ use crate::{
     os::clock::Clock,
     source::{
         Filter, Watcher,
-        rings::{Haul, Link},
+        rings::{Drained, Rings},
     },
 };
 
@@ -46,7 +46,7 @@ enum JobState {
     Reported,
 }
 
-pub struct Pump {
+pub struct Collector {
     clock: Clock,
     job: Job,
     state: JobState,
@@ -54,30 +54,37 @@ pub struct Pump {
     ended: Option<Exit>,
     /// The highest of the kernel's marks seen in any process of the job.
     high_water: Bytes,
-    link: Link,
+    rings: Rings,
     watcher: Watcher,
-    journal: Journal,
-    haul: Haul,
+    recorder: Recorder,
+    drained: Drained,
     /// The processes that the ledger knows.
     known: BTreeSet<u32>,
 }
 
-impl Pump {
-    pub fn new(clock: Clock, interval: Time, job: Job, link: Link, journal: Journal, sender: Sender<Message>) -> Self {
+impl Collector {
+    pub fn new(
+        clock: Clock,
+        interval: Time,
+        job: Job,
+        rings: Rings,
+        recorder: Recorder,
+        sender: Sender<Message>,
+    ) -> Self {
         let watcher = Watcher::start(Filter::default(), interval, clock, move |events| {
             let _ = sender.send(Message::Events(events));
         });
-        let (haul, known) = Default::default();
+        let (drained, known) = Default::default();
         Self {
             clock,
             job,
             state: JobState::Running,
             ended: None,
             high_water: Bytes::ZERO,
-            link,
+            rings,
             watcher,
-            journal,
-            haul,
+            recorder,
+            drained,
             known,
         }
     }
@@ -93,51 +100,51 @@ impl Pump {
             self.receive(messages.recv_timeout(BETWEEN_LOOKS).into_iter());
             let now = self.clock.now();
             self.turn(messages);
-            self.journal.tick(now);
+            self.recorder.tick(now);
             match self.state {
                 JobState::Dead(time, exit) if self.ended.is_some() || now - time > GRACE => {
                     let status = self.ended.and_then(|ended| ended.status);
                     let exit =
                         Exit { status, oom_killed: exit.oom_killed && status.is_none_or(|status| status == KILLED) };
-                    self.journal.apply(Event { time: now, kind: EventKind::Exit { pid: self.job.pid, exit } });
+                    self.recorder.apply(Event { time: now, kind: EventKind::Exit { pid: self.job.pid, exit } });
                     self.state = JobState::Recorded(now);
                 }
-                JobState::Recorded(_) | JobState::Reported if self.link.is_empty() => break,
+                JobState::Recorded(_) | JobState::Reported if self.rings.is_empty() => break,
                 JobState::Recorded(time) if now - time > GRACE => {
-                    self.journal.flush(now);
-                    let _ = control.send(&Reply::Flushed { lingering: true, trouble: self.journal.trouble.clone() });
+                    self.recorder.flush(now);
+                    let _ = control.send(&Reply::Flushed { lingering: true, trouble: self.recorder.trouble.clone() });
                     self.state = JobState::Reported;
                 }
                 _ => {}
             }
         }
-        self.journal.finish(self.clock.now());
-        let _ = control.send(&Reply::Flushed { lingering: false, trouble: self.journal.trouble.take() });
+        self.recorder.finish(self.clock.now());
+        let _ = control.send(&Reply::Flushed { lingering: false, trouble: self.recorder.trouble.take() });
     }
 
     fn turn(&mut self, messages: &Receiver<Message>) {
         self.gather(messages);
-        let marks = mem::take(&mut self.haul.marks);
+        let marks = mem::take(&mut self.drained.marks);
         if !marks.is_empty() {
             self.watcher.read_now(&marks.iter().map(|mark| mark.pid).collect::<Vec<_>>(), READING_LIMIT);
             self.gather(messages);
         }
-        self.haul.events.sort_by_key(|event| event.time);
-        for event in mem::take(&mut self.haul.events) {
+        self.drained.events.sort_by_key(|event| event.time);
+        for event in mem::take(&mut self.drained.events) {
             self.apply(event);
         }
         for mark in marks {
             self.apply(Event { time: self.clock.now(), kind: mark.kind.clone() });
-            self.journal.write();
-            self.link.acknowledge(&mark);
+            self.recorder.write();
+            self.rings.acknowledge(&mark);
         }
     }
 
     /// Readings first, then the rings, so that every call made before a reading is in hand with it.
     fn gather(&mut self, messages: &Receiver<Message>) {
         self.receive(messages.try_iter());
-        self.link.drain(&mut self.haul);
-        let arrived = mem::take(&mut self.haul.arrived);
+        self.rings.drain(&mut self.drained);
+        let arrived = mem::take(&mut self.drained.arrived);
         for &pid in &arrived {
             self.watcher.follow(pid);
             self.watcher.survey_soon(pid);
@@ -164,12 +171,12 @@ impl Pump {
                     let unseen =
                         ending.map(|ending| ending.high_water).filter(|&bytes| bytes > self.high_water + Bytes::mib(1));
                     let kind = unseen.map(|bytes| EventKind::HighWater { pid: self.job.pid, bytes });
-                    self.haul.events.extend(kind.map(|kind| Event { time: self.clock.now(), kind }));
+                    self.drained.events.extend(kind.map(|kind| Event { time: self.clock.now(), kind }));
                 }
                 Message::Events(events) => {
                     for event in events {
-                        // The watcher may have met a traced process on its own, but the link says when that is over.
-                        if matches!(event.kind, EventKind::Exit { pid, .. } if self.link.has(pid)) {
+                        // The watcher may have met a traced process on its own, but the rings says when that is over.
+                        if matches!(event.kind, EventKind::Exit { pid, .. } if self.rings.has(pid)) {
                             continue;
                         }
                         let moved = if let EventKind::Resident { pid, resident } = event.kind {
@@ -177,10 +184,10 @@ impl Pump {
                         } else {
                             None
                         };
-                        self.haul.events.push(event);
-                        self.haul
+                        self.drained.events.push(event);
+                        self.drained
                             .events
-                            .extend(moved.into_iter().flat_map(|(pid, total)| self.link.sample_line(pid, total)));
+                            .extend(moved.into_iter().flat_map(|(pid, total)| self.rings.sample_line(pid, total)));
                     }
                 }
             }
@@ -189,7 +196,7 @@ impl Pump {
 
     /// Takes some of the waiting events out of their turn.
     fn apply_early(&mut self, wanted: impl Fn(&EventKind) -> bool) {
-        for event in self.haul.events.extract_if(.., |event| wanted(&event.kind)).collect::<Vec<_>>() {
+        for event in self.drained.events.extract_if(.., |event| wanted(&event.kind)).collect::<Vec<_>>() {
             self.apply(event);
         }
     }
@@ -210,12 +217,12 @@ impl Pump {
                     return;
                 }
             }
-            EventKind::Mappings { pid, mappings } if self.link.has(*pid) => {
+            EventKind::Mappings { pid, mappings } if self.rings.has(*pid) => {
                 self.high_water = self.high_water.max(mappings.high_water.unwrap_or_default());
             }
             EventKind::Trace { pid, trace: Trace::HostCost { .. }, .. } => self.watcher.survey_soon(*pid),
             _ => {}
         }
-        self.journal.apply(event);
+        self.recorder.apply(event);
     }
 }

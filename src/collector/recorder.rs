@@ -12,7 +12,7 @@ use crate::{
     ledger::Ledger,
     model::{
         event::{Event, EventKind},
-        record::{Device, Origin, Snapshot},
+        record::{Device, Origin, Record},
         units::Time,
     },
     os::private_file::create_private,
@@ -22,7 +22,7 @@ use crate::{
 
 type EventFile = BufWriter<zstd::stream::AutoFinishEncoder<'static, File>>;
 
-pub struct Journal {
+pub struct Recorder {
     pub path: PathBuf,
     /// The first write that failed. The job goes on whatever becomes of its recording.
     pub trouble: Option<String>,
@@ -31,29 +31,29 @@ pub struct Journal {
     events: Option<(PathBuf, EventFile)>,
     /// Devices for which no baseline is stored.
     unmeasured: BTreeMap<u32, Device>,
-    snapshots: Vec<Snapshot>,
+    records: Vec<Record>,
 }
 
-impl Journal {
+impl Recorder {
     pub fn create(options: &Options, origin: &Origin) -> anyhow::Result<Self> {
         let path = match &options.record {
             Some(path) => path::absolute(path)?,
             None => runs::new_path(origin)?,
         };
-        let mut journal = Self {
+        let mut recorder = Self {
             writer: Some(Writer::create(&path, options.force)?),
             path,
             trouble: None,
             ledger: Ledger::default(),
             events: None,
             unmeasured: BTreeMap::new(),
-            snapshots: Vec::new(),
+            records: Vec::new(),
         };
         if let Some(path) = &options.events {
-            let file = create_private(path, options.force).inspect_err(|_| journal.discard())?;
-            journal.events = Some((path.clone(), BufWriter::new(zstd::Encoder::new(file, 3)?.auto_finish())));
+            let file = create_private(path, options.force).inspect_err(|_| recorder.discard())?;
+            recorder.events = Some((path.clone(), BufWriter::new(zstd::Encoder::new(file, 3)?.auto_finish())));
         }
-        Ok(journal)
+        Ok(recorder)
     }
 
     /// Removes the files of a job that never started.
@@ -64,12 +64,10 @@ impl Journal {
     }
 
     pub fn begin(&mut self, origin: Origin, notices: Vec<String>) {
-        self.snapshots.push(Snapshot::Start(origin));
-        let notices = notices
-            .into_iter()
-            .enumerate()
-            .map(|(index, text)| Snapshot::Notice { topic: format!("run {index}"), text });
-        self.snapshots.extend(notices);
+        self.records.push(Record::Start(origin));
+        let notices =
+            notices.into_iter().enumerate().map(|(index, text)| Record::Notice { topic: format!("run {index}"), text });
+        self.records.extend(notices);
         self.write();
     }
 
@@ -88,30 +86,30 @@ impl Journal {
             EventKind::Exit { .. } => self.save_baselines(),
             _ => {}
         }
-        self.ledger.apply(event, &mut self.snapshots);
+        self.ledger.apply(event, &mut self.records);
         if let Some((device, baseline)) = stored {
             self.apply(Event { time, kind: EventKind::Baseline { device, baseline } });
         }
     }
 
     pub fn tick(&mut self, now: Time) {
-        self.ledger.tick(now, &mut self.snapshots);
-        if self.snapshots.iter().any(|snapshot| matches!(snapshot, Snapshot::Tick(_))) {
+        self.ledger.tick(now, &mut self.records);
+        if self.records.iter().any(|record| matches!(record, Record::Tick(_))) {
             self.save_baselines();
         }
         self.write();
     }
 
     pub fn flush(&mut self, now: Time) {
-        self.ledger.flush(now, &mut self.snapshots);
+        self.ledger.flush(now, &mut self.records);
         self.write();
         let flushed = self.writer.as_mut().map_or(Ok(()), Writer::flush);
         self.note(flushed);
     }
 
     pub fn finish(&mut self, now: Time) {
-        self.ledger.flush(now, &mut self.snapshots);
-        self.snapshots.push(Snapshot::End(now));
+        self.ledger.flush(now, &mut self.records);
+        self.records.push(Record::End(now));
         self.write();
         let finished = self.writer.take().map_or(Ok(()), Writer::finish);
         self.note(finished);
@@ -119,8 +117,8 @@ impl Journal {
     }
 
     pub fn write(&mut self) {
-        for snapshot in std::mem::take(&mut self.snapshots) {
-            let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&snapshot));
+        for record in std::mem::take(&mut self.records) {
+            let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&record));
             self.note(written);
         }
     }

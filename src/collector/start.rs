@@ -19,15 +19,15 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::{
     Options,
     control::{Channel, Order, Reply},
-    event_loop::{Message, Pump},
+    event_loop::{Collector, Message},
     job,
-    recorder::Journal,
+    recorder::Recorder,
 };
 use crate::{
     model::record::{Job, Origin},
     os::{clock::Clock, private_file::create_private},
     recording::runs,
-    source::{self, rings::Link},
+    source::{self, rings::Rings},
 };
 
 /// Runs the collector of a job, speaking to `run` over standard input. With `parent`, it starts the job itself.
@@ -45,28 +45,28 @@ pub fn serve(options: &Options, parent: bool) -> anyhow::Result<()> {
 fn collect(options: &Options, parent: bool, control: &mut Channel, inherited: &[RawFd]) -> anyhow::Result<()> {
     let clock = Clock::start();
     let origin = source::origin(clock, options.interval);
-    let mut link = Link::open(clock).context("cannot open the collector's socket")?;
-    let mut journal = Journal::create(options, &origin)?;
+    let mut rings = Rings::open(clock).context("cannot open the collector's socket")?;
+    let mut recorder = Recorder::create(options, &origin)?;
     let (sender, messages) = mpsc::channel();
     let mut described = Job { command: job::shown(&options.command), ..Job::default() };
     let started = if parent {
-        start_job(options, &journal.path, link.name(), &mut described, sender.clone())
+        start_job(options, &recorder.path, rings.name(), &mut described, sender.clone())
     } else {
-        control.send(&Reply::Listening { socket: link.name().into() })?;
+        control.send(&Reply::Listening { socket: rings.name().into() })?;
         await_job(control, &mut described, sender.clone())
     };
-    let notices = started.inspect_err(|_| journal.discard())?;
+    let notices = started.inspect_err(|_| recorder.discard())?;
     for &descriptor in inherited {
         // SAFETY: these were open before this program opened anything, so nothing in it owns them.
         unsafe { libc::close(descriptor) };
     }
     // Each traced process takes a few descriptors here.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    runs::remember(&journal.path);
-    link.expect(described.pid);
-    journal.begin(Origin { job: Some(described.clone()), ..origin }, notices);
-    let _ = control.send(&Reply::Recording { path: journal.path.clone().into() });
-    Pump::new(clock, options.interval, described, link, journal, sender).run(&messages, control);
+    runs::remember(&recorder.path);
+    rings.expect(described.pid);
+    recorder.begin(Origin { job: Some(described.clone()), ..origin }, notices);
+    let _ = control.send(&Reply::Recording { path: recorder.path.clone().into() });
+    Collector::new(clock, options.interval, described, rings, recorder, sender).run(&messages, control);
     Ok(())
 }
 

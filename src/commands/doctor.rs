@@ -79,8 +79,8 @@ impl Check {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let (mut checks, holders) = driver::checks();
-    checks.extend(machine::checks(&holders));
+    let (mut checks, gpu_processes) = driver::checks();
+    checks.extend(machine::checks(&gpu_processes));
     let mut out = io::stdout().lock();
     if args.json {
         write!(out, "{}", json_text(&serde_json::json!({ "schema": 1, "checks": checks })))?;

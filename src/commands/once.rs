@@ -7,16 +7,16 @@ use anyhow::bail;
 use super::filters::{Filters, NoSuchGpu};
 use crate::{collector::live, history::History, model::topic, recording::Writer, report};
 
-pub fn run(filters: &Filters, json: bool, mut record: Option<Writer>) -> anyhow::Result<()> {
+pub fn run(filters: &Filters, json: bool, mut recorder: Option<Writer>) -> anyhow::Result<()> {
     let mut history = History::default();
     let mut recorded = Ok(());
-    live::read_once(filters.checked()?, filters.interval, |snapshot| {
-        if let Some(writer) = record.as_mut().filter(|_| recorded.is_ok()) {
-            recorded = writer.write(&snapshot);
+    live::read_once(filters.checked()?, filters.interval, |record| {
+        if let Some(writer) = recorder.as_mut().filter(|_| recorded.is_ok()) {
+            recorded = writer.write(&record);
         }
-        history.apply(snapshot);
+        history.apply(record);
     });
-    recorded.and_then(|()| record.map_or(Ok(()), Writer::finish)).map_err(super::record::cannot_write)?;
+    recorded.and_then(|()| recorder.map_or(Ok(()), Writer::finish)).map_err(super::record::cannot_write)?;
     if let Some(mistake) = history.notices.get(topic::FILTER) {
         bail!(NoSuchGpu(mistake.clone()));
     }

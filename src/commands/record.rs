@@ -20,7 +20,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::filters::{Filters, NoSuchGpu};
 use crate::{
     collector::live::Live,
-    model::{record::Snapshot, text::printable, topic, units::Time},
+    model::{record::Record, text::printable, topic, units::Time},
     recording::Writer,
 };
 
@@ -74,9 +74,9 @@ fn record(args: &Args, mut writer: Writer, interrupted: &AtomicBool) -> anyhow::
     let (sender, batches) = mpsc::channel();
     let live = Live::start(args.filters.checked()?, args.filters.interval, move |batch| drop(sender.send(batch)))?;
     let (began, duration) = (Instant::now(), Duration::from(args.duration.unwrap_or(Time::MAX)));
-    let mut write = |snapshot: Snapshot| match snapshot {
-        Snapshot::Notice { topic, text } if topic == topic::FILTER => bail!(NoSuchGpu(text)),
-        _ => writer.write(&snapshot).map_err(cannot_write),
+    let mut write = |record: Record| match record {
+        Record::Notice { topic, text } if topic == topic::FILTER => bail!(NoSuchGpu(text)),
+        _ => writer.write(&record).map_err(cannot_write),
     };
     while let Some(left) = duration.checked_sub(began.elapsed()).filter(|_| !interrupted.load(Ordering::Relaxed)) {
         match batches.recv_timeout(left.min(LOOK_FOR_SIGNALS)) {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::screen::{self, Looks};
-use crate::{history::History, model::record::Snapshot, recording, report, tui::Source};
+use crate::{history::History, model::record::Record, recording, report, tui::Source};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,17 +33,17 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 pub fn show(
     source: Source,
     looks: &Looks,
-    read: impl FnOnce(&mut dyn FnMut(Snapshot)) -> anyhow::Result<()>,
+    read: impl FnOnce(&mut dyn FnMut(Record)) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     if !screen::usable() {
         let mut history = History::default();
-        read(&mut |snapshot| history.apply(snapshot))?;
+        read(&mut |record| history.apply(record))?;
         let label = if source == Source::Demo { "Demo: a recording of a real job.\n" } else { "" };
         return Ok(write!(io::stdout(), "{label}{}", report::text(&history, &[]))?);
     }
     let screen = looks.screen();
     let feed = screen.feed();
-    read(&mut |snapshot| feed.push([snapshot]))?;
+    read(&mut |record| feed.push([record]))?;
     feed.close();
     screen::pass_on_signal(screen.run(source, drop)?);
     Ok(())

@@ -65,7 +65,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 pub fn load(path: &Path) -> anyhow::Result<History> {
     let mut history = History::default();
-    recording::read(path, |snapshot| history.apply(snapshot))?;
+    recording::read(path, |record| history.apply(record))?;
     Ok(history)
 }
 
@@ -89,7 +89,7 @@ fn read(path: &Path) -> anyhow::Result<Input> {
     let whole = first.chain(file);
     if recording::is_recording(&first) {
         let mut history = Box::<History>::default();
-        recording::read_from(whole, |snapshot| history.apply(snapshot))?;
+        recording::read_from(whole, |record| history.apply(record))?;
         return Ok(Input::Recording(history));
     }
     tensorrt::read(whole)?

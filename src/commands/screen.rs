@@ -48,19 +48,19 @@ pub fn usable() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
-pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow::Result<()> {
+pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyhow::Result<()> {
     let screen = looks.screen();
-    let record = Arc::new(Mutex::new(record.map(Ok)));
-    let (feed, shared) = (screen.feed(), Arc::clone(&record));
-    let live = Arc::new(Live::start(filters.checked()?, filters.interval, move |snapshots| {
-        let mut record = lock(&shared);
-        if let Some(Ok(writer)) = record.as_mut()
-            && let Err(error) = snapshots.iter().try_for_each(|snapshot| writer.write(snapshot))
+    let recorder = Arc::new(Mutex::new(recorder.map(Ok)));
+    let (feed, shared) = (screen.feed(), Arc::clone(&recorder));
+    let live = Arc::new(Live::start(filters.checked()?, filters.interval, move |records| {
+        let mut recorder = lock(&shared);
+        if let Some(Ok(writer)) = recorder.as_mut()
+            && let Err(error) = records.iter().try_for_each(|record| writer.write(record))
         {
             feed.notice("record", format!("The recording has stopped: {error}. Watching goes on."));
-            *record = Some(Err(error));
+            *recorder = Some(Err(error));
         }
-        feed.push(snapshots);
+        feed.push(records);
         feed.age();
     })?);
 
@@ -74,8 +74,8 @@ pub fn watch(filters: &Filters, record: Option<Writer>, looks: &Looks) -> anyhow
     });
     prober.stop();
     live.stop();
-    let record = lock(&record).take();
-    record.map(|writer| writer?.finish()).transpose().context("the recording is incomplete")?;
+    let recorder = lock(&recorder).take();
+    recorder.map(|writer| writer?.finish()).transpose().context("the recording is incomplete")?;
     pass_on_signal(ending?);
     Ok(())
 }
@@ -124,9 +124,9 @@ fn follow(path: &Path, feed: &Feed) -> anyhow::Result<()> {
     let (path, feed, (begun, beginning)) = (path.to_owned(), feed.clone(), mpsc::channel());
     let work = move || {
         let mut begun = Some(begun);
-        let outcome = recording::follow(&path, |snapshots| {
-            if !snapshots.is_empty() {
-                feed.push(snapshots);
+        let outcome = recording::follow(&path, |records| {
+            if !records.is_empty() {
+                feed.push(records);
                 begun.take().map(|begun| begun.send(Ok(())));
             }
             true

@@ -1,6 +1,6 @@
 //! What the driver and the CUDA libraries take for themselves.
 
-use super::case::{Case, Claim, at_least, first_few};
+use super::input::{Claim, RuleInput, at_least, first_few};
 use crate::model::{bands::Band, record::owner, units::Bytes};
 
 /// By the start of an owner's name.
@@ -15,11 +15,11 @@ const LIBRARY_REMEDIES: [(&str, &str); 8] = [
     ("ONNX Runtime", "Release the ONNX Runtime session."),
 ];
 
-pub fn context(case: &Case) -> Option<Claim> {
-    let bytes = Some(case.bands().get(Band::Context)).filter(|&bytes| bytes > Bytes::ZERO)?;
+pub fn context(input: &RuleInput) -> Option<Claim> {
+    let bytes = Some(input.bands().get(Band::Context)).filter(|&bytes| bytes > Bytes::ZERO)?;
     let text = format!(
         "{} is the CUDA context: it goes only with the context or the process.",
-        case.figure(bytes, Band::Context)
+        input.figure(bytes, Band::Context)
     );
     Some(Claim::new(
         bytes,
@@ -28,11 +28,11 @@ pub fn context(case: &Case) -> Option<Claim> {
     ))
 }
 
-pub fn library_state(case: &Case) -> Option<Claim> {
-    let bytes = at_least(case.bands().get(Band::Libraries) - case.detail().cublas_workspaces, 4)?;
-    let figure = case.figure(bytes, Band::Libraries);
+pub fn library_state(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(input.bands().get(Band::Libraries) - input.detail().cublas_workspaces, 4)?;
+    let figure = input.figure(bytes, Band::Libraries);
     let mut owners: Vec<_> =
-        case.detail().owners_of(Band::Libraries).map(|owner| (owner.bytes, owner.name.as_str())).collect();
+        input.detail().owners_of(Band::Libraries).map(|owner| (owner.bytes, owner.name.as_str())).collect();
     owners.retain(|&(_, name)| name != owner::OUTSIDE_POOL && name != "cuBLAS workspaces");
     owners.sort_by(|a, b| b.cmp(a));
     if owners.is_empty() {
@@ -48,8 +48,8 @@ pub fn library_state(case: &Case) -> Option<Claim> {
     Some(Claim::new(bytes, text, format!("{remedy}Loaded kernels stay until the context goes.")))
 }
 
-pub fn stack_reservation(case: &Case) -> Option<Claim> {
-    let growth = case.detail().stack_growth.as_ref()?;
+pub fn stack_reservation(input: &RuleInput) -> Option<Claim> {
+    let growth = input.detail().stack_growth.as_ref()?;
     let bytes = at_least(growth.bytes, 1)?;
     let launch = growth.place.as_ref().map(|place| format!(" launched at {place}")).unwrap_or_default();
     let text =
@@ -58,15 +58,15 @@ pub fn stack_reservation(case: &Case) -> Option<Claim> {
     Some(Claim::new(bytes, text, remedy))
 }
 
-pub fn eager_loading(case: &Case) -> Option<Claim> {
-    if !case.life.process.eager_loading || case.gpus().next().is_none() {
+pub fn eager_loading(input: &RuleInput) -> Option<Claim> {
+    if !input.life.process.eager_loading || input.gpus().next().is_none() {
         return None;
     }
-    let kernels = at_least(case.owned(Band::Libraries, owner::KERNELS), 1);
+    let kernels = at_least(input.owned(Band::Libraries, owner::KERNELS), 1);
     // Kernels that load while the context is made cannot be told from the rest of it.
-    let bound = || at_least(case.bands().get(Band::Libraries) - case.detail().cublas_workspaces, 1);
+    let bound = || at_least(input.bands().get(Band::Libraries) - input.detail().cublas_workspaces, 1);
     let bytes = kernels.or_else(bound)?;
-    let figure = if kernels.is_some() { case.figure(bytes, Band::Libraries) } else { format!("Up to ~{bytes}") };
+    let figure = if kernels.is_some() { input.figure(bytes, Band::Libraries) } else { format!("Up to ~{bytes}") };
     let text = format!("{figure} is kernels loaded up front, used or not, because CUDA_MODULE_LOADING is EAGER.");
     Some(Claim::new(bytes, text, "Start the job with CUDA_MODULE_LOADING=LAZY: only the kernels that run are loaded."))
 }

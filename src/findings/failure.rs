@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::case::{Claim, figure, first_few};
+use super::input::{Claim, figure, first_few};
 use crate::{
     history::{History, Refusal},
     model::{
@@ -94,7 +94,7 @@ mod tests {
         findings::{Kind, fixture::*},
         model::{
             bands::Bands,
-            record::{Detail, Failure, MomentKind, Process, Snapshot},
+            record::{Detail, Failure, MomentKind, Process, Record},
         },
     };
 
@@ -108,8 +108,8 @@ mod tests {
         job.set(0.0, GPU, &[(Band::Workspace, 30 << 10), (Band::Cached, 1024)], |_| {});
         let series = Series { process: ProcessId(2), memory: GPU };
         let sample = Sample { series, bands: Bands::only(Band::Unattributed, Bytes::gib(49)), ..Sample::default() };
-        job.history.apply(Snapshot::Process(series.process, Box::new(Process { pid: 90, ..Process::default() })));
-        job.history.apply(Snapshot::Detail(Box::new(Detail { sample, ..Detail::default() })));
+        job.history.apply(Record::Process(series.process, Box::new(Process { pid: 90, ..Process::default() })));
+        job.history.apply(Record::Detail(Box::new(Detail { sample, ..Detail::default() })));
         job
     }
 

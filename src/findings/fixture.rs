@@ -6,7 +6,7 @@ use crate::{
     model::{
         bands::{Band, Bands},
         record::{
-            Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Sample, Series, Snapshot,
+            Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Record, Sample, Series,
         },
         units::{Bytes, Time},
     },
@@ -22,8 +22,8 @@ pub struct Job {
 impl Job {
     pub fn of(process: Process) -> Self {
         let mut history = History::default();
-        history.apply(Snapshot::Device(Device { total: Some(Bytes::gib(80)), ..Device::default() }));
-        history.apply(Snapshot::Process(JOB, Box::new(Process { pid: 77, ..process })));
+        history.apply(Record::Device(Device { total: Some(Bytes::gib(80)), ..Device::default() }));
+        history.apply(Record::Process(JOB, Box::new(Process { pid: 77, ..process })));
         Self { history }
     }
 
@@ -41,14 +41,14 @@ impl Job {
             bands.add(band, Bytes::mib(size));
         }
         let sample = Sample { time: time(second), series: Series { process: JOB, memory }, bands, ..Sample::default() };
-        self.history.apply(Snapshot::Sample(sample));
+        self.history.apply(Record::Sample(sample));
         sample
     }
 
     pub fn set(&mut self, second: f64, memory: Memory, sizes: &[(Band, u64)], fill: impl FnOnce(&mut Detail)) {
         let mut detail = Detail { sample: self.sample(second, memory, sizes), ..Detail::default() };
         fill(&mut detail);
-        self.history.apply(Snapshot::Detail(Box::new(detail)));
+        self.history.apply(Record::Detail(Box::new(detail)));
     }
 
     /// The finding of `kind` when this is all that the job has ever held.
@@ -64,7 +64,7 @@ impl Job {
     }
 
     pub fn moment(&mut self, second: f64, kind: MomentKind) {
-        self.history.apply(Snapshot::Moment(Moment { time: time(second), process: Some(JOB), kind }));
+        self.history.apply(Record::Moment(Moment { time: time(second), process: Some(JOB), kind }));
     }
 
     pub fn findings(&self, second: f64) -> Vec<Finding> {

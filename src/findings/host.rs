@@ -1,11 +1,11 @@
 //! Host memory that looks used and is not.
 
-use super::case::{Case, Claim, at_least, first_few};
+use super::input::{Claim, RuleInput, at_least, first_few};
 use crate::model::{bands::Band, record::owner};
 
-pub fn pinned_cache(case: &Case) -> Option<Claim> {
-    let bytes = at_least(case.owned(Band::Cached, owner::PINNED_CACHE), 8)?;
-    let figure = case.figure(bytes, Band::Cached);
+pub fn pinned_cache(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(input.owned(Band::Cached, owner::PINNED_CACHE), 8)?;
+    let figure = input.figure(bytes, Band::Cached);
     let text = format!(
         "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
     );
@@ -13,19 +13,19 @@ pub fn pinned_cache(case: &Case) -> Option<Claim> {
     Some(Claim::new(bytes, text, remedy))
 }
 
-pub fn malloc_retained(case: &Case) -> Option<Claim> {
-    let bytes = at_least(case.owned(Band::Cached, owner::MALLOC_FREE), 32)?;
-    let text = format!("{} of heap was freed, and malloc keeps it.", case.figure(bytes, Band::Cached));
+pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(input.owned(Band::Cached, owner::MALLOC_FREE), 32)?;
+    let text = format!("{} of heap was freed, and malloc keeps it.", input.figure(bytes, Band::Cached));
     let remedy =
         "malloc_trim(0) returns it: ctypes.CDLL(None).malloc_trim(0). With many threads, set MALLOC_ARENA_MAX=2.";
     Some(Claim::new(bytes, text, remedy))
 }
 
-pub fn mapped_weights(case: &Case) -> Option<Claim> {
-    let bytes = at_least(case.owned(Band::Model, owner::WEIGHT_FILE), 8)?;
-    let files = case.detail().owners_of(Band::Model).filter_map(|file| file.name.strip_prefix(owner::WEIGHT_FILE));
+pub fn mapped_weights(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(input.owned(Band::Model, owner::WEIGHT_FILE), 8)?;
+    let files = input.detail().owners_of(Band::Model).filter_map(|file| file.name.strip_prefix(owner::WEIGHT_FILE));
     let files = first_few(files.map(str::to_owned), ", ");
-    let text = format!("{} is pages of mapped weight files: {files}.", case.figure(bytes, Band::Model));
+    let text = format!("{} is pages of mapped weight files: {files}.", input.figure(bytes, Band::Model));
     Some(Claim::new(bytes, text, "None is needed: the kernel reclaims them when memory is short."))
 }
 

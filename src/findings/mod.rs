@@ -1,6 +1,5 @@
 //! Says why memory is held and how to get it back. Each rule is a pure function of the history.
 
-mod case;
 mod driver;
 mod failure;
 mod finding;
@@ -8,14 +7,15 @@ mod finding;
 mod fixture;
 mod growth;
 mod host;
+mod input;
 mod pool;
 mod referenced;
 mod waste;
 
 use std::cmp::Reverse;
 
-use self::case::{Case, Claim};
 pub use self::finding::{Finding, Kind, Level};
+use self::input::{Claim, RuleInput};
 use crate::{
     history::{History, Scene},
     model::{
@@ -24,7 +24,7 @@ use crate::{
     },
 };
 
-type Rule = fn(&Case) -> Option<Claim>;
+type Rule = fn(&RuleInput) -> Option<Claim>;
 
 /// Each rule, for a GPU and for the host. `failed-allocation` is apart: it needs no memory to be held.
 const RULES: [(Kind, Option<Rule>, Option<Rule>); 15] = [
@@ -51,10 +51,10 @@ const RULES: [(Kind, Option<Rule>, Option<Rule>); 15] = [
 pub fn of(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec<Finding> {
     let Some(life) = history.processes.get(&process) else { return Vec::new() };
     let own = scene.range(Series { process, memory: Memory::Gpu(0) }..=Series { process, memory: Memory::Host });
-    let cases: Vec<_> = own.map(|(&series, usage)| Case { history, scene, life, series, usage, at }).collect();
-    let (gpus, host) = cases.split_at(cases.partition_point(|case| case.series.memory != Memory::Host));
-    let apply = |kind, rule: Option<Rule>, cases: &[Case]| {
-        gather(kind, cases.iter().filter_map(|case| Some((case.series.memory, rule?(case)?))).collect())
+    let cases: Vec<_> = own.map(|(&series, usage)| RuleInput { history, scene, life, series, usage, at }).collect();
+    let (gpus, host) = cases.split_at(cases.partition_point(|input| input.series.memory != Memory::Host));
+    let apply = |kind, rule: Option<Rule>, cases: &[RuleInput]| {
+        gather(kind, cases.iter().filter_map(|input| Some((input.series.memory, rule?(input)?))).collect())
     };
     let held =
         RULES.iter().flat_map(|&(kind, on_gpu, on_host)| [apply(kind, on_gpu, gpus), apply(kind, on_host, host)]);
@@ -72,7 +72,7 @@ fn gather(kind: Kind, claims: Vec<(Memory, Claim)>) -> Option<Finding> {
     let estimated = claims.iter().any(|(_, claim)| claim.text.contains('~'));
     let (memory, Claim { mut text, remedy, .. }) = claims.into_iter().rev().max_by_key(|(_, claim)| claim.bytes)?;
     if let (Memory::Gpu(index), 2..) = (memory, count) {
-        text = format!("On GPU {index}, {text} Over {count} GPUs: {}.", case::figure(bytes, estimated));
+        text = format!("On GPU {index}, {text} Over {count} GPUs: {}.", input::figure(bytes, estimated));
     }
     Some(Finding { kind, level: kind.level(), memory, bytes, text, remedy })
 }

@@ -1,6 +1,6 @@
 //! What a framework's pool holds, and which part of it comes back.
 
-use super::case::{Case, Claim, at_least, figure};
+use super::input::{Claim, RuleInput, at_least, figure};
 use crate::model::{
     bands::Band,
     record::{Allocator, Pool},
@@ -8,8 +8,8 @@ use crate::model::{
 };
 
 /// The sum of `part` over the pools, and the pool with the most of it.
-fn over_pools<'a>(case: &'a Case, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
-    let pools = &case.detail().pools;
+fn over_pools<'a>(input: &'a RuleInput, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
+    let pools = &input.detail().pools;
     Some((pools.iter().map(&part).sum(), pools.iter().max_by_key(|pool| part(pool))?))
 }
 
@@ -17,9 +17,9 @@ fn releasable(pool: &Pool) -> Bytes {
     pool.releasable.filter(|_| !pool.preallocated).unwrap_or_default()
 }
 
-pub fn allocator_cache(case: &Case) -> Option<Claim> {
-    let bytes = at_least(over_pools(case, releasable)?.0, 1)?;
-    let pools = || case.detail().pools.iter().filter(|pool| releasable(pool) > Bytes::ZERO);
+pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(over_pools(input, releasable)?.0, 1)?;
+    let pools = || input.detail().pools.iter().filter(|pool| releasable(pool) > Bytes::ZERO);
     let names: Vec<_> = pools().map(|pool| format!("{}'s", pool.allocator.name())).collect();
     let call = |pool: &Pool| match pool.allocator {
         Allocator::PyTorch => "torch.cuda.empty_cache()",
@@ -29,20 +29,20 @@ pub fn allocator_cache(case: &Case) -> Option<Claim> {
     };
     let calls: Vec<_> = pools().map(call).collect();
     // From outside, the pools of live graphs and blocks that wait for a stream look as free as the rest.
-    let estimated = !case.life.process.traced || case.is_estimated(Band::Cached);
+    let estimated = !input.life.process.traced || input.is_estimated(Band::Cached);
     let text = format!("{} is free in {} pool, kept for reuse.", figure(bytes, estimated), names.join(" and "));
     let returns = if estimated { "should return it; a CUDA graph's part stays" } else { "returns it" };
     Some(Claim::new(bytes, text, format!("{} {returns}.", calls.join(" with "))))
 }
 
-pub fn fragmentation(case: &Case) -> Option<Claim> {
-    let (bytes, pool) = over_pools(case, |pool| pool.pinned)?;
+pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
+    let (bytes, pool) = over_pools(input, |pool| pool.fragmented)?;
     let bytes = at_least(bytes, 20)?;
     let mostly =
-        pool.pinned_by.as_ref().map(|place| format!(", most of it with those from {place}")).unwrap_or_default();
+        pool.fragmented_by.as_ref().map(|place| format!(", most of it with those from {place}")).unwrap_or_default();
     let text = format!(
         "{} is free in {}'s pool but cannot be released: it shares segments with live blocks{mostly}.",
-        case.figure(bytes, Band::Cached),
+        input.figure(bytes, Band::Cached),
         pool.allocator.name()
     );
     let remedy = if pool.allocator == Allocator::PyTorch && !pool.expandable {
@@ -53,8 +53,8 @@ pub fn fragmentation(case: &Case) -> Option<Claim> {
     Some(Claim::new(bytes, text, remedy))
 }
 
-pub fn cublas_workspace(case: &Case) -> Option<Claim> {
-    let bytes = at_least(case.detail().cublas_workspaces, 1)?;
+pub fn cublas_workspace(input: &RuleInput) -> Option<Claim> {
+    let bytes = at_least(input.detail().cublas_workspaces, 1)?;
     let text = format!(
         "{bytes} is cuBLAS workspaces in PyTorch's pool, one for each thread and stream. They count as allocated."
     );
@@ -63,10 +63,10 @@ pub fn cublas_workspace(case: &Case) -> Option<Claim> {
     Some(Claim::new(bytes, text, remedy))
 }
 
-pub fn preallocated_pool(case: &Case) -> Option<Claim> {
-    let (bytes, pool) = over_pools(case, |pool| if pool.preallocated { pool.free } else { Bytes::ZERO })?;
+pub fn preallocated_pool(input: &RuleInput) -> Option<Claim> {
+    let (bytes, pool) = over_pools(input, |pool| if pool.preallocated { pool.free } else { Bytes::ZERO })?;
     let bytes = at_least(bytes, 32)?;
-    let idle = case.figure(bytes, Band::Cached);
+    let idle = input.figure(bytes, Band::Cached);
     let text = format!("{idle} is idle in the {} that {} took up front.", pool.size, pool.allocator.name());
     let remedy = match pool.allocator {
         Allocator::Jax => "Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_PYTHON_CLIENT_MEM_FRACTION.",
@@ -80,9 +80,9 @@ mod tests {
     use super::*;
     use crate::findings::{Finding, Kind, fixture::*};
 
-    fn pool(releasable: u64, pinned: u64) -> Pool {
-        let (releasable, pinned) = (Some(Bytes::mib(releasable)), Bytes::mib(pinned));
-        Pool { size: Bytes::gib(2), free: Bytes::mib(1000), releasable, pinned, ..Pool::default() }
+    fn pool(releasable: u64, fragmented: u64) -> Pool {
+        let (releasable, fragmented) = (Some(Bytes::mib(releasable)), Bytes::mib(fragmented));
+        Pool { size: Bytes::gib(2), free: Bytes::mib(1000), releasable, fragmented, ..Pool::default() }
     }
 
     fn jax(preallocated: bool) -> Pool {
@@ -110,13 +110,13 @@ mod tests {
 
     #[test]
     fn fragmentation_names_the_pinning_line_and_offers_only_a_setting_not_yet_made() {
-        let pinned = Pool { pinned_by: Some(place("train.py", 12)), ..pool(600, 300) };
+        let fragmented = Pool { fragmented_by: Some(place("train.py", 12)), ..pool(600, 300) };
         assert_says(
-            with(Job::traced(), pinned.clone(), Kind::Fragmentation),
+            with(Job::traced(), fragmented.clone(), Kind::Fragmentation),
             300,
             &["train.py:12", "expandable_segments"],
         );
-        let found = with(Job::traced(), Pool { expandable: true, ..pinned }, Kind::Fragmentation).unwrap();
+        let found = with(Job::traced(), Pool { expandable: true, ..fragmented }, Kind::Fragmentation).unwrap();
         assert!(!found.remedy.contains("expandable"));
     }
 

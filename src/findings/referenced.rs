@@ -1,12 +1,12 @@
 //! What outlived a large release.
 
-use super::case::{Case, Claim, at_least, first_few};
+use super::input::{Claim, RuleInput, at_least, first_few};
 use crate::model::record::Survivor;
 
-pub fn still_referenced(case: &Case) -> Option<Claim> {
-    let release = case.detail().release.as_ref()?;
+pub fn still_referenced(input: &RuleInput) -> Option<Claim> {
+    let release = input.detail().release.as_ref()?;
     let bytes = at_least(release.outlived, 1)?;
-    let now = case.life.exit.map_or(case.at, |(exited, _)| exited.min(case.at));
+    let now = input.life.exit.map_or(input.at, |(exited, _)| exited.min(input.at));
     let describe = |survivor: &Survivor| {
         let from = survivor.place.as_ref().map(|place| format!(" from {place}")).unwrap_or_default();
         let holder = survivor.holder.as_ref().map(|holder| format!(", held by {holder}")).unwrap_or_default();

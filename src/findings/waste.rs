@@ -1,6 +1,6 @@
 //! Memory that does no work for anyone.
 
-use super::case::{Case, Claim, at_least};
+use super::input::{Claim, RuleInput, at_least};
 use crate::model::{
     bands::{Band, Bands},
     record::Memory,
@@ -10,31 +10,31 @@ use crate::model::{
 /// A process's only context may be waiting for its first tensor.
 const IDLE_FOR: Time = Time::seconds(30);
 
-pub fn idle_context(case: &Case) -> Option<Claim> {
-    let Memory::Gpu(index) = case.series.memory else { return None };
+pub fn idle_context(input: &RuleInput) -> Option<Claim> {
+    let Memory::Gpu(index) = input.series.memory else { return None };
     // A baseline from a probe is a little short of a context that has run a kernel.
     let is_bare = |bands: Bands| {
         let (context, overhead) =
             (bands.get(Band::Context), bands.get(Band::Libraries) + bands.get(Band::Unattributed));
         context > Bytes::ZERO && context + overhead == bands.total() && overhead.0 <= context.0 / 4
     };
-    if !is_bare(case.bands()) || !is_bare(case.usage.peak.bands) {
+    if !is_bare(input.bands()) || !is_bare(input.usage.peak.bands) {
         return None;
     }
-    let bytes = case.bands().total();
-    let figure = case.figure(bytes, Band::Context);
+    let bytes = input.bands().total();
+    let figure = input.figure(bytes, Band::Context);
     let busy =
-        case.gpus().filter(|(_, usage)| !is_bare(usage.peak.bands)).max_by_key(|(_, usage)| usage.peak.bands.total());
+        input.gpus().filter(|(_, usage)| !is_bare(usage.peak.bands)).max_by_key(|(_, usage)| usage.peak.bands.total());
     if let Some((other, _)) = busy {
         let text = format!("{figure} is a bare context on GPU {index}, while the process works on GPU {other}.");
         let remedy = "Call torch.cuda.set_device before any other CUDA call and load with map_location, \
             or hide this GPU with CUDA_VISIBLE_DEVICES.";
         return Some(Claim::new(bytes, text, remedy));
     }
-    let made = case.history.track(case.series)?.timeline.start()?;
+    let made = input.history.track(input.series)?.timeline.start()?;
     // From outside, a small job without counters looks the same.
-    let is_known = case.bands().get(Band::Unattributed) == Bytes::ZERO;
-    let until = case.life.exit.map_or(case.at, |(exited, _)| exited.min(case.at));
+    let is_known = input.bands().get(Band::Unattributed) == Bytes::ZERO;
+    let until = input.life.exit.map_or(input.at, |(exited, _)| exited.min(input.at));
     (is_known && until - made >= IDLE_FOR).then(|| {
         let text =
             format!("{figure} is a bare context on GPU {index}, with nothing allocated in it for {}.", until - made);
@@ -42,17 +42,17 @@ pub fn idle_context(case: &Case) -> Option<Claim> {
     })
 }
 
-pub fn orphan_holder(case: &Case) -> Option<Claim> {
-    let process = &case.life.process;
+pub fn orphan_holder(input: &RuleInput) -> Option<Claim> {
+    let process = &input.life.process;
     // Workers often outlast their launcher by a moment, and that is over once they have exited too.
-    if !process.orphan || !case.life.alive_at(case.at) {
+    if !process.orphan || !input.life.alive_at(input.at) {
         return None;
     }
-    let launcher = case.history.processes.values().filter(|other| Some(other.process.pid) == process.parent);
-    if launcher.filter_map(|launcher| launcher.exit).next_back().is_some_and(|(exited, _)| case.at < exited) {
+    let launcher = input.history.processes.values().filter(|other| Some(other.process.pid) == process.parent);
+    if launcher.filter_map(|launcher| launcher.exit).next_back().is_some_and(|(exited, _)| input.at < exited) {
         return None;
     }
-    let bytes = at_least(case.bands().total(), if case.on_host() { 32 } else { 1 })?;
+    let bytes = at_least(input.bands().total(), if input.on_host() { 32 } else { 1 })?;
     let text = format!("{bytes} is held by PID {}, a worker whose parent is gone.", process.pid);
     Some(Claim::new(bytes, text, format!("If its job is over, end it: kill {}", process.pid)))
 }
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Kind, Level, fixture::*},
-        model::record::{Exit, Moment, MomentKind, Process, ProcessId, Snapshot},
+        model::record::{Exit, Moment, MomentKind, Process, ProcessId, Record},
     };
 
     #[test]
@@ -86,9 +86,9 @@ mod tests {
     fn orphaned_at_5() -> Job {
         let mut job = Job::of(Process { orphan: true, parent: Some(70), ..Process::default() });
         let (launcher, kind) = (ProcessId(0), MomentKind::Exit(Exit::default()));
-        job.history.apply(Snapshot::Process(launcher, Box::new(Process { pid: 70, ..Process::default() })));
+        job.history.apply(Record::Process(launcher, Box::new(Process { pid: 70, ..Process::default() })));
         job.set(0.0, GPU, &[(Band::Model, 900)], |_| {});
-        job.history.apply(Snapshot::Moment(Moment { time: time(5.0), process: Some(launcher), kind }));
+        job.history.apply(Record::Moment(Moment { time: time(5.0), process: Some(launcher), kind }));
         job
     }
 

@@ -44,7 +44,7 @@ mod tests {
         history::Timeline,
         model::{
             bands::{Band, Bands},
-            record::{Detail, Exit, Failure, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+            record::{Detail, Exit, Failure, Memory, Moment, MomentKind, ProcessId, Record, Sample, Series},
             units::Bytes,
         },
     };
@@ -56,17 +56,17 @@ mod tests {
     fn after_jobs(count: u32) -> History {
         let mut history = History::default();
         for process in (0..count).map(ProcessId) {
-            history.apply(Snapshot::Process(process, Box::default()));
+            history.apply(Record::Process(process, Box::default()));
             let start = history.now;
             for second in 1..=SAMPLES {
                 let bands = Bands::only(Band::Workspace, if second == 333 { SPIKE } else { Bytes::mib(second) });
                 let (time, series) = (start + Time::seconds(second), Series { process, memory: Memory::Host });
                 let sample = Sample { time, series, bands, ..Sample::default() };
-                history.apply(Snapshot::Detail(Box::new(Detail { sample, ..Detail::default() })));
+                history.apply(Record::Detail(Box::new(Detail { sample, ..Detail::default() })));
                 history.age();
             }
             for kind in [MomentKind::Failure(Failure::default()), MomentKind::Exit(Exit::default())] {
-                history.apply(Snapshot::Moment(Moment { time: history.now, process: Some(process), kind }));
+                history.apply(Record::Moment(Moment { time: history.now, process: Some(process), kind }));
             }
         }
         history

@@ -1,4 +1,4 @@
-//! Snapshots, gathered so that any moment can be looked up. Pure, and bounded in memory.
+//! Records, gathered so that any moment can be looked up. Pure, and bounded in memory.
 
 mod ageing;
 pub mod change;
@@ -17,8 +17,8 @@ pub use self::{
 use crate::model::{
     bands::{Band, Bands},
     record::{
-        Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Sample,
-        Series, Snapshot,
+        Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Record,
+        Sample, Series,
     },
     units::{Bytes, Time},
 };
@@ -39,7 +39,7 @@ pub struct History {
     pub failures: VecDeque<Refusal>,
     /// By topic.
     pub notices: BTreeMap<String, String>,
-    /// The latest time of any snapshot.
+    /// The latest time of any record.
     pub now: Time,
     /// The recording was closed in good order.
     pub ended: bool,
@@ -107,24 +107,24 @@ impl ProcessHistory {
 }
 
 impl History {
-    pub fn apply(&mut self, snapshot: Snapshot) {
-        self.now = self.now.max(snapshot.time().unwrap_or_default());
-        match snapshot {
-            Snapshot::Start(origin) => self.origin = origin,
-            Snapshot::Device(device) => self.devices.entry(device.index).or_default().device.clone_from(&device),
-            Snapshot::Load(load) => self.add_load(load),
-            Snapshot::Process(id, process) => self.processes.entry(id).or_default().process = *process,
-            Snapshot::Sample(sample) => self.with_track(sample.series, |track| track.add_sample(sample)),
-            Snapshot::Detail(detail) => self.with_track(detail.sample.series, |track| track.add_detail(*detail)),
-            Snapshot::Peak(detail) => {
+    pub fn apply(&mut self, record: Record) {
+        self.now = self.now.max(record.time().unwrap_or_default());
+        match record {
+            Record::Start(origin) => self.origin = origin,
+            Record::Device(device) => self.devices.entry(device.index).or_default().device.clone_from(&device),
+            Record::Load(load) => self.add_load(load),
+            Record::Process(id, process) => self.processes.entry(id).or_default().process = *process,
+            Record::Sample(sample) => self.with_track(sample.series, |track| track.add_sample(sample)),
+            Record::Detail(detail) => self.with_track(detail.sample.series, |track| track.add_detail(*detail)),
+            Record::Peak(detail) => {
                 let last_mark = self.marks.back().map_or(Time::ZERO, |mark| mark.time);
                 self.with_track(detail.sample.series, |track| track.amend_peak(*detail, last_mark));
             }
-            Snapshot::Moment(moment) => self.add_moment(moment),
-            Snapshot::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(&topic)),
-            Snapshot::Notice { topic, text } => drop(self.notices.insert(topic, text)),
-            Snapshot::Tick(_) => {}
-            Snapshot::End(_) => self.ended = true,
+            Record::Moment(moment) => self.add_moment(moment),
+            Record::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(&topic)),
+            Record::Notice { topic, text } => drop(self.notices.insert(topic, text)),
+            Record::Tick(_) => {}
+            Record::End(_) => self.ended = true,
         }
     }
 

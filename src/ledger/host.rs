@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::makeup::Makeup;
+use super::builder::BreakdownBuilder;
 use crate::model::{
     bands::Band,
     event::{Mapped, MappingKind, Mappings, Resident},
@@ -67,10 +67,10 @@ impl Host {
 
     pub fn detail(&self, time: Time, series: Series, inside: &Inside) -> Option<Detail> {
         let resident = self.resident?;
-        let mut makeup = Makeup::of(resident.total);
+        let mut builder = BreakdownBuilder::of(resident.total);
         let Some(mappings) = &self.mappings else {
-            makeup.estimated(Band::Workspace, "heap", resident.anonymous);
-            return Some(makeup.into_detail(time, series));
+            builder.estimated(Band::Workspace, "heap", resident.anonymous);
+            return Some(builder.into_detail(time, series));
         };
         // The kernel keeps the anonymous figure current. Any other growth waits for the next survey, unattributed.
         let surveyed = self.mapped(MappingKind::Arena) + self.mapped(MappingKind::Anonymous);
@@ -81,34 +81,34 @@ impl Host {
         let mut expected = inside.expected_context - driver;
         let guessed = take(&mut pinned, expected);
         expected -= guessed;
-        makeup.estimated(Band::Context, "start-up, by the baseline", guessed + take(&mut heap, expected));
-        makeup.estimated(Band::Context, "heap at start-up", take(&mut heap, inside.start_up_heap));
-        makeup.estimated(Band::Libraries, owner::KERNELS, take(&mut heap, inside.kernel_heap));
-        makeup.estimated(Band::Model, "parameters", take(&mut heap, inside.parameters));
+        builder.estimated(Band::Context, "start-up, by the baseline", guessed + take(&mut heap, expected));
+        builder.estimated(Band::Context, "heap at start-up", take(&mut heap, inside.start_up_heap));
+        builder.estimated(Band::Libraries, owner::KERNELS, take(&mut heap, inside.kernel_heap));
+        builder.estimated(Band::Model, "parameters", take(&mut heap, inside.parameters));
         let trimmable = inside.malloc_kept.map_or(Bytes::ZERO, |kept| self.mapped(MappingKind::Arena) - kept);
-        makeup.estimated(Band::Cached, owner::MALLOC_FREE, take(&mut heap, trimmable));
-        makeup.measured(Band::Workspace, "heap", heap);
+        builder.estimated(Band::Cached, owner::MALLOC_FREE, take(&mut heap, trimmable));
+        builder.measured(Band::Workspace, "heap", heap);
 
         // If the set has shrunk since the survey, the claims at the end give way: those that come and go.
-        makeup.measured(Band::Context, "driver", driver);
-        self.claim_files(&mut makeup, MappingKind::Library, Band::Libraries, "", "other libraries");
-        makeup.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));
-        makeup.measured(Band::Context, "driver's pinned memory", take(&mut pinned, inside.context_pinned));
-        makeup.measured(Band::Libraries, "libraries' pinned memory", take(&mut pinned, inside.library_pinned));
-        makeup.estimated(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
-        makeup.measured(Band::Workspace, "pinned", pinned);
-        makeup.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
-        self.claim_files(&mut makeup, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");
-        makeup.measured(Band::Workspace, "mapped files", self.mapped(MappingKind::File));
-        Some(Detail { pss: mappings.pss, high_water: mappings.high_water, ..makeup.into_detail(time, series) })
+        builder.measured(Band::Context, "driver", driver);
+        self.claim_files(&mut builder, MappingKind::Library, Band::Libraries, "", "other libraries");
+        builder.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));
+        builder.measured(Band::Context, "driver's pinned memory", take(&mut pinned, inside.context_pinned));
+        builder.measured(Band::Libraries, "libraries' pinned memory", take(&mut pinned, inside.library_pinned));
+        builder.estimated(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
+        builder.measured(Band::Workspace, "pinned", pinned);
+        builder.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
+        self.claim_files(&mut builder, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");
+        builder.measured(Band::Workspace, "mapped files", self.mapped(MappingKind::File));
+        Some(Detail { pss: mappings.pss, high_water: mappings.high_water, ..builder.into_detail(time, series) })
     }
 
-    fn claim_files(&self, makeup: &mut Makeup, kind: MappingKind, band: Band, prefix: &str, rest: &str) {
+    fn claim_files(&self, builder: &mut BreakdownBuilder, kind: MappingKind, band: Band, prefix: &str, rest: &str) {
         let worth_a_name = |part: &&Mapped| part.bytes >= NAMED_FROM || kind == MappingKind::Weights;
         let mut others = self.mapped(kind);
         for part in self.parts(kind).take(MOST_NAMED).filter(worth_a_name) {
-            makeup.measured(band, format!("{prefix}{}", part.name), take(&mut others, part.bytes));
+            builder.measured(band, format!("{prefix}{}", part.name), take(&mut others, part.bytes));
         }
-        makeup.measured(band, format!("{prefix}{rest}"), others);
+        builder.measured(band, format!("{prefix}{rest}"), others);
     }
 }

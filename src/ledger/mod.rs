@@ -1,9 +1,9 @@
-//! Turns events into snapshots: the one attribution behind watching and tracing. Pure: no I/O, no clock.
+//! Turns events into records: the one attribution behind watching and tracing. Pure: no I/O, no clock.
 
+mod builder;
+mod downsampler;
 mod host;
-mod makeup;
-mod pen;
-mod subject;
+mod process_ledger;
 #[cfg(test)]
 mod tests;
 mod traced;
@@ -11,10 +11,10 @@ mod watched;
 
 use std::collections::BTreeMap;
 
-use self::subject::Subject;
+use self::process_ledger::ProcessLedger;
 use crate::model::{
-    event::{Baseline, Event, EventKind, Holder},
-    record::{Load, Moment, MomentKind, ProcessId, Snapshot},
+    event::{Baseline, Event, EventKind, GpuProcess},
+    record::{Load, Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
 
@@ -24,20 +24,20 @@ const OVERHEAD_PER_PROCESS: Bytes = Bytes::mib(16);
 #[derive(Default)]
 pub struct Ledger {
     machine: Machine,
-    subjects: BTreeMap<u32, Subject>,
+    processes: BTreeMap<u32, ProcessLedger>,
     next_id: u32,
     next_tick: Time,
 }
 
 /// The devices, by NVML's index.
 #[derive(Default)]
-pub struct Machine(BTreeMap<u32, Card>);
+pub struct Machine(BTreeMap<u32, DeviceLedger>);
 
 #[derive(Default)]
-struct Card {
+struct DeviceLedger {
     uuid: String,
     baseline: Option<Baseline>,
-    holders: Option<Vec<Holder>>,
+    gpu_processes: Option<Vec<GpuProcess>>,
     load: Option<Load>,
     written: Option<Load>,
 }
@@ -52,21 +52,21 @@ impl Machine {
     }
 }
 
-impl Card {
-    fn write_load(&mut self, out: &mut Vec<Snapshot>) {
+impl DeviceLedger {
+    fn write_load(&mut self, out: &mut Vec<Record>) {
         if let Some(load) =
             self.load.filter(|load| self.written.is_none_or(|old| *load != Load { time: load.time, ..old }))
         {
             self.written = Some(load);
-            out.push(Snapshot::Load(load));
+            out.push(Record::Load(load));
         }
     }
 
     /// Only a fresh list can be held against the device's figure.
     fn count_unlisted(&mut self, time: Time) {
-        let (Some(load), Some(holders)) = (&mut self.load, &self.holders) else { return };
-        let listed: Option<Bytes> = holders.iter().map(|holder| holder.bytes).sum();
-        let noise = Bytes(OVERHEAD_PER_PROCESS.0 * (holders.len() as u64 + 1));
+        let (Some(load), Some(gpu_processes)) = (&mut self.load, &self.gpu_processes) else { return };
+        let listed: Option<Bytes> = gpu_processes.iter().map(|gpu_process| gpu_process.bytes).sum();
+        let noise = Bytes(OVERHEAD_PER_PROCESS.0 * (gpu_processes.len() as u64 + 1));
         let rest = load.used.zip(listed).map(|(used, listed)| used - listed);
         load.unlisted = rest.map(|rest| if rest > noise { rest } else { Bytes::ZERO });
         load.time = load.time.max(time);
@@ -74,11 +74,11 @@ impl Card {
 }
 
 impl Ledger {
-    pub fn apply(&mut self, Event { time, kind }: Event, out: &mut Vec<Snapshot>) {
+    pub fn apply(&mut self, Event { time, kind }: Event, out: &mut Vec<Record>) {
         match kind {
             EventKind::Device(device) => {
                 self.card(device.index).uuid.clone_from(&device.uuid);
-                out.push(Snapshot::Device(device));
+                out.push(Record::Device(device));
             }
             EventKind::Load { device, used, reserved, busy } => {
                 let card = self.card(device);
@@ -89,42 +89,46 @@ impl Ledger {
                     card.count_unlisted(time);
                 }
             }
-            EventKind::Holders { device, began, holders } => self.add_holders(device, began, time, holders, out),
+            EventKind::GpuProcesses { device, began, gpu_processes } => {
+                self.add_gpu_processes(device, began, time, gpu_processes, out)
+            }
             EventKind::Baseline { device, baseline } => {
                 self.card(device).baseline = Some(baseline);
-                self.subjects.values_mut().for_each(|subject| subject.reconsider(time));
+                self.processes.values_mut().for_each(|process_ledger| process_ledger.reconsider(time));
             }
             EventKind::Process(process) => {
-                let subject = self.subjects.entry(process.pid).or_insert_with(|| {
+                let process_ledger = self.processes.entry(process.pid).or_insert_with(|| {
                     self.next_id += 1;
-                    Subject::new(ProcessId(self.next_id - 1))
+                    ProcessLedger::new(ProcessId(self.next_id - 1))
                 });
                 let pid = process.pid;
-                subject.describe(*process, out);
+                process_ledger.describe(*process, out);
                 for (&device, card) in &self.machine.0 {
-                    let listed = card.holders.iter().flatten().find(|holder| holder.pid == pid);
-                    if listed.is_some() && !subject.uses(device) {
-                        subject.listed(device, listed, time, time, &self.machine, out);
+                    let listed = card.gpu_processes.iter().flatten().find(|gpu_process| gpu_process.pid == pid);
+                    if listed.is_some() && !process_ledger.uses(device) {
+                        process_ledger.listed(device, listed, time, time, &self.machine, out);
                     }
                 }
             }
             EventKind::Exit { pid, exit } => {
-                if let Some(subject) = self.subjects.remove(&pid) {
-                    subject.end(time, exit, &self.machine, out);
-                    self.machine.0.values_mut().flat_map(|card| &mut card.holders).for_each(|holders| {
-                        holders.retain(|holder| holder.pid != pid);
+                if let Some(process_ledger) = self.processes.remove(&pid) {
+                    process_ledger.end(time, exit, &self.machine, out);
+                    self.machine.0.values_mut().flat_map(|card| &mut card.gpu_processes).for_each(|gpu_processes| {
+                        gpu_processes.retain(|gpu_process| gpu_process.pid != pid);
                     });
                 }
             }
             EventKind::Mark(name) => self.add_moment(Moment { time, process: None, kind: MomentKind::Mark(name) }, out),
-            EventKind::Notice { topic, text } => out.push(Snapshot::Notice { topic, text }),
+            EventKind::Notice { topic, text } => out.push(Record::Notice { topic, text }),
             EventKind::Resident { pid, .. }
             | EventKind::Mappings { pid, .. }
             | EventKind::Counters { pid, .. }
             | EventKind::HighWater { pid, .. }
             | EventKind::Trace { pid, .. } => {
-                let subject = self.subjects.get_mut(&pid);
-                if let Some(moment) = subject.and_then(|subject| subject.apply(time, kind, &self.machine, out)) {
+                let process_ledger = self.processes.get_mut(&pid);
+                if let Some(moment) =
+                    process_ledger.and_then(|process_ledger| process_ledger.apply(time, kind, &self.machine, out))
+                {
                     self.add_moment(moment, out);
                 }
             }
@@ -132,47 +136,59 @@ impl Ledger {
     }
 
     /// Writes what is due. Call it at least ten times a second.
-    pub fn tick(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+    pub fn tick(&mut self, now: Time, out: &mut Vec<Record>) {
         self.machine.0.values_mut().for_each(|card| card.write_load(out));
-        self.subjects.values_mut().for_each(|subject| subject.write(now, Urgency::WhenDue, &self.machine, out));
+        self.processes
+            .values_mut()
+            .for_each(|process_ledger| process_ledger.write(now, Urgency::WhenDue, &self.machine, out));
         if now >= self.next_tick {
             self.next_tick = now + Time::seconds(1);
-            out.push(Snapshot::Tick(now));
+            out.push(Record::Tick(now));
         }
     }
 
     /// Writes everything, due or not.
-    pub fn flush(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+    pub fn flush(&mut self, now: Time, out: &mut Vec<Record>) {
         self.machine.0.values_mut().for_each(|card| card.write_load(out));
-        self.subjects.values_mut().for_each(|subject| subject.write(now, Urgency::Now, &self.machine, out));
+        self.processes
+            .values_mut()
+            .for_each(|process_ledger| process_ledger.write(now, Urgency::Now, &self.machine, out));
     }
 
     /// What a context cost the first traced process that made one on each device.
     pub fn measured_baselines(&self) -> BTreeMap<u32, Baseline> {
-        self.subjects.values().flat_map(Subject::measured_baselines).collect()
+        self.processes.values().flat_map(ProcessLedger::measured_baselines).collect()
     }
 
-    fn card(&mut self, device: u32) -> &mut Card {
+    fn card(&mut self, device: u32) -> &mut DeviceLedger {
         self.machine.0.entry(device).or_default()
     }
 
-    fn add_holders(&mut self, device: u32, began: Time, time: Time, holders: Vec<Holder>, out: &mut Vec<Snapshot>) {
-        let by_pid: BTreeMap<u32, &Holder> = holders.iter().map(|holder| (holder.pid, holder)).collect();
-        for (pid, subject) in &mut self.subjects {
-            subject.listed(device, by_pid.get(pid).copied(), began, time, &self.machine, out);
+    fn add_gpu_processes(
+        &mut self,
+        device: u32,
+        began: Time,
+        time: Time,
+        gpu_processes: Vec<GpuProcess>,
+        out: &mut Vec<Record>,
+    ) {
+        let by_pid: BTreeMap<u32, &GpuProcess> =
+            gpu_processes.iter().map(|gpu_process| (gpu_process.pid, gpu_process)).collect();
+        for (pid, process_ledger) in &mut self.processes {
+            process_ledger.listed(device, by_pid.get(pid).copied(), began, time, &self.machine, out);
         }
         let card = self.card(device);
-        card.holders = Some(holders);
+        card.gpu_processes = Some(gpu_processes);
         card.count_unlisted(time);
     }
 
     /// A mark or a failure holds every process, so each one's details go before it.
-    fn add_moment(&mut self, moment: Moment, out: &mut Vec<Snapshot>) {
+    fn add_moment(&mut self, moment: Moment, out: &mut Vec<Record>) {
         self.flush(moment.time, out);
         if matches!(moment.kind, MomentKind::Mark(_)) {
-            self.subjects.values_mut().for_each(|subject| subject.start_stretch(moment.time));
+            self.processes.values_mut().for_each(|process_ledger| process_ledger.start_stretch(moment.time));
         }
-        out.push(Snapshot::Moment(moment));
+        out.push(Record::Moment(moment));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::makeup::Makeup;
+use super::builder::BreakdownBuilder;
 use crate::model::{
     bands::Band,
     event::{Baseline, Counters},
@@ -26,9 +26,9 @@ pub struct Watched {
 impl Watched {
     /// Returns whether there is anything new to see.
     pub fn set_total(&mut self, total: Bytes) -> bool {
-        let news = self.total != total || self.awaiting_total;
+        let changed = self.total != total || self.awaiting_total;
         (self.total, self.awaiting_total) = (total, false);
-        news
+        changed
     }
 
     /// `with_total` says that the total was read in the same breath.
@@ -62,35 +62,35 @@ impl Watched {
     }
 
     pub fn detail(&self, time: Time, series: Series, baseline: Option<Baseline>) -> Detail {
-        let mut makeup = Makeup::of(self.total);
+        let mut builder = BreakdownBuilder::of(self.total);
         let counters = self.counters.filter(|pool| pool.allocated <= pool.reserved && pool.reserved <= self.total);
         let mut pools = Vec::new();
-        if let Some(Counters { allocated, reserved, pinned, .. }) = counters {
+        if let Some(Counters { allocated, reserved, fragmented, .. }) = counters {
             let floor = self.lows.front().map_or(allocated, |&(_, low)| low.min(allocated));
             let free = reserved - allocated;
-            makeup.measured(Band::Cached, "PyTorch pool", free);
-            makeup.estimated(Band::Model, owner::LONG_LIVED, floor);
-            makeup.estimated(Band::Workspace, "short-lived", allocated - floor);
+            builder.measured(Band::Cached, "PyTorch pool", free);
+            builder.estimated(Band::Model, owner::LONG_LIVED, floor);
+            builder.estimated(Band::Workspace, "short-lived", allocated - floor);
             pools.push(Pool {
                 allocator: Allocator::PyTorch,
                 size: reserved,
                 free,
-                releasable: pinned.map(|pinned| free - pinned),
-                pinned: pinned.unwrap_or_default().min(free),
+                releasable: fragmented.map(|fragmented| free - fragmented),
+                fragmented: fragmented.unwrap_or_default().min(free),
                 ..Pool::default()
             });
         }
-        estimate_outside_pool(&mut makeup, baseline, counters.is_some());
-        Detail { pools, ..makeup.into_detail(time, series) }
+        estimate_outside_pool(&mut builder, baseline, counters.is_some());
+        Detail { pools, ..builder.into_detail(time, series) }
     }
 }
 
 /// The rest is `libraries` only if both the context and the pool are known; otherwise it could be either of them.
-pub fn estimate_outside_pool(makeup: &mut Makeup, baseline: Option<Baseline>, pool_known: bool) {
+pub fn estimate_outside_pool(builder: &mut BreakdownBuilder, baseline: Option<Baseline>, pool_known: bool) {
     if let Some(baseline) = baseline {
-        makeup.estimated(Band::Context, "baseline", baseline.gpu);
+        builder.estimated(Band::Context, "baseline", baseline.gpu);
         if pool_known {
-            makeup.estimated(Band::Libraries, owner::OUTSIDE_POOL, makeup.left());
+            builder.estimated(Band::Libraries, owner::OUTSIDE_POOL, builder.left());
         }
     }
 }

@@ -22,9 +22,9 @@ use std::{
 use nix::sys::signal::Signal;
 
 use super::{
+    headroom::Headroom,
     meter::{Meter, Reading},
     outcome::Status,
-    room::Room,
     worker::Request,
 };
 use crate::model::units::Time;
@@ -41,7 +41,7 @@ pub struct Stop(pub Status, pub String);
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
     pub meter: &'a Meter,
-    pub room: &'a Room,
+    pub headroom: &'a Headroom,
     pub limit: Time,
     pub cancel: &'a AtomicBool,
 }
@@ -91,7 +91,7 @@ impl<'a> Child<'a> {
         if self.socket.get_mut().write_all(line.as_bytes()).is_err() {
             return Err(self.death());
         }
-        let Rules { meter, room, limit, cancel } = self.rules;
+        let Rules { meter, headroom, limit, cancel } = self.rules;
         let (began, mut reply) = (Instant::now(), Vec::new());
         loop {
             match self.socket.read_until(b'\n', &mut reply) {
@@ -102,7 +102,7 @@ impl<'a> Child<'a> {
             if cancel.load(Ordering::Relaxed) {
                 return Err(Stop(Status::Cancelled, "cancelled".into()));
             }
-            if room.is_crowded(meter) {
+            if headroom.is_crowded(meter) {
                 return Err(Stop(Status::Skipped, "stopped, to leave memory for running jobs".into()));
             }
             if reply.ends_with(b"\n") {

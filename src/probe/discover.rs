@@ -11,7 +11,7 @@ use std::{
 
 use procfs::process::{MMapPath, Process};
 
-use super::{Library, Options, room::owner};
+use super::{Library, Options, headroom::owner};
 
 pub struct Found {
     pub files: BTreeMap<Library, PathBuf>,

@@ -14,9 +14,9 @@ use super::{
     context::ContextCost,
     context::Cost,
     discover::{self, neighbours},
+    headroom::Headroom,
     meter::{Meter, Reading, rise},
     outcome::{Kind, Loading, Status, Step},
-    room::Room,
     since,
     worker::Request,
 };
@@ -28,7 +28,7 @@ const EAGER_ALLOWANCE: Bytes = Bytes::gib(4);
 
 struct Ladder<'a> {
     meter: &'a Meter,
-    room: &'a mut Room,
+    headroom: &'a mut Headroom,
     context: &'a ContextCost,
     options: &'a Options,
     cancel: &'a AtomicBool,
@@ -36,13 +36,13 @@ struct Ladder<'a> {
 
 pub fn climb(
     meter: &Meter,
-    room: &mut Room,
+    headroom: &mut Headroom,
     context: &ContextCost,
     options: &Options,
     cancel: &AtomicBool,
     on_step: &mut dyn FnMut(&Step),
 ) -> Vec<Step> {
-    let mut ladder = Ladder { meter, room, context, options, cancel };
+    let mut ladder = Ladder { meter, headroom, context, options, cancel };
     let found = discover::find(options);
     let (mut steps, mut working, mut in_all) = (Vec::new(), BTreeMap::new(), Bytes::ZERO);
     let mut finish = |step: Step| {
@@ -88,8 +88,9 @@ impl Ladder<'_> {
     /// A child that will take a context and `extra`, if there is room for that.
     fn child(&mut self, step: &Step, loading: Loading, extra: Bytes, dirs: Vec<PathBuf>) -> Result<Child<'_>, Stop> {
         let need = self.context.cost.gpu.unwrap_or_default() + extra;
-        self.room.admit(self.meter, need).map_err(|why| Stop(Status::Skipped, format!("skipped: {why}")))?;
-        let rules = Rules { meter: self.meter, room: self.room, limit: self.options.step_limit, cancel: self.cancel };
+        self.headroom.admit(self.meter, need).map_err(|why| Stop(Status::Skipped, format!("skipped: {why}")))?;
+        let rules =
+            Rules { meter: self.meter, headroom: self.headroom, limit: self.options.step_limit, cancel: self.cancel };
         Child::spawn(rules, &step.name, loading.setting(), dirs)
     }
 
@@ -110,7 +111,7 @@ impl Ladder<'_> {
         let missing = || Stop(Status::Missing, format!("no {}.so found; --lib-dir names its folder", library.stem()));
         let file = file.ok_or_else(missing)?;
         step.file = Some(file.to_string_lossy().into_owned());
-        let (start, cost, allowance) = (self.start(), self.difference(), self.room.scaled(LIBRARY_ALLOWANCE));
+        let (start, cost, allowance) = (self.start(), self.difference(), self.headroom.scaled(LIBRARY_ALLOWANCE));
         let mut child = self.child(step, Loading::Lazy, allowance, neighbours(file))?;
         child.ask(&start)?;
         let bare = child.ask(&Request::Buffer)?;
@@ -149,7 +150,7 @@ impl Ladder<'_> {
         step: &mut Step,
     ) -> Result<(), Stop> {
         let (start, cost) = (self.start(), self.difference());
-        let extra = if loading == Loading::Eager { self.room.scaled(EAGER_ALLOWANCE) } else { Bytes::ZERO };
+        let extra = if loading == Loading::Eager { self.headroom.scaled(EAGER_ALLOWANCE) } else { Bytes::ZERO };
         let dirs = files.values().flat_map(|file| neighbours(file)).collect();
         let mut child = self.child(step, loading, in_all + extra, dirs)?;
         let empty = child.ask(&Request::Nothing)?;

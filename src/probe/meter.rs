@@ -7,7 +7,7 @@ use nvml_wrapper::{Device, Nvml, enum_wrappers::device::ComputeMode, error::Nvml
 use serde::Serialize;
 
 use crate::{
-    model::{event::Holder, units::Bytes},
+    model::{event::GpuProcess, units::Bytes},
     source::{
         gpu::{
             Figures, Quirks,
@@ -88,7 +88,7 @@ impl Meter {
     }
 
     /// The compute processes on the device, where the driver lists them.
-    pub fn holders(&self) -> Option<Vec<Holder>> {
+    pub fn gpu_processes(&self) -> Option<Vec<GpuProcess>> {
         calls::processes(&self.device, List::Compute, Quirks::of(&self.gpu.driver, in_pid_namespace())).ok()
     }
 
@@ -97,9 +97,14 @@ impl Meter {
     }
 
     pub fn read(&self, pid: u32) -> Reading {
-        let held =
-            |holders: Vec<Holder>| holders.iter().find(|it| it.pid == pid).map_or(Some(Bytes::ZERO), |it| it.bytes);
-        Reading { own: self.holders().and_then(held), device: self.memory().map(|it| it.used), host: resident(pid) }
+        let held = |gpu_processes: Vec<GpuProcess>| {
+            gpu_processes.iter().find(|it| it.pid == pid).map_or(Some(Bytes::ZERO), |it| it.bytes)
+        };
+        Reading {
+            own: self.gpu_processes().and_then(held),
+            device: self.memory().map(|it| it.used),
+            host: resident(pid),
+        }
     }
 }
 

@@ -6,11 +6,11 @@ mod child;
 mod context;
 mod discover;
 mod driver;
+mod headroom;
 mod ladder;
 mod library;
 mod meter;
 mod outcome;
-mod room;
 pub mod worker;
 
 use std::{
@@ -21,12 +21,12 @@ use std::{
 
 pub use self::{
     context::Cost,
+    headroom::{Concerns, concerns},
     library::Library,
     meter::{Gpu, Meter, gpus},
     outcome::{Outcome, Status, Step},
-    room::{Concerns, concerns},
 };
-use self::{driver::Driver, room::Room};
+use self::{driver::Driver, headroom::Headroom};
 use crate::model::units::Time;
 
 /// How long each state lasts, so that a watcher sampling every 10 ms draws it.
@@ -82,9 +82,9 @@ pub fn driver_loads() -> anyhow::Result<()> {
 pub fn run(options: &Options, cancel: &AtomicBool, mut on_step: impl FnMut(&Step)) -> anyhow::Result<Outcome> {
     let began = Instant::now();
     let meter = Meter::open(options.device)?;
-    let mut room = Room::survey(&meter);
+    let mut headroom = Headroom::survey(&meter);
     let context = context::measure(&meter, options.rounds, cancel)?;
-    let mut outcome = Outcome::new(meter.gpu.clone(), context, room.free);
+    let mut outcome = Outcome::new(meter.gpu.clone(), context, headroom.free);
     on_step(&outcome.steps[0]);
 
     let keep = outcome.baseline().and_then(|baseline| {
@@ -93,7 +93,7 @@ pub fn run(options: &Options, cancel: &AtomicBool, mut on_step: impl FnMut(&Step
     outcome.not_stored = keep.err();
 
     if !options.context_only {
-        let steps = ladder::climb(&meter, &mut room, &outcome.context, options, cancel, &mut on_step);
+        let steps = ladder::climb(&meter, &mut headroom, &outcome.context, options, cancel, &mut on_step);
         outcome.steps.extend(steps);
         if outcome.not_stored.is_none() && !outcome.context.estimated {
             let keep = baseline::save_libraries(&meter.gpu.name, &meter.gpu.driver, outcome.library_costs());

@@ -1,4 +1,4 @@
-//! Turns frames back into snapshots, each once, and makes good what it can after damage.
+//! Turns frames back into records, each once, and makes good what it can after damage.
 
 use rustc_hash::FxHashSet;
 use zstd::stream::raw::{DParameter, Decoder as Stream, InBuffer, Operation, OutBuffer};
@@ -8,7 +8,7 @@ use super::{
     frame::{self, Frame, LARGEST_FRAME, Piece},
 };
 use crate::model::{
-    record::{Moment, MomentKind, ProcessId, Snapshot},
+    record::{Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
 
@@ -19,7 +19,7 @@ pub struct Decoder {
     standalone: Stream<'static>,
     segment: Segment,
     seen: Seen,
-    /// Something was lost since the last roster.
+    /// Something was lost since the last checkpoint.
     behind: bool,
     /// How many stretches were damaged, and when the first began.
     damage: Option<(u64, Time)>,
@@ -59,7 +59,7 @@ impl Decoder {
         self.seen.ended
     }
 
-    pub fn take(&mut self, piece: &Piece, each: &mut dyn FnMut(Snapshot)) {
+    pub fn take(&mut self, piece: &Piece, each: &mut dyn FnMut(Record)) {
         let frame = match piece {
             Piece::Frame(frame) => frame,
             Piece::Damage => return self.report_damage(each),
@@ -80,7 +80,7 @@ impl Decoder {
         let read = match frame.kind {
             frame::ENTRIES => self.entries(frame, each),
             frame::SUMMARY if self.segment.torn || frame.index != self.segment.frames => self.summary(frame, each),
-            frame::ROSTER if self.behind => self.roster(frame, each),
+            frame::CHECKPOINT if self.behind => self.checkpoint(frame, each),
             _ => Some(()),
         };
         if read.is_none() && !std::mem::replace(&mut self.segment.torn, true) && !self.behind {
@@ -88,7 +88,7 @@ impl Decoder {
         }
     }
 
-    fn entries(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+    fn entries(&mut self, frame: &Frame, each: &mut dyn FnMut(Record)) -> Option<()> {
         if self.segment.torn || frame.index != self.segment.frames {
             return None;
         }
@@ -102,7 +102,7 @@ impl Decoder {
         Some(())
     }
 
-    fn summary(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+    fn summary(&mut self, frame: &Frame, each: &mut dyn FnMut(Record)) -> Option<()> {
         let bytes = unpack(&mut self.standalone, frame, true)?;
         let (mut rest, mut unpacker, mut place) = (&bytes[..], Unpacker::default(), 0u64);
         while !rest.is_empty() {
@@ -120,16 +120,16 @@ impl Decoder {
         Some(())
     }
 
-    fn roster(&mut self, frame: &Frame, each: &mut dyn FnMut(Snapshot)) -> Option<()> {
+    fn checkpoint(&mut self, frame: &Frame, each: &mut dyn FnMut(Record)) -> Option<()> {
         let bytes = unpack(&mut self.standalone, frame, true)?;
         let (mut rest, mut unpacker) = (&bytes[..], Unpacker::default());
         while !rest.is_empty() {
             match unpacker.next(&mut rest)? {
-                Unpacked::Snapshot(Snapshot::Start(_)) if self.seen.started => {}
-                Unpacked::Snapshot(Snapshot::Moment(Moment { process: Some(id), .. }))
+                Unpacked::Record(Record::Start(_)) if self.seen.started => {}
+                Unpacked::Record(Record::Moment(Moment { process: Some(id), .. }))
                     if !self.seen.alive.contains(&id) => {}
                 entry => {
-                    self.behind &= !matches!(entry, Unpacked::Snapshot(Snapshot::Tick(_)));
+                    self.behind &= !matches!(entry, Unpacked::Record(Record::Tick(_)));
                     self.seen.give(entry, each);
                 }
             }
@@ -137,7 +137,7 @@ impl Decoder {
         Some(())
     }
 
-    fn report_damage(&mut self, each: &mut dyn FnMut(Snapshot)) {
+    fn report_damage(&mut self, each: &mut dyn FnMut(Record)) {
         self.behind = true;
         let (count, first) = self.damage.get_or_insert((0, self.seen.now));
         *count += 1;
@@ -148,31 +148,31 @@ impl Decoder {
 }
 
 impl Seen {
-    fn give(&mut self, entry: Unpacked, each: &mut dyn FnMut(Snapshot)) {
-        let snapshot = match entry {
-            Unpacked::Snapshot(snapshot) => snapshot,
+    fn give(&mut self, entry: Unpacked, each: &mut dyn FnMut(Record)) {
+        let record = match entry {
+            Unpacked::Record(record) => record,
             Unpacked::Unknown if !std::mem::replace(&mut self.unknown, true) => notice(
                 "unknown",
                 "The recording holds entries that this version does not know. Upgrade vramscope to see them.".into(),
             ),
             Unpacked::Unknown | Unpacked::Gap(_) => return,
         };
-        self.now = self.now.max(snapshot.time().unwrap_or_default());
-        match &snapshot {
-            Snapshot::Start(_) => self.started = true,
-            Snapshot::End(_) => self.ended = true,
-            Snapshot::Process(id, _) => _ = self.alive.insert(*id),
-            Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+        self.now = self.now.max(record.time().unwrap_or_default());
+        match &record {
+            Record::Start(_) => self.started = true,
+            Record::End(_) => self.ended = true,
+            Record::Process(id, _) => _ = self.alive.insert(*id),
+            Record::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
                 self.alive.remove(id);
             }
             _ => {}
         }
-        each(snapshot);
+        each(record);
     }
 }
 
-fn notice(topic: &str, text: String) -> Snapshot {
-    Snapshot::Notice { topic: format!("recording: {topic}"), text }
+fn notice(topic: &str, text: String) -> Record {
+    Record::Notice { topic: format!("recording: {topic}"), text }
 }
 
 /// `None` unless the payload unpacks to exactly its declared size.

@@ -1,11 +1,11 @@
-//! Snapshots as bytes. Samples, which are most of them, are differences; all else is `MessagePack` with names.
+//! Records as bytes. Samples, which are most of them, are differences; all else is `MessagePack` with names.
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use crate::model::{
     bands::{Band, BandSet, Bands},
-    record::{Memory, ProcessId, Sample, Series, Snapshot},
+    record::{Memory, ProcessId, Record, Sample, Series},
     units::{Bytes, Time},
 };
 
@@ -21,7 +21,7 @@ const ESTIMATED_CHANGED: u8 = 1 << 6;
 /// Sizes move by bytes, pool blocks, pages or MiB.
 const SHIFTS: [u32; 4] = [0, 9, 12, 20];
 
-/// A snapshot ready to be packed.
+/// A record ready to be packed.
 #[derive(Clone)]
 pub enum Entry {
     Sample(Sample),
@@ -29,16 +29,16 @@ pub enum Entry {
 }
 
 impl Entry {
-    pub fn of(snapshot: &Snapshot) -> Self {
-        if let Snapshot::Sample(sample) = snapshot {
+    pub fn of(record: &Record) -> Self {
+        if let Record::Sample(sample) = record {
             return Self::Sample(*sample);
         }
-        let fitting = |snapshot: &Snapshot| rmp_serde::to_vec_named(snapshot).ok().filter(|b| b.len() <= LARGEST_ENTRY);
-        let left_out = || Snapshot::Notice {
+        let fitting = |record: &Record| rmp_serde::to_vec_named(record).ok().filter(|b| b.len() <= LARGEST_ENTRY);
+        let left_out = || Record::Notice {
             topic: "recording: left out".into(),
             text: format!("An entry larger than {} was left out of the recording.", Bytes(LARGEST_ENTRY as u64)),
         };
-        let bytes = fitting(snapshot).or_else(|| fitting(&shortened(snapshot))).or_else(|| fitting(&left_out()));
+        let bytes = fitting(record).or_else(|| fitting(&shortened(record))).or_else(|| fitting(&left_out()));
         Self::Named(bytes.unwrap_or_default())
     }
 
@@ -48,18 +48,18 @@ impl Entry {
 }
 
 /// A command line can run to megabytes, and a process must not go missing for that.
-fn shortened(snapshot: &Snapshot) -> Snapshot {
+fn shortened(record: &Record) -> Record {
     let cut = |text: &mut String| text.truncate(text.floor_char_boundary(LONGEST_TEXT));
-    let mut snapshot = snapshot.clone();
-    match &mut snapshot {
-        Snapshot::Start(origin) => origin.job.iter_mut().for_each(|job| cut(&mut job.command)),
-        Snapshot::Process(_, process) => cut(&mut process.command),
-        Snapshot::Detail(detail) | Snapshot::Peak(detail) => {
+    let mut record = record.clone();
+    match &mut record {
+        Record::Start(origin) => origin.job.iter_mut().for_each(|job| cut(&mut job.command)),
+        Record::Process(_, process) => cut(&mut process.command),
+        Record::Detail(detail) | Record::Peak(detail) => {
             detail.lines.iter_mut().for_each(|line| line.inner.clear());
         }
         _ => {}
     }
-    snapshot
+    record
 }
 
 /// The bands with the total in place of `cached`: inside a pool `cached` mirrors `workspace`, and the total rests.
@@ -143,7 +143,7 @@ impl Packer {
 }
 
 pub enum Unpacked {
-    Snapshot(Snapshot),
+    Record(Record),
     /// Of a kind that a later version added.
     Unknown,
     Gap(u64),
@@ -161,14 +161,14 @@ impl Unpacker {
         let head = number(bytes)?;
         let value = u64::try_from(head >> 2).ok()?;
         match head as u64 & 3 {
-            SAMPLE => self.sample(value as usize, bytes).map(|sample| Unpacked::Snapshot(Snapshot::Sample(sample))),
+            SAMPLE => self.sample(value as usize, bytes).map(|sample| Unpacked::Record(Record::Sample(sample))),
             GAP => Some(Unpacked::Gap(value)),
             _ if value > LARGEST_ENTRY as u64 => None,
             form => {
                 let mut reader = rmp_serde::Deserializer::from_read_ref(bytes.split_off(..value as usize)?);
                 reader.set_max_depth(DEEPEST_NESTING);
-                let known = (form == NAMED).then(|| Snapshot::deserialize(&mut reader).ok()).flatten();
-                Some(known.map_or(Unpacked::Unknown, Unpacked::Snapshot))
+                let known = (form == NAMED).then(|| Record::deserialize(&mut reader).ok()).flatten();
+                Some(known.map_or(Unpacked::Unknown, Unpacked::Record))
             }
         }
     }

@@ -10,7 +10,7 @@ const FRAME_HEADER: usize = 25;
 /// The most that a frame may hold, packed or unpacked.
 pub const LARGEST_FRAME: usize = 2 << 20;
 
-pub const ROSTER: u8 = 1;
+pub const CHECKPOINT: u8 = 1;
 pub const ENTRIES: u8 = 2;
 pub const SUMMARY: u8 = 3;
 

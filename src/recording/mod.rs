@@ -1,15 +1,15 @@
-//! Snapshots in a file: versioned, append-only, checksummed. The manual's page "recordings" describes the format.
+//! Records in a file: versioned, append-only, checksummed. The manual's page "recordings" describes the format.
 //!
-//! A recording is a run of *segments* of up to a minute. Each has a roster (who is there), its entries (every
-//! snapshot), and a summary (the entries that matter). The summary stands in for the entries when they are old or damaged.
+//! A recording is a run of *segments* of up to a minute. Each has a checkpoint (who is there), its entries (every
+//! record), and a summary (the entries that matter). The summary stands in for the entries when they are old or damaged.
 
+mod checkpoint;
 mod decoder;
 mod entries;
 mod file;
 mod folder;
 mod frame;
 mod reader;
-mod roster;
 pub mod runs;
 mod summary;
 #[cfg(test)]

@@ -19,7 +19,7 @@ use super::{
     file::has_writer,
     frame::{self, Piece, Scanner},
 };
-use crate::model::record::Snapshot;
+use crate::model::record::Record;
 
 /// How much of a recording's end is read in full, by `effort`. What comes before is read from summaries.
 const IN_FULL: usize = 48 << 20;
@@ -37,21 +37,21 @@ pub fn open(path: &Path) -> anyhow::Result<File> {
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
-pub fn read(path: &Path, each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
+pub fn read(path: &Path, each: impl FnMut(Record)) -> anyhow::Result<()> {
     open(path).and_then(|file| read_from(file, each)).with_context(|| cannot_read(path))
 }
 
-pub fn read_from(input: impl Read, mut each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
+pub fn read_from(input: impl Read, mut each: impl FnMut(Record)) -> anyhow::Result<()> {
     read_within(IN_FULL, input, &mut each)
 }
 
 /// Reads every sample, however long that takes: for sums over processes at one moment, which summaries blur.
-pub fn read_in_full(path: &Path, mut each: impl FnMut(Snapshot)) -> anyhow::Result<()> {
+pub fn read_in_full(path: &Path, mut each: impl FnMut(Record)) -> anyhow::Result<()> {
     open(path).and_then(|file| read_within(0, file, &mut each)).with_context(|| cannot_read(path))
 }
 
 /// With nothing held back, no summary is ever seen in time to stand in for its entries.
-pub(super) fn read_within(in_full: usize, mut input: impl Read, each: &mut dyn FnMut(Snapshot)) -> anyhow::Result<()> {
+pub(super) fn read_within(in_full: usize, mut input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
     let mut reader = Reader::new(in_full)?;
     while reader.take_from(&mut input, each)? > 0 {}
     reader.scan(true, each);
@@ -61,7 +61,7 @@ pub(super) fn read_within(in_full: usize, mut input: impl Read, each: &mut dyn F
 
 /// Gives what is there and then what comes, until the end, until the writer is gone, or until `each` says false.
 /// While nothing comes, `each` gets an empty batch a few times a second.
-pub fn follow(path: &Path, mut each: impl FnMut(Vec<Snapshot>) -> bool) -> anyhow::Result<()> {
+pub fn follow(path: &Path, mut each: impl FnMut(Vec<Record>) -> bool) -> anyhow::Result<()> {
     let mut batches = Batches { each: &mut each, batch: Vec::new(), sent: Instant::now(), wanted: true };
     open(path).and_then(|file| tail(file, &mut batches)).with_context(|| cannot_read(path))
 }
@@ -75,7 +75,7 @@ fn tail(mut file: File, batches: &mut Batches) -> anyhow::Result<()> {
     let mut reader = Reader::new(IN_FULL)?;
     let (mut writer_gone, mut caught_up) = (is_pipe, Instant::now());
     while batches.wanted && !reader.decoder.ended() {
-        let each = &mut |snapshot| batches.push(snapshot);
+        let each = &mut |record| batches.push(record);
         let ready = !is_pipe || poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], WAIT_MS).unwrap_or(0) > 0;
         let count = if ready { Some(reader.take_from(&mut file, each)?) } else { None };
         let over = count == Some(0) && writer_gone;
@@ -102,15 +102,15 @@ fn tail(mut file: File, batches: &mut Batches) -> anyhow::Result<()> {
 }
 
 struct Batches<'a> {
-    each: &'a mut dyn FnMut(Vec<Snapshot>) -> bool,
-    batch: Vec<Snapshot>,
+    each: &'a mut dyn FnMut(Vec<Record>) -> bool,
+    batch: Vec<Record>,
     sent: Instant,
     wanted: bool,
 }
 
 impl Batches<'_> {
-    fn push(&mut self, snapshot: Snapshot) {
-        self.batch.push(snapshot);
+    fn push(&mut self, record: Record) {
+        self.batch.push(record);
         if self.batch.len() >= LARGEST_BATCH {
             self.send();
         }
@@ -144,7 +144,7 @@ impl Reader {
         Ok(Self { chunk: vec![0; CHUNK], scanner, held: VecDeque::new(), effort: 0, in_full, decoder })
     }
 
-    fn take_from(&mut self, input: &mut dyn Read, each: &mut dyn FnMut(Snapshot)) -> anyhow::Result<usize> {
+    fn take_from(&mut self, input: &mut dyn Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<usize> {
         let count = loop {
             match input.read(&mut self.chunk) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -156,7 +156,7 @@ impl Reader {
         Ok(count)
     }
 
-    fn scan(&mut self, at_end: bool, each: &mut dyn FnMut(Snapshot)) {
+    fn scan(&mut self, at_end: bool, each: &mut dyn FnMut(Record)) {
         while let Some(piece) = self.scanner.next(at_end) {
             self.effort += effort(&piece);
             self.held.push_back(piece);
@@ -167,7 +167,7 @@ impl Reader {
     }
 
     /// Passes over the oldest run of entries if its summary follows, and else decodes it.
-    fn release_oldest(&mut self, each: &mut dyn FnMut(Snapshot)) {
+    fn release_oldest(&mut self, each: &mut dyn FnMut(Record)) {
         let label =
             |piece: &Piece| if let Piece::Frame(frame) = piece { Some((frame.kind, frame.segment)) } else { None };
         let segment = self.held.front().and_then(label).map_or(0, |(_, segment)| segment);
@@ -181,7 +181,7 @@ impl Reader {
         }
     }
 
-    fn catch_up(&mut self, each: &mut dyn FnMut(Snapshot)) {
+    fn catch_up(&mut self, each: &mut dyn FnMut(Record)) {
         self.effort = 0;
         self.held.drain(..).for_each(|piece| self.decoder.take(&piece, each));
     }

@@ -13,7 +13,7 @@ use nix::unistd::gethostname;
 use super::{folder, is_live, private_dir, read};
 use crate::{
     model::{
-        record::{Moment, MomentKind, Origin, Snapshot},
+        record::{Moment, MomentKind, Origin, Record},
         units::Bytes,
     },
     os::xdg,
@@ -125,9 +125,9 @@ fn failed(run: &Path) -> bool {
         return run.is_file();
     }
     let (mut ended, mut bad_exit, mut refusals) = (false, false, 0);
-    let _ = read(run, |snapshot| match snapshot {
-        Snapshot::End(_) => ended = true,
-        Snapshot::Moment(Moment { kind, .. }) => match kind {
+    let _ = read(run, |record| match record {
+        Record::End(_) => ended = true,
+        Record::Moment(Moment { kind, .. }) => match kind {
             MomentKind::Exit(exit) => bad_exit |= exit.oom_killed || exit.status.is_some_and(|status| status != 0),
             MomentKind::Failure(_) => refusals += 1,
             MomentKind::Retried => refusals -= 1,

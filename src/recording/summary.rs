@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::entries::Entry;
 use crate::model::{
     bands::Band,
-    record::{Detail, Load, Moment, MomentKind, Sample, Series, Snapshot},
+    record::{Detail, Load, Moment, MomentKind, Record, Sample, Series},
     units::{Bytes, Time},
 };
 
@@ -45,17 +45,17 @@ impl Kept {
 }
 
 impl Summary {
-    /// `sample` is the one that the snapshot adds to its timeline, if any.
-    pub fn add(&mut self, snapshot: &Snapshot, sample: Option<Sample>, entry: Entry) {
+    /// `sample` is the one that the record adds to its timeline, if any.
+    pub fn add(&mut self, record: &Record, sample: Option<Sample>, entry: Entry) {
         let place = self.count;
         self.count += 1;
         if let Some(sample) = sample {
             self.add_sample((place, sample));
         }
-        match snapshot {
-            Snapshot::Sample(_) => {}
-            Snapshot::Detail(detail) => self.add_detail(detail, (place, entry)),
-            Snapshot::Peak(detail) => {
+        match record {
+            Record::Sample(_) => {}
+            Record::Detail(detail) => self.add_detail(detail, (place, entry)),
+            Record::Peak(detail) => {
                 let details = self.details.entry(detail.sample.series).or_default();
                 let rank = detail.sample.bands.rank();
                 if details.highest_peak.as_ref().is_none_or(|(highest, _)| rank >= *highest) {
@@ -64,9 +64,9 @@ impl Summary {
                     details.last_peak = Some((place, entry));
                 }
             }
-            Snapshot::Load(load) => self.add_load((place, *load)),
-            Snapshot::Tick(_) => self.tick = Some((place, entry)),
-            Snapshot::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. }) => {
+            Record::Load(load) => self.add_load((place, *load)),
+            Record::Tick(_) => self.tick = Some((place, entry)),
+            Record::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. }) => {
                 self.settle();
                 self.kept.add((place, entry));
             }
@@ -209,7 +209,7 @@ struct Loads {
 impl Loads {
     fn keep(self, kept: &mut Kept) {
         for (place, load) in [self.high, self.low, self.last] {
-            kept.add((place, Entry::of(&Snapshot::Load(load))));
+            kept.add((place, Entry::of(&Record::Load(load))));
         }
     }
 }

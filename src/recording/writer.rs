@@ -1,4 +1,4 @@
-//! Turns snapshots into frames.
+//! Turns records into frames.
 
 use std::{
     io::{self, Write},
@@ -10,14 +10,14 @@ use anyhow::Context;
 use zstd::stream::write::Encoder;
 
 use super::{
+    checkpoint::Checkpoint,
     entries::{Entry, Packer},
     file::LiveFile,
     frame::{self, Frame},
-    roster::Roster,
     summary::Summary,
 };
 use crate::model::{
-    record::{Moment, MomentKind, Snapshot},
+    record::{Moment, MomentKind, Record},
     units::Time,
 };
 
@@ -36,7 +36,7 @@ pub struct Writer {
     out: Box<dyn Write + Send>,
     /// What is left to write of the file's header.
     header: Vec<u8>,
-    roster: Roster,
+    checkpoint: Checkpoint,
     segment: Segment,
     now: Time,
     flushed: Time,
@@ -69,25 +69,25 @@ impl Writer {
         Self {
             out: Box::new(out),
             header: frame::file_header(),
-            roster: Roster::default(),
+            checkpoint: Checkpoint::default(),
             segment: Segment::default(),
             now: Time::ZERO,
             flushed: Time::ZERO,
         }
     }
 
-    pub fn write(&mut self, snapshot: &Snapshot) -> io::Result<()> {
-        self.now = self.now.max(snapshot.time().unwrap_or_default());
-        let entry = Entry::of(snapshot);
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        self.now = self.now.max(record.time().unwrap_or_default());
+        let entry = Entry::of(record);
         self.segment.packer.push(&entry);
-        let sample = self.roster.add(snapshot, &entry);
-        self.segment.summary.add(snapshot, sample, entry);
+        let sample = self.checkpoint.add(record, &entry);
+        self.segment.summary.add(record, sample, entry);
         let urgent = matches!(
-            snapshot,
-            Snapshot::Start(_)
-                | Snapshot::Tick(_)
-                | Snapshot::End(_)
-                | Snapshot::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. })
+            record,
+            Record::Start(_)
+                | Record::Tick(_)
+                | Record::End(_)
+                | Record::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. })
         );
         if urgent || self.now - self.flushed >= FRAME_TIME || self.segment.packer.bytes.len() >= FULL_FRAME {
             self.flush()?;
@@ -102,7 +102,7 @@ impl Writer {
         if self.segment.is_over(self.now) {
             let next = Segment { number: self.segment.number.wrapping_add(1), started: self.now, ..Segment::default() };
             mem::replace(&mut self.segment, next).summarise(&mut bytes)?;
-            self.segment.standalone(frame::ROSTER, (0..).zip(self.roster.restate(self.now)), &mut bytes)?;
+            self.segment.standalone(frame::CHECKPOINT, (0..).zip(self.checkpoint.restate(self.now)), &mut bytes)?;
         }
         self.send(&bytes)
     }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{
     json_out::{Joined, Lazy, object},
-    subject::{self, Subject},
+    view::{self, ProcessView},
     words::utc,
 };
 use crate::{
@@ -22,8 +22,8 @@ pub const SCHEMA: u32 = 1;
 /// `scene` gives the top-level `processes`.
 pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
     let origin = &history.origin;
-    let processes = move |subjects: Vec<Subject<'a>>, scene: &Scene| {
-        subjects.iter().map(|subject| process(subject, &subject.findings(history, scene))).collect::<Vec<_>>()
+    let processes = move |views: Vec<ProcessView<'a>>, scene: &Scene| {
+        views.iter().map(|view| process(view, &view.findings(history, scene))).collect::<Vec<_>>()
     };
     object! {
         schema: SCHEMA,
@@ -33,11 +33,11 @@ pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
         complete: history.ended,
         job: origin.job.as_ref().map(|job| object! { pid: job.pid, command: &job.command }),
         devices: history.devices.values().map(device).collect::<Vec<_>>(),
-        processes: processes(subject::everyone(history, scene), scene),
+        processes: processes(view::everyone(history, scene), scene),
         marks: Lazy(move || history.marks.iter().map(move |mark| object! {
             name: &mark.name,
             time: mark.time.as_seconds(),
-            processes: processes(subject::subjects(history, &mark.scene, mark.time), &mark.scene),
+            processes: processes(view::views(history, &mark.scene, mark.time), &mark.scene),
         })),
         failures: Lazy(move || history.failures.iter().map(move |refusal| failure(history, refusal))),
         events: Lazy(move || history.labels.iter().map(move |label| object! {
@@ -67,10 +67,10 @@ fn device(DeviceHistory { device, load, used }: &DeviceHistory) -> impl Serializ
     }
 }
 
-fn process<'a>(subject: &Subject<'a>, findings: &[Finding]) -> impl Serialize + use<'a> {
-    let process = subject.process;
-    let gpus = subject.gpus().map(|(device, _)| device).chain(subject.unmeasured());
-    let exit = subject.past.exit.filter(|&(time, _)| time <= subject.at);
+fn process<'a>(view: &ProcessView<'a>, findings: &[Finding]) -> impl Serialize + use<'a> {
+    let process = view.process;
+    let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
+    let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {
         pid: process.pid,
         parent: process.parent,
@@ -82,18 +82,18 @@ fn process<'a>(subject: &Subject<'a>, findings: &[Finding]) -> impl Serialize + 
         rank: process.rank,
         traced: process.traced,
         exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
-        gpu: gpus.map(|device| usage(subject, Memory::Gpu(device))).collect::<Vec<_>>(),
-        host: usage(subject, Memory::Host),
+        gpu: gpus.map(|device| usage(view, Memory::Gpu(device))).collect::<Vec<_>>(),
+        host: usage(view, Memory::Host),
         host_limit: process.host_limit,
         findings: findings.iter().map(finding).collect::<Vec<_>>(),
     }
 }
 
 /// Where there is no figure, the keys are all there and the figures null.
-fn usage(subject: &Subject, memory: Memory) -> impl Serialize + use<> {
-    let usage = subject.usages.get(&memory);
+fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
+    let usage = view.usages.get(&memory);
     let detail = usage.map(|usage| &*usage.detail);
-    let at_peak = subject.peak_detail(memory);
+    let at_peak = view.peak_detail(memory);
     let made_of = object! {
         owners: at_peak.map(|detail| owners(&detail.owners)),
         lines: at_peak.map(|detail| lines(&detail.lines)),
@@ -179,11 +179,11 @@ fn finding(finding: &Finding) -> impl Serialize + use<> {
 
 fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + 'a {
     let Refusal { time, process, failure, scene, load, retried } = refusal;
-    let holder = |subject: Subject<'a>| {
-        let sample = subject.usages.get(&failure.memory)?.detail.sample;
+    let holder = |view: ProcessView<'a>| {
+        let sample = view.usages.get(&failure.memory)?.detail.sample;
         Some(object! {
-            pid: subject.process.pid,
-            command: &subject.process.command,
+            pid: view.process.pid,
+            command: &view.process.command,
             total: sample.bands.total(),
             bands: bands(sample.bands),
             estimated: estimated(sample.estimated),
@@ -200,7 +200,7 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
         retried: retried.map(Time::as_seconds),
         used: load.and_then(|load| load.used),
         unlisted: load.and_then(|load| load.unlisted),
-        holders: subject::subjects(history, scene, *time).into_iter().filter_map(holder).collect::<Vec<_>>(),
+        holders: view::views(history, scene, *time).into_iter().filter_map(holder).collect::<Vec<_>>(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write};
 use super::{
     json::memory_name,
     layout::shorten,
-    subject::{Subject, everyone},
+    view::{ProcessView, everyone},
 };
 use crate::{
     history::{DeviceHistory, History, ProcessHistory, Timeline},
@@ -67,10 +67,10 @@ pub fn metrics(history: &History, since: Time) -> String {
         peaks(&mut gauges, history, past, since);
     }
     let scene = history.scene_now();
-    for subject in everyone(history, &scene).iter().filter(|subject| subject.past.exit.is_none()) {
-        present(&mut gauges, history, subject);
-        for finding in subject.findings(history, &scene) {
-            let mut labels = series_labels(history, subject.process, finding.memory);
+    for view in everyone(history, &scene).iter().filter(|view| view.past.exit.is_none()) {
+        present(&mut gauges, history, view);
+        for finding in view.findings(history, &scene) {
+            let mut labels = series_labels(history, view.process, finding.memory);
             let about = [
                 ("kind", finding.kind.name()),
                 ("level", finding.level.name()),
@@ -126,8 +126,8 @@ fn peaks(gauges: &mut Gauges, history: &History, past: &ProcessHistory, since: T
     }
 }
 
-fn present(gauges: &mut Gauges, history: &History, subject: &Subject) {
-    let process = subject.process;
+fn present(gauges: &mut Gauges, history: &History, view: &ProcessView) {
+    let process = view.process;
     let labels = series_labels(history, process, Memory::Host);
     let described = [&labels[..], &[("program", program(process)), ("traced", process.traced.to_string())]].concat();
     gauges.set("process_info", "What a process runs, and whether it is traced.", &described, 1.0);
@@ -137,7 +137,7 @@ fn present(gauges: &mut Gauges, history: &History, subject: &Subject) {
         &labels,
         process.host_limit,
     );
-    for (&memory, track) in &subject.past.tracks {
+    for (&memory, track) in &view.past.tracks {
         let Some(sample) = track.timeline.last() else { continue };
         let (labels, prefix) = (series_labels(history, process, memory), prefix(memory));
         for band in Band::ALL {

@@ -9,11 +9,11 @@ mod json_out;
 mod layout;
 mod metrics;
 mod once;
-mod subject;
 mod summary;
 mod tables;
 mod text;
 mod trouble;
+mod view;
 mod words;
 
 pub use self::{

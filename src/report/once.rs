@@ -2,8 +2,8 @@
 
 use super::{
     layout::{Page, Table},
-    subject::{Subject, by_importance},
     text::{write_finding, write_notices},
+    view::{ProcessView, by_importance},
     words::{self, make_up, or_absent},
 };
 use crate::{
@@ -29,13 +29,13 @@ pub fn once_text(history: &History) -> String {
     if everyone.is_empty() {
         page.line("No process to show.");
     }
-    for subject in everyone.iter().filter(|subject| !subject.usages.is_empty()) {
+    for view in everyone.iter().filter(|view| !view.usages.is_empty()) {
         page.gap();
-        page.line(&words::who(subject.process));
-        for (&memory, usage) in &subject.usages {
+        page.line(&words::who(view.process));
+        for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
         }
-        for finding in subject.findings(history, &scene) {
+        for finding in view.findings(history, &scene) {
             write_finding(&mut page, &finding);
         }
     }
@@ -66,19 +66,19 @@ fn devices(page: &mut Page, history: &History) {
     }
 }
 
-fn processes(everyone: &[Subject]) -> Table {
+fn processes(everyone: &[ProcessView]) -> Table {
     let mut table = Table::new(&["PID", "<user", "GPU", "GPU memory", "host", "<command"]);
-    for subject in everyone {
-        let process = subject.process;
-        let devices = subject.gpus().map(|(device, _)| device).chain(subject.unmeasured());
-        let held = |device: u32| or_absent(subject.usages.get(&Memory::Gpu(device)).map(total));
+    for view in everyone {
+        let process = view.process;
+        let devices = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
+        let held = |device: u32| or_absent(view.usages.get(&Memory::Gpu(device)).map(total));
         let mut gpus: Vec<_> = devices.map(|device| [device.to_string(), held(device)]).collect();
         if gpus.is_empty() {
             gpus.push(["-".into(), "-".into()]);
         }
         let container = process.container.as_ref().map(|name| format!("[{name}] ")).unwrap_or_default();
         for gpu in gpus {
-            let rest = [or_absent(subject.host().map(total)), format!("{container}{}", words::brief(process.title()))];
+            let rest = [or_absent(view.host().map(total)), format!("{container}{}", words::brief(process.title()))];
             table.add([process.pid.to_string(), process.user.clone()].into_iter().chain(gpu).chain(rest));
         }
     }

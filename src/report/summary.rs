@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use super::{
     layout::{Page, shorten},
-    subject::{by_importance, in_depth, in_job},
     tables,
     text::{alarms, write_finding, write_notices, write_trouble},
     trouble::troubles,
+    view::{by_importance, in_depth, in_job},
     words::{self, count, make_up, or_absent},
 };
 use crate::{
@@ -44,9 +44,9 @@ pub fn summary(history: &History) -> String {
 
     let scene = history.scene_last_held();
     let mut job = by_importance(history, &scene);
-    job.retain(|subject| history.origin.job.is_none() || in_job(history, subject.process));
+    job.retain(|view| history.origin.job.is_none() || in_job(history, view.process));
     let main = in_depth(history, &job, &[], 1).pop();
-    let on_gpus = job.iter().take_while(|subject| subject.gpu_peak() > Bytes::ZERO).count();
+    let on_gpus = job.iter().take_while(|view| view.gpu_peak() > Bytes::ZERO).count();
     if on_gpus > 1 {
         page.table(2, &tables::processes(&job[..on_gpus.min(MOST_LISTED)]));
         if on_gpus > MOST_LISTED {
@@ -56,18 +56,18 @@ pub fn summary(history: &History) -> String {
     if let Some(sum) = tables::tree_sum(history, &job) {
         page.paragraph(2, &sum);
     }
-    if let Some(subject) = main {
+    if let Some(view) = main {
         if job.len() > 1 {
-            page.line(&words::who(subject.process));
+            page.line(&words::who(view.process));
         }
-        for (&memory, usage) in &subject.usages {
-            page.hanging(2, 4, &tables::headline(subject, memory, usage));
+        for (&memory, usage) in &view.usages {
+            page.hanging(2, 4, &tables::headline(view, memory, usage));
             page.hanging(4, 6, &format!("At the peak: {}", make_up(&usage.peak)));
             if let Some(sentence) = tables::high_water(usage) {
                 page.paragraph(4, &sentence);
             }
         }
-        let findings = subject.findings(history, &scene);
+        let findings = view.findings(history, &scene);
         let shown = findings.iter().filter(|finding| finding.level == Level::Alarm).count() + MOST_NOTES;
         for finding in findings.iter().take(shown) {
             write_finding(&mut page, finding);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::{
     layout::Table,
-    subject::{Subject, in_job, subjects},
+    view::{ProcessView, in_job, views},
     words::{self, band_figure, figure, or_absent},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
 
 /// How many rows a list may have.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct RowLimits {
     pub owners: usize,
     pub lines: usize,
     pub marks: usize,
@@ -42,54 +42,51 @@ pub fn devices(history: &History) -> Vec<String> {
 }
 
 /// A row for each process on each GPU.
-pub fn processes(subjects: &[Subject]) -> Table {
+pub fn processes(views: &[ProcessView]) -> Table {
     let mut table = Table::new(&["PID", "GPU", "peak", "at end", "host peak", "at end", "<command"]);
     let figures = |usage: Option<&Usage>| {
         [usage.map(|usage| usage.peak.bands.total()), usage.map(|usage| usage.detail.sample.bands.total())]
             .map(or_absent)
     };
-    for subject in subjects {
-        let mut gpus: Vec<_> =
-            subject.gpus().map(|(device, usage)| (device.to_string(), figures(Some(usage)))).collect();
-        gpus.extend(subject.unmeasured().map(|device| (device.to_string(), figures(None))));
+    for view in views {
+        let mut gpus: Vec<_> = view.gpus().map(|(device, usage)| (device.to_string(), figures(Some(usage)))).collect();
+        gpus.extend(view.unmeasured().map(|device| (device.to_string(), figures(None))));
         if gpus.is_empty() {
             gpus.push(("-".into(), ["-".into(), "-".into()]));
         }
         for (index, (device, gpu)) in gpus.into_iter().enumerate() {
-            let rank = subject.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
+            let rank = view.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
             let rest =
-                figures(subject.host()).into_iter().chain([format!("{rank}{}", words::brief(subject.process.title()))]);
-            table.add(
-                [subject.process.pid.to_string(), device].into_iter().chain(gpu).chain(rest.filter(|_| index == 0)),
-            );
+                figures(view.host()).into_iter().chain([format!("{rank}{}", words::brief(view.process.title()))]);
+            table.add([view.process.pid.to_string(), device].into_iter().chain(gpu).chain(rest.filter(|_| index == 0)));
         }
     }
     table
 }
 
 /// The job's processes on the host, at the last moment that the most of them were alive.
-pub fn tree_sum(history: &History, everyone: &[Subject]) -> Option<String> {
-    let job: Vec<_> = everyone.iter().filter(|subject| in_job(history, subject.process)).collect();
+pub fn tree_sum(history: &History, everyone: &[ProcessView]) -> Option<String> {
+    let job: Vec<_> = everyone.iter().filter(|view| in_job(history, view.process)).collect();
     let sum_at = |time: Time| {
-        let alive = job.iter().filter(|subject| subject.at >= time);
-        let shares = alive.filter_map(|subject| {
-            let last_held = subject.host().filter(|usage| usage.detail.sample.time <= time);
-            last_held.or_else(|| subject.past.tracks.get(&Memory::Host)?.at(time))?.detail.pss
+        let alive = job.iter().filter(|view| view.at >= time);
+        let shares = alive.filter_map(|view| {
+            let last_held = view.host().filter(|usage| usage.detail.sample.time <= time);
+            last_held.or_else(|| view.past.tracks.get(&Memory::Host)?.at(time))?.detail.pss
         });
         let (count, sum) = shares.fold((0, Bytes::ZERO), |(count, sum), pss| (count + 1, sum + pss));
         (count, time, sum)
     };
-    let (count, time, sum) = job.iter().map(|subject| sum_at(subject.at)).max().filter(|&(count, ..)| count > 1)?;
+    let (count, time, sum) = job.iter().map(|view| sum_at(view.at)).max().filter(|&(count, ..)| count > 1)?;
     Some(format!(
         "At {time}, {count} of the job's processes held ~{sum} of host memory together (PSS: shared pages count once)."
     ))
 }
 
 /// `GPU 0: peak 4.0 GiB at 12.3 s; 730 MiB held at the end`
-pub fn headline(subject: &Subject, memory: Memory, usage: &Usage) -> String {
+pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
     let (peak, held) = (usage.peak.bands.total(), usage.detail.sample.bands.total());
-    let last = subject.past.tracks.get(&memory).and_then(|track| track.timeline.last());
-    let released = last.filter(|last| last.bands.total() == Bytes::ZERO && last.time + Time::seconds(1) < subject.at);
+    let last = view.past.tracks.get(&memory).and_then(|track| track.timeline.last());
+    let released = last.filter(|last| last.bands.total() == Bytes::ZERO && last.time + Time::seconds(1) < view.at);
     let end = match released {
         Some(last) => format!("the last {held} was released at {}", last.time),
         None => format!("{held} held at the end"),
@@ -105,8 +102,8 @@ pub fn high_water(usage: &Usage) -> Option<String> {
 }
 
 /// Bands with their owners, and lines, each at the peak and at the end.
-pub fn make_up(subject: &Subject, memory: Memory, usage: &Usage, room: Room) -> [Table; 2] {
-    let (kept, end) = (subject.peak_detail(memory), &*usage.detail);
+pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLimits) -> [Table; 2] {
+    let (kept, end) = (view.peak_detail(memory), &*usage.detail);
     let mut both = side_by_side(kept.unwrap_or(&Detail::default()), end);
     let larger = |shift: &Shift| Reverse(shift.before.max(shift.after));
     both.owners.sort_by_key(|(band, _, shift)| (*band, larger(shift)));
@@ -122,7 +119,8 @@ pub fn make_up(subject: &Subject, memory: Memory, usage: &Usage, room: Room) -> 
         bands.add([band.name().into()].into_iter().chain(samples.map(|it| band_figure(it, band)))).band = Some(band);
         let estimated = samples.map(|sample| sample.estimated.contains(band));
         let owners: Vec<_> = both.owners.iter().filter(|owner| owner.0 == band).collect();
-        let (named, rest) = owners.split_at(if owners.len() > room.owners { room.owners - 1 } else { owners.len() });
+        let (named, rest) =
+            owners.split_at(if owners.len() > limits.owners { limits.owners - 1 } else { owners.len() });
         for (_, name, shift) in named {
             bands.add(row(name.clone(), *shift, estimated)).minor = true;
         }
@@ -134,7 +132,7 @@ pub fn make_up(subject: &Subject, memory: Memory, usage: &Usage, room: Room) -> 
 
     let on_host = memory == Memory::Host;
     let mut lines = Table::new(&[if on_host { "<growth by line" } else { "<line" }, "at peak", "at end"]);
-    for (place, shift) in both.lines.iter().take(room.lines) {
+    for (place, shift) in both.lines.iter().take(limits.lines) {
         let named = place.line > 0 && !place.function.is_empty();
         let name = if named { format!("{place} in {}", place.function) } else { place.to_string() };
         lines.add(row(name, *shift, [on_host; 2]));
@@ -148,15 +146,15 @@ pub fn mark_flag(history: &History, index: usize) -> char {
 }
 
 /// What a process held at each mark, and the peak of the stretch that the mark ends. GPU figures are of `gpu`.
-pub fn marks(history: &History, subject: &Subject, gpu: Option<Memory>, room: Room) -> Table {
+pub fn marks(history: &History, view: &ProcessView, gpu: Option<Memory>, limits: RowLimits) -> Table {
     let headings: &[_] = match gpu {
         Some(_) => &["", "<mark", "time", "GPU held", "peak before", "host held", "peak before"],
         None => &["", "<mark", "time", "host held", "peak before"],
     };
     let memories = || gpu.into_iter().chain([Memory::Host]);
-    let is_in = |mark: &Mark| memories().any(|memory| mark.scene.contains_key(&subject.series(memory)));
+    let is_in = |mark: &Mark| memories().any(|memory| mark.scene.contains_key(&view.series(memory)));
     let marks: Vec<_> = history.marks.iter().enumerate().filter(|(_, mark)| is_in(mark)).collect();
-    let left_out = if marks.len() > room.marks { room.marks / 2..marks.len() - room.marks / 2 } else { 0..0 };
+    let left_out = if marks.len() > limits.marks { limits.marks / 2..marks.len() - limits.marks / 2 } else { 0..0 };
     let mut table = Table::new(headings);
     for (position, (index, mark)) in marks.into_iter().enumerate() {
         if left_out.contains(&position) {
@@ -165,7 +163,7 @@ pub fn marks(history: &History, subject: &Subject, gpu: Option<Memory>, room: Ro
             }
             continue;
         }
-        let then = subjects(history, &mark.scene, mark.time).into_iter().find(|then| then.id == subject.id);
+        let then = views(history, &mark.scene, mark.time).into_iter().find(|then| then.id == view.id);
         let figures = memories().flat_map(|memory| match then.as_ref().and_then(|then| then.usages.get(&memory)) {
             Some(usage) => [usage.detail.sample, usage.peak_since_mark].map(|sample| sample.bands.total().to_string()),
             None => ["-".into(), "-".into()],
@@ -178,8 +176,8 @@ pub fn marks(history: &History, subject: &Subject, gpu: Option<Memory>, room: Ro
 }
 
 /// The GPU that a process used most.
-pub fn main_gpu(subject: &Subject) -> Option<Memory> {
-    subject.gpus().min_by_key(|(_, usage)| Reverse(usage.peak.bands.total())).map(|(device, _)| Memory::Gpu(device))
+pub fn main_gpu(view: &ProcessView) -> Option<Memory> {
+    view.gpus().min_by_key(|(_, usage)| Reverse(usage.peak.bands.total())).map(|(device, _)| Memory::Gpu(device))
 }
 
 /// Two tables as one, so that their columns line up.

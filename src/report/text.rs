@@ -3,9 +3,9 @@
 use super::{
     chart::{self, Life},
     layout::{Page, shorten},
-    subject::{Subject, by_importance, in_depth, ours_and_others},
-    tables::{self, Room},
+    tables::{self, RowLimits},
     trouble::{Trouble, retries, troubles},
+    view::{ProcessView, by_importance, in_depth, ours_and_others},
     words::{self, count},
 };
 use crate::{
@@ -19,7 +19,7 @@ const MOST_OTHERS: usize = 4;
 const MOST_IN_DEPTH: usize = 2;
 const MOST_TROUBLES: usize = 3;
 const LONGEST_COMMAND: usize = 400;
-const ROOM: Room = Room { owners: 4, lines: 6, marks: 36 };
+const ROW_LIMITS: RowLimits = RowLimits { owners: 4, lines: 6, marks: 36 };
 
 /// Explains the processes with these PIDs in depth; with none given, the largest.
 pub fn text(history: &History, pids: &[u32]) -> String {
@@ -44,10 +44,10 @@ pub fn text(history: &History, pids: &[u32]) -> String {
         }
         page.line("`vramscope report -p PID` explains any one of them.");
     }
-    for subject in &deep {
-        process(&mut page, history, &scene, subject);
+    for view in &deep {
+        process(&mut page, history, &scene, view);
     }
-    let is_shallow = |other: &&Subject| deep.iter().all(|subject| subject.id != other.id);
+    let is_shallow = |other: &&ProcessView| deep.iter().all(|view| view.id != other.id);
     alarms(&mut page, history, &scene, ours.iter().filter(is_shallow));
     if !others.is_empty() {
         list(&mut page, "Outside the job", others, MOST_OTHERS);
@@ -84,40 +84,40 @@ pub fn write_trouble(page: &mut Page, trouble: &Trouble) {
     }
 }
 
-fn list(page: &mut Page, heading: &str, subjects: &[Subject], most: usize) {
+fn list(page: &mut Page, heading: &str, views: &[ProcessView], most: usize) {
     page.heading(heading);
-    let (listed, rest) = subjects.split_at(subjects.len().min(most));
+    let (listed, rest) = views.split_at(views.len().min(most));
     page.table(0, &tables::processes(listed));
     if !rest.is_empty() {
         page.line(&format!("({}; --json has them all)", count(rest.len(), "smaller one", "smaller ones")));
     }
 }
 
-fn process(page: &mut Page, history: &History, scene: &Scene, subject: &Subject) {
-    let how = if subject.process.traced { "traced" } else { "watched" };
-    page.heading(&format!("{}, {how}", words::who(subject.process)));
+fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView) {
+    let how = if view.process.traced { "traced" } else { "watched" };
+    page.heading(&format!("{}, {how}", words::who(view.process)));
     let marks = history.marks.iter().enumerate().map(|(index, mark)| (mark.time, tables::mark_flag(history, index)));
-    for device in subject.unmeasured() {
+    for device in view.unmeasured() {
         page.line(&format!("GPU {device}: the driver gives no figure for this process"));
     }
-    for (&memory, usage) in &subject.usages {
+    for (&memory, usage) in &view.usages {
         page.gap();
-        page.hanging(0, 2, &tables::headline(subject, memory, usage));
+        page.hanging(0, 2, &tables::headline(view, memory, usage));
         if let Some(sentence) = tables::high_water(usage) {
             page.paragraph(0, &sentence);
         }
-        let failures = history.failures.iter().filter(|it| it.process == subject.id && it.failure.memory == memory);
+        let failures = history.failures.iter().filter(|it| it.process == view.id && it.failure.memory == memory);
         let failures = failures.map(|refusal| (refusal.time, '!'));
         let flags: Vec<_> = marks.clone().chain([(usage.peak.time, '^')]).chain(failures).collect();
-        if let Some(track) = subject.past.tracks.get(&memory) {
+        if let Some(track) = view.past.tracks.get(&memory) {
             let rows = if memory == Memory::Host { 5 } else { 8 };
-            chart::draw(page, &track.timeline, Life::of(history, subject.past), rows, &flags);
+            chart::draw(page, &track.timeline, Life::of(history, view.past), rows, &flags);
         }
-        page.table(2, &tables::stacked(tables::make_up(subject, memory, usage, ROOM)));
+        page.table(2, &tables::stacked(tables::make_up(view, memory, usage, ROW_LIMITS)));
     }
     page.gap();
-    page.table(0, &tables::marks(history, subject, tables::main_gpu(subject), ROOM));
-    let findings = subject.findings(history, scene);
+    page.table(0, &tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS));
+    let findings = view.findings(history, scene);
     if !findings.is_empty() {
         page.gap();
         page.line("Why is it still here?");
@@ -128,13 +128,18 @@ fn process(page: &mut Page, history: &History, scene: &Scene, subject: &Subject)
 }
 
 /// An alarm must not go unseen because its process is small.
-pub fn alarms<'a>(page: &mut Page, history: &History, scene: &Scene, others: impl Iterator<Item = &'a Subject<'a>>) {
-    for subject in others {
-        let mut alarms = subject.findings(history, scene);
+pub fn alarms<'a>(
+    page: &mut Page,
+    history: &History,
+    scene: &Scene,
+    others: impl Iterator<Item = &'a ProcessView<'a>>,
+) {
+    for view in others {
+        let mut alarms = view.findings(history, scene);
         alarms.retain(|finding| finding.level == Level::Alarm);
         if !alarms.is_empty() {
             page.gap();
-            page.line(&words::who(subject.process));
+            page.line(&words::who(view.process));
         }
         for alarm in &alarms {
             write_finding(page, alarm);

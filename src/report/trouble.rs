@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{
-    subject::{Subject, subjects},
+    view::{ProcessView, views},
     words::{count, largest_parts, make_up, who},
 };
 use crate::{
@@ -55,8 +55,8 @@ fn refused(history: &History, refusal: &Refusal) -> Trouble {
         let unlisted = unlisted.map(|bytes| format!(", {bytes} of it by no visible process")).unwrap_or_default();
         evidence.push(format!("{memory} had {used}{of} in use{unlisted}."));
     }
-    let everyone = subjects(history, scene, *time);
-    evidence.extend(holders(&everyone, failure.memory, |subject| subject.id == *process));
+    let everyone = views(history, scene, *time);
+    evidence.extend(largest_processes(&everyone, failure.memory, |view| view.id == *process));
     Trouble { time: *time, headline, evidence }
 }
 
@@ -76,26 +76,30 @@ fn killed(history: &History, past: &ProcessHistory) -> Option<Trouble> {
     }));
     let before = time - Time(1);
     let mut scene = history.scene_at(before);
-    let is_victim = |subject: &Subject| std::ptr::eq(subject.past, past);
+    let is_victim = |view: &ProcessView| std::ptr::eq(view.past, past);
     let last_held = history.scene_last_held().into_iter();
     scene.extend(
         last_held.filter(|(series, _)| history.processes.get(&series.process).is_some_and(|it| std::ptr::eq(it, past))),
     );
-    evidence.extend(holders(&subjects(history, &scene, before), Memory::Host, is_victim));
+    evidence.extend(largest_processes(&views(history, &scene, before), Memory::Host, is_victim));
     Some(Trouble { time, headline, evidence })
 }
 
 /// The one in trouble first, with its owners and lines; then the largest.
-fn holders(everyone: &[Subject], memory: Memory, is_troubled: impl Fn(&Subject) -> bool) -> Vec<String> {
+fn largest_processes(
+    everyone: &[ProcessView],
+    memory: Memory,
+    is_troubled: impl Fn(&ProcessView) -> bool,
+) -> Vec<String> {
     let mut held: Vec<_> = everyone.iter().filter_map(|it| Some((it, &*it.usages.get(&memory)?.detail))).collect();
     held.retain(|(_, detail)| detail.sample.bands.total() > Bytes::ZERO);
-    held.sort_by_key(|(subject, detail)| Reverse((is_troubled(subject), detail.sample.bands.total())));
+    held.sort_by_key(|(view, detail)| Reverse((is_troubled(view), detail.sample.bands.total())));
     let (named, rest) = held.split_at(held.len().min(MOST_HOLDERS));
     let mut sentences = Vec::new();
-    for (subject, detail) in named {
+    for (view, detail) in named {
         let sample = &detail.sample;
-        sentences.push(format!("{} held {}: {}.", who(subject.process), sample.bands.total(), make_up(sample)));
-        if is_troubled(subject) {
+        sentences.push(format!("{} held {}: {}.", who(view.process), sample.bands.total(), make_up(sample)));
+        if is_troubled(view) {
             sentences.extend(largest_parts(detail, 3));
         }
     }

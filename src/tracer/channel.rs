@@ -15,7 +15,7 @@ use std::{
 use crate::{
     arch,
     sys::{self, Descriptor, address},
-    wire::{Kind, RING_WORDS, Record, Ring, SOCKET_VARIABLE},
+    wire::{Kind, RING_WORDS, RawMessage, Ring, SOCKET_VARIABLE},
 };
 
 const RING_BYTES: u64 = RING_WORDS as u64 * 8;
@@ -99,13 +99,14 @@ pub fn send(kind: Kind, numbers: &[u64]) -> bool {
 }
 
 pub fn send_text(kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
-    ring().is_some_and(|ring| ring.write(&Record { kind, time: sys::now(), thread: sys::thread_id(), numbers, text }))
+    ring()
+        .is_some_and(|ring| ring.write(&RawMessage { kind, time: sys::now(), thread: sys::thread_id(), numbers, text }))
 }
 
 /// By far the most frequent record: it has its own copy of the writer, with its size known.
 pub fn send_block(time: u64, numbers: [u64; 6]) {
     if let Some(ring) = ring() {
-        ring.write(&Record { kind: Kind::Block, time, thread: 0, numbers: &numbers, text: &[] });
+        ring.write(&RawMessage { kind: Kind::Block, time, thread: 0, numbers: &numbers, text: &[] });
         // The collector's core had these lines last. Unless they are fetched early, the job's next lock waits for them.
         ring.ahead().into_iter().for_each(arch::prefetch_for_writing);
     }

@@ -1,4 +1,4 @@
-//! The job's `dlsym`: hands out our stand-ins for the driver, and tells us when Python loads an extension.
+//! The job's `dlsym`: hands out our hooks for the driver, and tells us when Python loads an extension.
 
 use std::{
     ffi::{CStr, c_char},
@@ -38,11 +38,11 @@ unsafe extern "C" fn route(call: *const Call) -> u64 {
         });
     } else if handle == RTLD_DEFAULT && matches!(bytes, b"cublasSetWorkspace_v2" | b"cublasLtMatmul") {
         return look_past_us as *const () as u64;
-    } else if bytes.starts_with(b"cu") && driver::stands_in_for(name) {
+    } else if bytes.starts_with(b"cu") && driver::is_hooked(name) {
         if handle != RTLD_DEFAULT && handle != RTLD_NEXT {
             return look_up_and_swap as *const () as u64;
         }
-        // A program that asks whether the driver is there must not find our stand-in.
+        // A program that asks whether the driver is there must not find our hook.
         if harmless(driver::is_loaded) != Some(true) {
             return look_past_us as *const () as u64;
         }

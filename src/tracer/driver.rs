@@ -1,6 +1,6 @@
 //! The driver's entry points: addresses inside its own blocks, uploads, and what its start-up costs the host.
 //!
-//! The CUDA runtime finds them through `dlsym` and `cuGetProcAddress`, which hand out our stand-ins.
+//! The CUDA runtime finds them through `dlsym` and `cuGetProcAddress`, which hand out our hooks.
 //! A program linked to `libcuda` finds the same names exported here.
 
 use std::{
@@ -58,7 +58,7 @@ macro_rules! entry_points {
         enum Index { $($($name,)+)+ }
 
         const ENTRIES: &[(&str, Role, Entry)] = &[
-            $($((concat!(stringify!($name), "\0"), $role, stand_in::<{ Index::$name as usize }, false>),)+)+
+            $($((concat!(stringify!($name), "\0"), $role, hook::<{ Index::$name as usize }, false>),)+)+
         ];
 
         $($(
@@ -67,7 +67,7 @@ macro_rules! entry_points {
                 a0: u64, a1: u64, a2: u64, a3: u64, a4: u64, a5: u64, a6: u64, a7: u64, a8: u64, a9: u64, a10: u64,
             ) -> u32 {
                 // SAFETY: the job's own arguments.
-                unsafe { stand_in::<{ Index::$name as usize }, true>(a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10) }
+                unsafe { hook::<{ Index::$name as usize }, true>(a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10) }
             }
         )+)+
     };
@@ -110,7 +110,7 @@ fn name(index: usize) -> &'static CStr {
     CStr::from_bytes_until_nul(ENTRIES[index].0.as_bytes()).unwrap_or_default()
 }
 
-pub fn stands_in_for(wanted: &CStr) -> bool {
+pub fn is_hooked(wanted: &CStr) -> bool {
     ENTRIES.iter().any(|entry| entry.0.as_bytes() == wanted.to_bytes_with_nul())
 }
 
@@ -132,14 +132,14 @@ pub fn is_loaded() -> bool {
     true
 }
 
-/// Our stand-in for a function of the driver, or else the function.
+/// Our hook for a function of the driver, or else the function.
 pub fn swap(address: u64) -> u64 {
     let index = (address != 0 && is_loaded()).then(|| IN_DRIVER.iter().position(|slot| slot.load(Relaxed) == address));
     index.flatten().map_or(address, |index| ENTRIES[index].2 as usize as u64)
 }
 
 #[allow(clippy::too_many_arguments, reason = "the most that an entry point takes")]
-unsafe extern "C-unwind" fn stand_in<const INDEX: usize, const EXPORTED: bool>(
+unsafe extern "C-unwind" fn hook<const INDEX: usize, const EXPORTED: bool>(
     a0: u64,
     a1: u64,
     a2: u64,
@@ -156,7 +156,7 @@ unsafe extern "C-unwind" fn stand_in<const INDEX: usize, const EXPORTED: bool>(
         // Nearly every call is a launch of a kernel that is loaded already, so that path is short and ends in a jump.
         if channel::has_seen(mix(INDEX as u64, [a0, a1, a2][kernel])) {
             agent::tick_if_due();
-            // SAFETY: the job's own arguments go to the function that this stand-in was handed out for.
+            // SAFETY: the job's own arguments go to the function that this hook was handed out for.
             return unsafe {
                 mem::transmute::<u64, Entry>(IN_DRIVER[INDEX].load(Relaxed))(
                     a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10,
@@ -177,7 +177,7 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments) -> u32 {
     };
     let Some(target) = target else { return NOT_INITIALIZED };
     let role = ENTRIES[index].1;
-    // An interposer that sits between two of our stand-ins would have its call counted twice.
+    // An interposer that sits between two of our hooks would have its call counted twice.
     let outermost = !INSIDE.replace(true);
     let heap_before = outermost.then(|| harmless(|| before(index, role, arguments))).flatten().flatten();
     let [a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10] = *arguments;

@@ -1,4 +1,4 @@
-//! Finds the functions that we stand in for or call, past our own `dlsym`.
+//! Finds the functions that we hook or call, past our own `dlsym`.
 
 use std::{
     ffi::{CStr, c_char},

@@ -6,10 +6,10 @@ use std::{
 };
 
 use super::{
-    news::{Input, News, ProbeNews},
     output::Output,
+    wakeups::{Input, ProbeUpdate, RedrawReason},
 };
-use crate::{history::History, model::record::Snapshot, os::lock::lock};
+use crate::{history::History, model::record::Record, os::lock::lock};
 
 /// Every source ticks once a second, so this much silence means that it is stuck.
 const STALE_AFTER: Duration = Duration::from_secs(3);
@@ -21,7 +21,7 @@ pub struct Data {
     /// Nothing more will come.
     pub closed: bool,
     heard: Option<Instant>,
-    news: News,
+    reason: RedrawReason,
 }
 
 impl Data {
@@ -34,12 +34,12 @@ impl Data {
         self.heard.map(|heard| heard.elapsed()).filter(|&silence| self.is_live() && silence > STALE_AFTER)
     }
 
-    pub(super) fn take_news(&mut self) -> News {
-        std::mem::take(&mut self.news)
+    pub(super) fn take_reason(&mut self) -> RedrawReason {
+        std::mem::take(&mut self.reason)
     }
 }
 
-/// Snapshots are applied on the sender's thread, so the screen's own thread wakes once a frame, not once a sample.
+/// Records are applied on the sender's thread, so the screen's own thread wakes once a frame, not once a sample.
 #[derive(Clone)]
 pub struct Feed {
     data: Arc<Mutex<Data>>,
@@ -51,16 +51,16 @@ impl Feed {
         Self { data: Arc::default(), inputs }
     }
 
-    pub fn push(&self, snapshots: impl IntoIterator<Item = Snapshot>) {
+    pub fn push(&self, records: impl IntoIterator<Item = Record>) {
         let mut data = self.lock();
-        let mut news = News::Nothing;
-        for snapshot in snapshots {
-            news = news.max(News::of(&snapshot, &data.history));
-            data.history.apply(snapshot);
+        let mut reason = RedrawReason::Nothing;
+        for record in records {
+            reason = reason.max(RedrawReason::of(&record, &data.history));
+            data.history.apply(record);
         }
-        if news != News::Nothing {
+        if reason != RedrawReason::Nothing {
             data.heard = Some(Instant::now());
-            self.announce(&mut data, news);
+            self.announce(&mut data, reason);
         }
     }
 
@@ -70,25 +70,25 @@ impl Feed {
     }
 
     pub fn notice(&self, topic: &str, text: String) {
-        self.push([Snapshot::Notice { topic: topic.into(), text }]);
+        self.push([Record::Notice { topic: topic.into(), text }]);
     }
 
     /// Adds what the job printed.
     pub fn output(&self, bytes: &[u8]) {
         let mut data = self.lock();
         data.output.add(bytes);
-        self.announce(&mut data, News::Change);
+        self.announce(&mut data, RedrawReason::Change);
     }
 
-    pub fn probe(&self, news: ProbeNews) {
-        self.send(Input::Probe(news));
+    pub fn probe(&self, reason: ProbeUpdate) {
+        self.send(Input::Probe(reason));
     }
 
     /// Says that the source has no more to give.
     pub fn close(&self) {
         let mut data = self.lock();
         data.closed = true;
-        self.announce(&mut data, News::Change);
+        self.announce(&mut data, RedrawReason::Change);
     }
 
     pub fn is_live(&self) -> bool {
@@ -108,10 +108,10 @@ impl Feed {
         self.inputs.send(input).is_ok()
     }
 
-    fn announce(&self, data: &mut Data, news: News) {
-        if news > data.news {
-            data.news = news;
-            self.send(Input::News(news));
+    fn announce(&self, data: &mut Data, reason: RedrawReason) {
+        if reason > data.reason {
+            data.reason = reason;
+            self.send(Input::RedrawReason(reason));
         }
     }
 }

@@ -15,7 +15,7 @@ use signal_hook::{
 
 use super::{
     feed::Feed,
-    news::{Ending, Input},
+    wakeups::{Ending, Input},
 };
 
 /// How long the program gets to end in good order, should it be stuck in a write to the terminal or in the driver.

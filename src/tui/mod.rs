@@ -4,7 +4,6 @@ mod draw;
 mod feed;
 mod input;
 mod keys;
-mod news;
 mod output;
 mod panels;
 mod screen;
@@ -12,11 +11,12 @@ mod state;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod wakeups;
 
 pub use self::{
     draw::Theme,
     feed::Feed,
-    news::{Ending, ProbeNews},
     screen::Screen,
     state::{Request, Source},
+    wakeups::{Ending, ProbeUpdate},
 };

@@ -14,11 +14,10 @@ use nix::{
 };
 
 use super::{
-    Feed, Request, Source, Theme, input,
-    news::{Ending, Input, News},
-    panels,
+    Feed, Request, Source, Theme, input, panels,
     state::{Reply, State},
     terminal::{self, Terminal},
+    wakeups::{Ending, Input, RedrawReason},
 };
 use crate::model::units::Time;
 
@@ -74,12 +73,12 @@ struct Session {
 
 impl Session {
     fn run(&mut self, carry_out: &mut impl FnMut(Request)) -> io::Result<Ending> {
-        let (mut urgent, mut news) = (true, News::Nothing);
+        let (mut urgent, mut reason) = (true, RedrawReason::Nothing);
         loop {
-            let wait = self.next_frame(news).map(|pause| pause.saturating_sub(self.drawn.elapsed()));
+            let wait = self.next_frame(reason).map(|pause| pause.saturating_sub(self.drawn.elapsed()));
             if urgent || wait == Some(Duration::ZERO) {
                 self.frame(urgent)?;
-                (urgent, news) = (false, News::Nothing);
+                (urgent, reason) = (false, RedrawReason::Nothing);
                 continue;
             }
             let inputs = &self.screen.inputs;
@@ -87,7 +86,7 @@ impl Session {
             // Keys that came faster than frames share one.
             for input in first.into_iter().chain(inputs.try_iter()).collect::<Vec<_>>() {
                 match input {
-                    Input::News(more) => news = news.max(more),
+                    Input::RedrawReason(more) => reason = reason.max(more),
                     _ => urgent = true,
                 }
                 if let Some(ending) = self.handle(input, carry_out)? {
@@ -98,14 +97,14 @@ impl Session {
     }
 
     /// How long after the last frame the next is due, if one is.
-    fn next_frame(&self, news: News) -> Option<Duration> {
+    fn next_frame(&self, reason: RedrawReason) -> Option<Duration> {
         let lively = self.state.is_probing() || self.opened.elapsed() < Duration::from_secs(1);
-        match news {
+        match reason {
             _ if self.state.playhead.playing => Some(QUICK_FRAME),
             // A source that has gone silent sends nothing that would wake us to say so.
-            News::Nothing => self.screen.feed.lock().is_live().then_some(Duration::from_secs(2)),
+            RedrawReason::Nothing => self.screen.feed.lock().is_live().then_some(Duration::from_secs(2)),
             _ if lively => Some(QUICK_FRAME),
-            _ if news == News::Change || self.state.playhead.is_close_up() => Some(LIVE_FRAME),
+            _ if reason == RedrawReason::Change || self.state.playhead.is_close_up() => Some(LIVE_FRAME),
             _ => Some(STEADY_FRAME),
         }
     }
@@ -114,7 +113,8 @@ impl Session {
         let playing = self.state.playhead.playing;
         let mut data = self.screen.feed.lock();
         let stale = data.silence().is_some();
-        let changed = data.take_news() > News::TimePassed || std::mem::replace(&mut self.stale, stale) != stale;
+        let changed =
+            data.take_reason() > RedrawReason::TimePassed || std::mem::replace(&mut self.stale, stale) != stale;
         let passed = self.drawn.elapsed().min(2 * QUICK_FRAME);
         self.state.playhead.advance(Time(passed.as_micros() as u64), data.history.now);
         panels::draw(self.terminal.blank_frame(), self.screen.theme, &mut self.state, &data);
@@ -140,8 +140,8 @@ impl Session {
                 None
             }
             Input::Terminal(Event::Resize(..)) => Some(Reply::Repaint),
-            Input::Terminal(_) | Input::News(_) => None,
-            Input::Probe(news) => self.state.hear_probe(news, feed.lock().history.now),
+            Input::Terminal(_) | Input::RedrawReason(_) => None,
+            Input::Probe(reason) => self.state.hear_probe(reason, feed.lock().history.now),
             Input::Panic(message) => {
                 feed.notice("panic", format!("A part of vramscope failed; figures may be stale: {message}"));
                 None

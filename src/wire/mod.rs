@@ -123,7 +123,7 @@ pub enum Control {
     Resynchronise = 32,
 }
 
-pub struct Record<'a> {
+pub struct RawMessage<'a> {
     pub kind: Kind,
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
@@ -153,7 +153,7 @@ impl<'a> Ring<'a> {
     /// Counts a drop and returns false if there is no room.
     #[inline(always)]
     #[allow(clippy::inline_always, reason = "a record of a known size compiles to a few stores")]
-    pub fn write(self, record: &Record) -> bool {
+    pub fn write(self, record: &RawMessage) -> bool {
         let numbers = &record.numbers[..record.numbers.len().min(MOST_NUMBERS)];
         let text = &record.text[..record.text.len().min(MOST_TEXT)];
         let length = (LEAD_WORDS + numbers.len() + text.len().div_ceil(8)) as u64;
@@ -190,7 +190,7 @@ impl<'a> Ring<'a> {
     /// Hands over each complete record, in order. With `writers_gone`, unfinished ones are skipped, not awaited.
     ///
     /// The job can write anything here: nothing read is trusted further than the ring's own size.
-    pub fn drain(self, writers_gone: bool, mut each: impl FnMut(&Record)) {
+    pub fn drain(self, writers_gone: bool, mut each: impl FnMut(&RawMessage)) {
         let mut tail = self.control(Control::Tail).load(Relaxed);
         let mut waiting = self.control(Control::Head).load(Acquire).wrapping_sub(tail).min(DATA_WORDS as u64);
         let (mut words, mut text) = (Vec::new(), Vec::new());
@@ -215,7 +215,7 @@ impl<'a> Ring<'a> {
                 let (numbers, packed) = words[LEAD_WORDS..].split_at(count);
                 text.clear();
                 text.extend(packed.iter().flat_map(|word| word.to_le_bytes()).take(text_length));
-                each(&Record { kind, time: words[1], thread: words[2], numbers, text: &text });
+                each(&RawMessage { kind, time: words[1], thread: words[2], numbers, text: &text });
             }
         }
         self.control(Control::Tail).store(tail, Release);

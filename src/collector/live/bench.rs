@@ -4,11 +4,11 @@
 
 use procfs::process::Process as Ourselves;
 
-use super::assembly::Assembly;
+use super::live_stream::LiveStream;
 use crate::{
     history::History,
     model::{
-        event::{Counters, Event, EventKind, Holder, Resident},
+        event::{Counters, Event, EventKind, GpuProcess, Resident},
         record::{Device, Exit, Origin, Process},
         units::{Bytes, Time},
     },
@@ -43,30 +43,30 @@ fn readings(tick: u64, ticks_a_job: u64) -> Vec<EventKind> {
     if tick.is_multiple_of(100) {
         let (used, began) = (Some(reserved + Bytes::mib(808)), Time(tick * TICK.0));
         kinds.push(EventKind::Load { device: 0, used, reserved: None, busy: Some((random % 100) as u8) });
-        kinds.push(EventKind::Holders { device: 0, began, holders: vec![Holder { pid, bytes: used }] });
+        kinds.push(EventKind::GpuProcesses { device: 0, began, gpu_processes: vec![GpuProcess { pid, bytes: used }] });
     }
     if tick.is_multiple_of(20) {
         let anonymous = Bytes::mib(900 + random % 80);
         kinds.push(EventKind::Resident { pid, resident: Resident { total: anonymous + Bytes::gib(1), anonymous } });
     }
     let allocated = Bytes::mib(2_048 + random % 6_000);
-    kinds.push(EventKind::Counters { pid, pools: vec![Counters { device: 0, allocated, reserved, pinned: None }] });
+    kinds.push(EventKind::Counters { pid, pools: vec![Counters { device: 0, allocated, reserved, fragmented: None }] });
     kinds
 }
 
 fn watch_for_a_week(ticks_a_job: u64) -> History {
     let resident = || Ourselves::myself().unwrap().status().unwrap().vmrss.unwrap() as f64 * 1024e-6;
-    let (mut history, mut snapshots) = (History::default(), Vec::new());
-    let mut assembly = Assembly::new(Filter::default(), Origin::default(), &[], &mut snapshots);
+    let (mut history, mut records) = (History::default(), Vec::new());
+    let mut live_stream = LiveStream::new(Filter::default(), Origin::default(), &[], &mut records);
     let device = EventKind::Device(Device { name: "simulated".into(), ..Device::default() });
-    assembly.add_events([Event { time: Time::ZERO, kind: device }], &mut snapshots);
+    live_stream.add_events([Event { time: Time::ZERO, kind: device }], &mut records);
     let mut at_first = 0.0;
     for tick in 0..=168 * TICKS_AN_HOUR {
         let time = Time(tick * TICK.0);
-        assembly.add_events(readings(tick, ticks_a_job).into_iter().map(|kind| Event { time, kind }), &mut snapshots);
+        live_stream.add_events(readings(tick, ticks_a_job).into_iter().map(|kind| Event { time, kind }), &mut records);
         if tick.is_multiple_of(TICKS_A_BATCH) {
-            assembly.tick(time, &mut snapshots);
-            snapshots.drain(..).for_each(|snapshot| history.apply(snapshot));
+            live_stream.tick(time, &mut records);
+            records.drain(..).for_each(|record| history.apply(record));
             history.age();
         }
         if tick == 1_000 {

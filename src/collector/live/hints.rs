@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     bands::Band,
-    record::{Memory, Moment, MomentKind, ProcessId, Snapshot},
+    record::{Memory, Moment, MomentKind, ProcessId, Record},
     topic,
 };
 
@@ -37,19 +37,19 @@ impl Hints {
         self.changed |= self.with_baseline.insert(device);
     }
 
-    pub fn observe(&mut self, snapshots: &[Snapshot]) {
-        for snapshot in snapshots {
-            match snapshot {
+    pub fn observe(&mut self, records: &[Record]) {
+        for record in records {
+            match record {
                 // Nothing here would help with a process that we cannot see.
-                Snapshot::Process(id, process) if process.traced || process.uid.is_none() => {
+                Record::Process(id, process) if process.traced || process.uid.is_none() => {
                     self.subjects.remove(id);
                 }
-                Snapshot::Process(id, process) => {
+                Record::Process(id, process) => {
                     let subject = self.subjects.entry(*id).or_default();
                     (subject.unreadable, subject.ours) =
                         (process.unreadable, process.uid == Some(Uid::current().as_raw()));
                 }
-                Snapshot::Detail(detail) => {
+                Record::Detail(detail) => {
                     let (series, bands) = (detail.sample.series, detail.sample.bands);
                     let Some(Subject { unplaced, .. }) = self.subjects.get_mut(&series.process) else { continue };
                     if bands.get(Band::Unattributed).0 > bands.total().0 / 10 {
@@ -58,7 +58,7 @@ impl Hints {
                         unplaced.remove(&series.memory);
                     }
                 }
-                Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+                Record::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
                     self.subjects.remove(id);
                 }
                 _ => continue,
@@ -68,7 +68,7 @@ impl Hints {
     }
 
     /// Adds the notices that have changed.
-    pub fn tell(&mut self, out: &mut Vec<Snapshot>) {
+    pub fn tell(&mut self, out: &mut Vec<Record>) {
         if !std::mem::take(&mut self.changed) {
             return;
         }
@@ -76,7 +76,7 @@ impl Hints {
         for ((topic, told), text) in topic::OFFERS.into_iter().zip(&mut self.told).zip(texts) {
             if *told != text {
                 told.clone_from(&text);
-                out.push(Snapshot::Notice { topic: topic.into(), text });
+                out.push(Record::Notice { topic: topic.into(), text });
             }
         }
     }
@@ -120,7 +120,7 @@ mod tests {
         let mut hints = Hints::default();
         hints.with_baseline.extend(baseline.then_some(0));
         let detail = Detail { sample, ..Detail::default() };
-        hints.observe(&[Snapshot::Process(ProcessId(0), Box::new(process)), Snapshot::Detail(Box::new(detail))]);
+        hints.observe(&[Record::Process(ProcessId(0), Box::new(process)), Record::Detail(Box::new(detail))]);
         hints.texts()
     }
 

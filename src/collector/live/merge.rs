@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     model::{
-        record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Sample, Snapshot},
+        record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Record, Sample},
         units::Time,
     },
     source::Filter,
@@ -20,8 +20,8 @@ pub enum Feed {
 
 struct Row {
     id: ProcessId,
-    /// Whose snapshots are passed on.
-    voice: Feed,
+    /// Whose records are passed on.
+    active_source: Feed,
     /// The latest time passed on, and what that was when the voice last changed.
     latest: Time,
     handover: Time,
@@ -42,11 +42,11 @@ impl Merge {
         Self { filter, rows: BTreeMap::new(), pids: FxHashMap::default(), next_id: 0 }
     }
 
-    pub fn add(&mut self, feed: Feed, mut snapshot: Snapshot, out: &mut Vec<Snapshot>) {
-        let passes = match &mut snapshot {
-            Snapshot::Process(id, process) => self.add_process(feed, id, process),
-            Snapshot::Sample(sample) => self.add_sample(feed, sample),
-            Snapshot::Detail(detail) => {
+    pub fn add(&mut self, feed: Feed, mut record: Record, out: &mut Vec<Record>) {
+        let passes = match &mut record {
+            Record::Process(id, process) => self.add_process(feed, id, process),
+            Record::Sample(sample) => self.add_sample(feed, sample),
+            Record::Detail(detail) => {
                 if let Some((_, details)) =
                     self.row(feed, detail.sample.series.process).and_then(|row| row.watched.as_mut())
                     && feed == Feed::Watcher
@@ -56,37 +56,37 @@ impl Merge {
                 self.add_sample(feed, &mut detail.sample)
             }
             // A peak keeps its own time, however early.
-            Snapshot::Peak(detail) => {
+            Record::Peak(detail) => {
                 let time = detail.sample.time;
                 let passes = self.add_sample(feed, &mut detail.sample);
                 detail.sample.time = time;
                 passes
             }
-            Snapshot::Moment(Moment { process: Some(id), kind, .. }) => {
+            Record::Moment(Moment { process: Some(id), kind, .. }) => {
                 self.add_moment(feed, id, matches!(kind, MomentKind::Exit(_)))
             }
             _ => true,
         };
-        out.extend(passes.then_some(snapshot));
+        out.extend(passes.then_some(record));
     }
 
     /// Gives a run's processes back to the watcher. `watch` is asked for those that it does not have.
-    pub fn release(&mut self, run: u32, now: Time, watch: impl Fn(u32) -> bool, out: &mut Vec<Snapshot>) {
+    pub fn release(&mut self, run: u32, now: Time, watch: impl Fn(u32) -> bool, out: &mut Vec<Record>) {
         self.pids.retain(|(feed, _), _| *feed != Feed::Run(run));
         self.rows.retain(|&pid, row| {
-            if row.voice != Feed::Run(run) {
+            if row.active_source != Feed::Run(run) {
                 return true;
             }
-            (row.voice, row.handover) = (Feed::Watcher, now);
+            (row.active_source, row.handover) = (Feed::Watcher, now);
             if let Some((process, details)) = &row.watched {
-                out.push(Snapshot::Process(row.id, process.clone()));
+                out.push(Record::Process(row.id, process.clone()));
                 for mut detail in details.values().cloned() {
                     (detail.sample.series.process, detail.sample.time) = (row.id, now);
-                    out.push(Snapshot::Detail(Box::new(detail)));
+                    out.push(Record::Detail(Box::new(detail)));
                 }
             } else if !watch(pid) {
                 let kind = MomentKind::Exit(Exit::default());
-                out.push(Snapshot::Moment(Moment { time: now, process: Some(row.id), kind }));
+                out.push(Record::Moment(Moment { time: now, process: Some(row.id), kind }));
                 return false;
             }
             true
@@ -107,23 +107,31 @@ impl Merge {
         self.pids.insert((feed, *id), process.pid);
         let row = self.rows.entry(process.pid).or_insert_with(|| {
             self.next_id += 1;
-            Row { id: ProcessId(self.next_id), voice: feed, latest: Time::ZERO, handover: Time::ZERO, watched: None }
+            Row {
+                id: ProcessId(self.next_id),
+                active_source: feed,
+                latest: Time::ZERO,
+                handover: Time::ZERO,
+                watched: None,
+            }
         });
         if feed == Feed::Watcher {
             let details = row.watched.take().map(|(_, details)| details).unwrap_or_default();
             row.watched = Some((Box::new(process.clone()), details));
-        } else if row.voice == Feed::Watcher {
-            (row.voice, row.handover) = (feed, row.latest);
+        } else if row.active_source == Feed::Watcher {
+            (row.active_source, row.handover) = (feed, row.latest);
         }
         *id = row.id;
-        row.voice == feed
+        row.active_source == feed
     }
 
     fn add_sample(&mut self, feed: Feed, sample: &mut Sample) -> bool {
         if matches!(sample.series.memory, Memory::Gpu(index) if !self.filter.takes_gpu(index)) {
             return false;
         }
-        let Some(row) = self.row(feed, sample.series.process).filter(|row| row.voice == feed) else { return false };
+        let Some(row) = self.row(feed, sample.series.process).filter(|row| row.active_source == feed) else {
+            return false;
+        };
         // What was passed on is final, so a new voice cannot speak of the time before it.
         (sample.series.process, sample.time) = (row.id, sample.time.max(row.handover));
         row.latest = row.latest.max(sample.time);
@@ -137,7 +145,7 @@ impl Merge {
         }
         let Some(row) = self.rows.get_mut(&pid) else { return false };
         *id = row.id;
-        let passes = row.voice == feed;
+        let passes = row.active_source == feed;
         if is_exit && passes {
             self.rows.remove(&pid);
         } else if is_exit && feed == Feed::Watcher {
@@ -166,11 +174,11 @@ mod tests {
             Self(Merge::new(filter), History::default())
         }
 
-        fn hear(&mut self, feed: Feed, snapshot: Snapshot) {
+        fn hear(&mut self, feed: Feed, record: Record) {
             let mut out = Vec::new();
-            self.0.add(feed, snapshot, &mut out);
-            for snapshot in out {
-                self.1.apply(snapshot);
+            self.0.add(feed, record, &mut out);
+            for record in out {
+                self.1.apply(record);
             }
         }
 
@@ -179,15 +187,15 @@ mod tests {
             let series = Series { process: ProcessId(id), memory: Memory::Gpu(0) };
             let sample =
                 Sample { time: Time::seconds(second), series, bands: Bands::only(band, Bytes(9)), ..Sample::default() };
-            self.hear(feed, Snapshot::Process(ProcessId(id), Box::new(process)));
-            self.hear(feed, Snapshot::Detail(Box::new(Detail { sample, ..Detail::default() })));
+            self.hear(feed, Record::Process(ProcessId(id), Box::new(process)));
+            self.hear(feed, Record::Detail(Box::new(Detail { sample, ..Detail::default() })));
         }
 
         fn release(&mut self, alive: bool) {
             let mut out = Vec::new();
             self.0.release(0, Time::seconds(9), |_| alive, &mut out);
-            for snapshot in out {
-                self.1.apply(snapshot);
+            for record in out {
+                self.1.apply(record);
             }
         }
 
@@ -222,10 +230,8 @@ mod tests {
         viewer.tell(Feed::Run(0), 0, process(40, true), 1, Band::Model);
         viewer.tell(Feed::Watcher, 0, process(40, false), 2, Band::Unattributed);
         let kind = MomentKind::Exit(Exit::default());
-        viewer.hear(
-            Feed::Watcher,
-            Snapshot::Moment(Moment { time: Time::seconds(3), process: Some(ProcessId(0)), kind }),
-        );
+        viewer
+            .hear(Feed::Watcher, Record::Moment(Moment { time: Time::seconds(3), process: Some(ProcessId(0)), kind }));
         assert_eq!(viewer.rows(), [(40, Some(Band::Model))]);
         viewer.release(false);
         viewer.tell(Feed::Watcher, 1, process(40, false), 10, Band::Cached);

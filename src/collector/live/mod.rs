@@ -1,9 +1,9 @@
-//! This machine as a stream of snapshots: the watcher through the ledger, with this user's traced runs merged in.
+//! This machine as a stream of records: the watcher through the ledger, with this user's traced runs merged in.
 
-mod assembly;
 #[cfg(test)]
 mod bench;
 mod hints;
+mod live_stream;
 mod merge;
 mod runs;
 mod shift;
@@ -20,11 +20,11 @@ use std::{
 
 use anyhow::Context;
 
-use self::{assembly::Assembly, runs::Runs};
+use self::{live_stream::LiveStream, runs::Runs};
 use crate::{
     model::{
         event::{Event, EventKind},
-        record::Snapshot,
+        record::Record,
         units::Time,
     },
     os::{clock::Clock, lock::lock},
@@ -38,34 +38,34 @@ const GATHER: (Time, Time) = (Time::millis(250), Time::seconds(1));
 const GATHER_AT_FIRST: (Duration, Time) = (Duration::from_millis(20), Time::millis(400));
 
 /// One reading, from `Start` to `End`.
-pub fn read_once(filter: Filter, interval: Time, mut each: impl FnMut(Snapshot)) {
+pub fn read_once(filter: Filter, interval: Time, mut each: impl FnMut(Record)) {
     let clock = Clock::start();
     let runs = runs::going_on();
     let mut out = Vec::new();
-    let mut assembly = Assembly::new(filter.clone(), source::origin(clock, interval), &runs, &mut out);
+    let mut live_stream = LiveStream::new(filter.clone(), source::origin(clock, interval), &runs, &mut out);
     let events = source::read_once(filter, clock);
     for run in &runs {
         // A run that cannot be read is still shown, as watched.
-        let _ = recording::read(&run.path, |snapshot| {
-            assembly.add_traced(run, [snapshot], &mut out);
+        let _ = recording::read(&run.path, |record| {
+            live_stream.add_traced(run, [record], &mut out);
             out.drain(..).for_each(&mut each);
         });
     }
-    assembly.add_events(events, &mut out);
-    assembly.finish(clock.now(), &mut out);
+    live_stream.add_events(events, &mut out);
+    live_stream.finish(clock.now(), &mut out);
     out.into_iter().for_each(each);
 }
 
-enum Order {
+enum Command {
     Mark(String),
     Include(u32),
     ReloadBaselines,
     Stop,
 }
 
-/// Sends snapshots from a thread of its own until it is stopped or dropped.
+/// Sends records from a thread of its own until it is stopped or dropped.
 pub struct Live {
-    orders: mpsc::Sender<Order>,
+    orders: mpsc::Sender<Command>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -73,7 +73,7 @@ impl Live {
     pub fn start(
         filter: Filter,
         interval: Time,
-        send: impl FnMut(Vec<Snapshot>) + Send + 'static,
+        send: impl FnMut(Vec<Record>) + Send + 'static,
     ) -> anyhow::Result<Self> {
         let (orders, received) = mpsc::channel();
         let thread =
@@ -82,22 +82,22 @@ impl Live {
     }
 
     pub fn mark(&self, name: String) {
-        let _ = self.orders.send(Order::Mark(name));
+        let _ = self.orders.send(Command::Mark(name));
     }
 
     /// Shows this process too, whatever the filters.
     pub fn follow(&self, pid: u32) {
-        let _ = self.orders.send(Order::Include(pid));
+        let _ = self.orders.send(Command::Include(pid));
     }
 
     /// Takes up the result of a probe.
     pub fn reload_baselines(&self) {
-        let _ = self.orders.send(Order::ReloadBaselines);
+        let _ = self.orders.send(Command::ReloadBaselines);
     }
 
     /// Returns once all that is known has been sent, and then `End`.
     pub fn stop(&self) {
-        let _ = self.orders.send(Order::Stop);
+        let _ = self.orders.send(Command::Stop);
         if let Some(thread) = lock(&self.thread).take() {
             let _ = thread.join();
         }
@@ -110,7 +110,7 @@ impl Drop for Live {
     }
 }
 
-fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: impl FnMut(Vec<Snapshot>)) {
+fn stream(filter: Filter, interval: Time, orders: &Receiver<Command>, mut send: impl FnMut(Vec<Record>)) {
     let clock = Clock::start();
     let events = Arc::new(Mutex::new(Vec::new()));
     let sink = Arc::clone(&events);
@@ -121,8 +121,8 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: im
     let gather = interval.clamp(GATHER.0, GATHER.1).into();
     let mut runs = Runs::default();
     let mut found = runs::going_on();
-    let mut assembly = Assembly::new(filter, source::origin(clock, interval), &found, &mut out);
-    let mut send = |out: &mut Vec<Snapshot>| {
+    let mut live_stream = LiveStream::new(filter, source::origin(clock, interval), &found, &mut out);
+    let mut send = |out: &mut Vec<Record>| {
         if !out.is_empty() {
             send(mem::take(out));
         }
@@ -130,27 +130,29 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Order>, mut send: im
     send(&mut out);
     loop {
         found.drain(..).for_each(|run| runs.follow(run));
-        runs.gather(clock, |run, snapshots| {
-            match snapshots {
-                Some(snapshots) => assembly.add_traced(run, snapshots, &mut out),
-                None => assembly.end_run(run, clock.now(), |pid| watcher.include(pid), &mut out),
+        runs.gather(clock, |run, records| {
+            match records {
+                Some(records) => live_stream.add_traced(run, records, &mut out),
+                None => live_stream.end_run(run, clock.now(), |pid| watcher.include(pid), &mut out),
             }
             send(&mut out);
         });
         let order = orders.recv_timeout(if clock.now() < GATHER_AT_FIRST.1 { GATHER_AT_FIRST.0 } else { gather });
         let (now, gathered) = (clock.now(), mem::take(&mut *lock(&events)));
-        assembly.add_events(gathered, &mut out);
+        live_stream.add_events(gathered, &mut out);
         match order {
-            Ok(Order::Mark(name)) => assembly.add_events([Event { time: now, kind: EventKind::Mark(name) }], &mut out),
-            Ok(Order::Include(pid)) => _ = watcher.include(pid),
-            Ok(Order::ReloadBaselines) => assembly.load_baselines(now, &mut out),
-            Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+            Ok(Command::Mark(name)) => {
+                live_stream.add_events([Event { time: now, kind: EventKind::Mark(name) }], &mut out)
+            }
+            Ok(Command::Include(pid)) => _ = watcher.include(pid),
+            Ok(Command::ReloadBaselines) => live_stream.load_baselines(now, &mut out),
+            Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {}
         }
-        assembly.tick(now, &mut out);
+        live_stream.tick(now, &mut out);
         send(&mut out);
         found = runs.newcomers(now);
     }
-    assembly.finish(clock.now(), &mut out);
+    live_stream.finish(clock.now(), &mut out);
     send(&mut out);
 }

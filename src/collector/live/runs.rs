@@ -13,7 +13,7 @@ use std::{
 };
 
 use crate::{
-    model::{record::Snapshot, units::Time},
+    model::{record::Record, units::Time},
     os::clock::Clock,
     recording,
 };
@@ -38,8 +38,8 @@ impl Run {
     fn at(path: PathBuf) -> Option<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let mut started = None;
-        let _ = recording::read_from(File::open(&path).ok()?.take(HEAD), |snapshot| {
-            if let Snapshot::Start(origin) = snapshot {
+        let _ = recording::read_from(File::open(&path).ok()?.take(HEAD), |record| {
+            if let Record::Start(origin) = record {
                 started = Some(origin.started);
             }
         });
@@ -54,7 +54,7 @@ pub fn going_on() -> Vec<Run> {
 
 struct Followed {
     run: Run,
-    batches: Receiver<Vec<Snapshot>>,
+    batches: Receiver<Vec<Record>>,
     is_current: bool,
 }
 
@@ -89,13 +89,13 @@ impl Runs {
     /// Gives what each run has written since, then `None` if it is over.
     ///
     /// It waits for a new run's history, so that the past comes before the present.
-    pub fn gather(&mut self, clock: Clock, mut each: impl FnMut(&Run, Option<Vec<Snapshot>>)) {
+    pub fn gather(&mut self, clock: Clock, mut each: impl FnMut(&Run, Option<Vec<Record>>)) {
         let now = clock.started + clock.now();
         self.followed.retain_mut(|Followed { run, batches, is_current }| {
             loop {
                 match batches.recv_timeout(if *is_current { Duration::ZERO } else { WAIT_FOR_HISTORY }) {
                     Ok(batch) => {
-                        let latest = batch.iter().filter_map(Snapshot::time).max();
+                        let latest = batch.iter().filter_map(Record::time).max();
                         *is_current |=
                             batch.is_empty() || latest.is_some_and(|time| run.started + time + CURRENT >= now);
                         each(run, Some(batch));

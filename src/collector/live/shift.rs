@@ -1,20 +1,20 @@
-//! Moves a snapshot to another timeline.
+//! Moves a record to another timeline.
 
 use crate::model::{
-    record::{Load, Moment, Sample, Snapshot},
+    record::{Load, Moment, Record, Sample},
     units::Time,
 };
 
 /// Replaces every moment that it names.
-pub fn shift(snapshot: &mut Snapshot, to: impl Fn(Time) -> Time) {
+pub fn shift(record: &mut Record, to: impl Fn(Time) -> Time) {
     let shift = |time: &mut Time| *time = to(*time);
-    match snapshot {
-        Snapshot::Load(Load { time, .. })
-        | Snapshot::Sample(Sample { time, .. })
-        | Snapshot::Moment(Moment { time, .. })
-        | Snapshot::Tick(time)
-        | Snapshot::End(time) => shift(time),
-        Snapshot::Detail(detail) | Snapshot::Peak(detail) => {
+    match record {
+        Record::Load(Load { time, .. })
+        | Record::Sample(Sample { time, .. })
+        | Record::Moment(Moment { time, .. })
+        | Record::Tick(time)
+        | Record::End(time) => shift(time),
+        Record::Detail(detail) | Record::Peak(detail) => {
             shift(&mut detail.sample.time);
             detail.lines.iter_mut().flat_map(|line| &mut line.blocks).for_each(|block| shift(&mut block.born));
             if let Some(release) = &mut detail.release {
@@ -22,6 +22,6 @@ pub fn shift(snapshot: &mut Snapshot, to: impl Fn(Time) -> Time) {
                 release.survivors.iter_mut().for_each(|survivor| shift(&mut survivor.born));
             }
         }
-        Snapshot::Start(_) | Snapshot::Device(_) | Snapshot::Process(..) | Snapshot::Notice { .. } => {}
+        Record::Start(_) | Record::Device(_) | Record::Process(..) | Record::Notice { .. } => {}
     }
 }

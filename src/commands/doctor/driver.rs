@@ -6,7 +6,7 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 
 use super::Check;
 use crate::{
-    model::{event::Holder, units::Bytes},
+    model::{event::GpuProcess, units::Bytes},
     probe::{self, Meter, baseline},
 };
 
@@ -16,7 +16,7 @@ const GPU_VIEW: &str = "every GPU figure; host memory, recordings and `vramscope
 const IDLE_USE: Bytes = Bytes::gib(1);
 
 /// Also gives the processes that the driver lists.
-pub fn checks() -> (Vec<Check>, Vec<Holder>) {
+pub fn checks() -> (Vec<Check>, Vec<GpuProcess>) {
     let (send, receive) = mpsc::channel();
     thread::spawn(move || send.send(ask()).is_ok());
     receive.recv_timeout(PATIENCE).unwrap_or_else(|_| {
@@ -25,7 +25,7 @@ pub fn checks() -> (Vec<Check>, Vec<Holder>) {
     })
 }
 
-fn ask() -> (Vec<Check>, Vec<Holder>) {
+fn ask() -> (Vec<Check>, Vec<GpuProcess>) {
     let nvml = match Nvml::init() {
         Ok(nvml) => nvml,
         Err(error) => return (vec![unusable(&error), Check::skip("per-process", "needs the driver")], Vec::new()),
@@ -49,10 +49,10 @@ fn ask() -> (Vec<Check>, Vec<Holder>) {
             }
         }
     }
-    let lists: Option<Vec<_>> = meters.iter().map(Meter::holders).collect();
-    let holders = lists.as_deref().map(<[_]>::concat);
+    let lists: Option<Vec<_>> = meters.iter().map(Meter::gpu_processes).collect();
+    let gpu_processes = lists.as_deref().map(<[_]>::concat);
     let in_use = meters.iter().filter_map(Meter::memory).any(|memory| memory.used > IDLE_USE);
-    checks.push(per_process(holders.as_deref(), in_use));
+    checks.push(per_process(gpu_processes.as_deref(), in_use));
     checks.push(match probe::driver_loads() {
         Ok(()) => Check::ok("CUDA", "libcuda.so.1 loads"),
         Err(error) => {
@@ -62,7 +62,7 @@ fn ask() -> (Vec<Check>, Vec<Holder>) {
         }
     });
     checks.extend((!meters.is_empty()).then(|| baselines(&meters)));
-    (checks, holders.unwrap_or_default())
+    (checks, gpu_processes.unwrap_or_default())
 }
 
 fn unusable(error: &NvmlError) -> Check {
@@ -101,11 +101,11 @@ fn device(meter: &Meter) -> Check {
     Check::ok("GPU", format!("{name}, {}", memory.total))
 }
 
-fn per_process(holders: Option<&[Holder]>, in_use: bool) -> Check {
+fn per_process(gpu_processes: Option<&[GpuProcess]>, in_use: bool) -> Check {
     let (name, lost) = ("per-process", "each watched process's GPU total and bands");
     let fix = "WSL and unified-memory boards have none; in a container, use `--pid=host` or driver 565 or later";
-    let has_figure = |holder: &Holder| holder.bytes.is_some_and(|bytes| bytes > Bytes::ZERO);
-    match holders {
+    let has_figure = |gpu_process: &GpuProcess| gpu_process.bytes.is_some_and(|bytes| bytes > Bytes::ZERO);
+    match gpu_processes {
         None => Check::warn(name, "the driver does not list processes", lost, fix),
         Some([]) if in_use => Check::warn(name, "memory is in use, but the driver lists no process", lost, fix),
         Some([]) => Check::skip(name, "no job is on a GPU; `vramscope probe` would try it"),

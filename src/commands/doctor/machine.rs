@@ -7,18 +7,19 @@ use std::{
 };
 
 use super::Check;
-use crate::{model::event::Holder, recording, source, tui::Theme};
+use crate::{model::event::GpuProcess, recording, source, tui::Theme};
 
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 
-pub fn checks(holders: &[Holder]) -> Vec<Check> {
-    let (seen, unseen): (Vec<&Holder>, Vec<_>) =
-        holders.iter().partition(|holder| Path::new(&format!("/proc/{}", holder.pid)).exists());
+pub fn checks(gpu_processes: &[GpuProcess]) -> Vec<Check> {
+    let (seen, unseen): (Vec<&GpuProcess>, Vec<_>) =
+        gpu_processes.iter().partition(|gpu_process| Path::new(&format!("/proc/{}", gpu_process.pid)).exists());
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().and_then(|it| it.trim().parse().ok());
     let status = procfs::process::Process::myself().and_then(|me| me.status());
     let is_privileged = status.is_ok_and(|status| status.capeff & CAP_SYS_PTRACE != 0);
     // Opening takes the same right as reading, and does nothing to the job.
-    let closed = seen.iter().filter(|holder| fs::File::open(format!("/proc/{}/mem", holder.pid)).is_err()).count();
+    let closed =
+        seen.iter().filter(|gpu_process| fs::File::open(format!("/proc/{}/mem", gpu_process.pid)).is_err()).count();
     let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
     let size = io::stdout().is_terminal().then(|| crossterm::terminal::size().unwrap_or_default());
     vec![

@@ -14,7 +14,7 @@ use std::{
 use crate::{
     collector::live::Live,
     probe::{self, Options},
-    tui::{Feed, ProbeNews},
+    tui::{Feed, ProbeUpdate},
 };
 
 /// How long quitting waits for a cancelled probe to end its children.
@@ -34,7 +34,7 @@ impl Prober {
     }
 
     pub fn check(&self, device: u32) {
-        self.spawn(move |_| Ok(ProbeNews::Concerns { device, concerns: probe::concerns(device)? }));
+        self.spawn(move |_| Ok(ProbeUpdate::Concerns { device, concerns: probe::concerns(device)? }));
     }
 
     pub fn start(&mut self, device: u32, mapped_by: Option<u32>) {
@@ -45,10 +45,10 @@ impl Prober {
         self.spawn(move |feed| {
             let _alive = alive;
             let outcome = probe::run(&Options { device, mapped_by, ..Options::default() }, &cancel, |step| {
-                feed.probe(ProbeNews::Step(Box::new(step.clone())));
+                feed.probe(ProbeUpdate::Step(Box::new(step.clone())));
             });
             live.reload_baselines();
-            Ok(ProbeNews::Over(Ok(outcome?.conclusion())))
+            Ok(ProbeUpdate::Over(Ok(outcome?.conclusion())))
         });
     }
 
@@ -61,12 +61,12 @@ impl Prober {
         self.running.map(|running| running.recv_timeout(WIND_DOWN));
     }
 
-    fn spawn(&self, work: impl FnOnce(&Feed) -> anyhow::Result<ProbeNews> + Send + 'static) {
+    fn spawn(&self, work: impl FnOnce(&Feed) -> anyhow::Result<ProbeUpdate> + Send + 'static) {
         let feed = self.feed.clone();
-        let failed = |why: String| ProbeNews::Over(Err(why));
+        let failed = |why: String| ProbeUpdate::Over(Err(why));
         let spawned = thread::Builder::new().name("probe".into()).spawn(move || {
             feed.probe(match panic::catch_unwind(AssertUnwindSafe(|| work(&feed))) {
-                Ok(news) => news.unwrap_or_else(|error| failed(format!("{error:#}"))),
+                Ok(update) => update.unwrap_or_else(|error| failed(format!("{error:#}"))),
                 Err(_) => failed("it panicked".into()),
             });
         });

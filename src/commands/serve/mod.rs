@@ -20,7 +20,7 @@ use super::filters::Filters;
 use crate::{
     collector::live::Live,
     history::History,
-    model::{record::Snapshot, units::Time},
+    model::{record::Record, units::Time},
     os::lock::lock,
     report,
 };
@@ -57,10 +57,10 @@ struct State {
 
 impl State {
     /// A server runs for months, so it keeps no process that no scrape can ask about.
-    fn take_in(&mut self, snapshots: Vec<Snapshot>, window: Time) {
+    fn take_in(&mut self, records: Vec<Record>, window: Time) {
         let history = &mut self.history;
-        for snapshot in snapshots {
-            history.apply(snapshot);
+        for record in records {
+            history.apply(record);
         }
         let oldest = history.now - window.max(LONGEST_INTERVAL) - LAG;
         history.processes.retain(|_, past| past.alive_at(oldest));
@@ -85,8 +85,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let state = Arc::new(Mutex::new(State::default()));
     let fed = Arc::clone(&state);
     let window = args.window;
-    let _live = Live::start(args.filters.checked()?, args.filters.interval, move |snapshots| {
-        lock(&fed).take_in(snapshots, window)
+    let _live = Live::start(args.filters.checked()?, args.filters.interval, move |records| {
+        lock(&fed).take_in(records, window)
     })?;
     let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
 

@@ -8,7 +8,7 @@ mod climb;
 mod tests;
 
 use self::climb::Climb;
-use super::case::{Case, Claim, figure};
+use super::input::{Claim, RuleInput, figure};
 use crate::{
     history::Track,
     model::{
@@ -30,14 +30,14 @@ const LOADER_FUNCTIONS: [&str; 4] = ["load_state", "load_weight", "load_model", 
 /// Owners that grow by design: the kernel reclaims the one, and the other goes with its request.
 const HARMLESS_OWNERS: [&str; 2] = ["mapped files", "KV cache"];
 
-pub fn growth(case: &Case) -> Option<Claim> {
-    let track = case.history.track(case.series)?;
-    let (to, latest) = last_moment(case, track);
-    let ignored: &[Band] = if case.on_host() { &CODE_AND_WEIGHTS } else { &[Band::Context] };
+pub fn growth(input: &RuleInput) -> Option<Claim> {
+    let track = input.history.track(input.series)?;
+    let (to, latest) = last_moment(input, track);
+    let ignored: &[Band] = if input.on_host() { &CODE_AND_WEIGHTS } else { &[Band::Context] };
     let climb = Climb::find(&track.timeline, to, ignored, LEAST_RISE)?;
     // A healthy heap creeps.
     let least =
-        if case.on_host() { Bytes(climb.first_floor().0 / 20).max(LEAST_RISE + LEAST_RISE) } else { LEAST_RISE };
+        if input.on_host() { Bytes(climb.first_floor().0 / 20).max(LEAST_RISE + LEAST_RISE) } else { LEAST_RISE };
     if climb.rise < least || climb.is_levelling_off() || climb.repeats(&track.timeline) {
         return None;
     }
@@ -55,13 +55,13 @@ pub fn growth(case: &Case) -> Option<Claim> {
         line.is_some_and(|line| line.inner.first().is_some_and(|(place, _)| place.file.ends_with("cache_utils.py")));
     if is_kv_cache
         || is_most_of(harmless(latest) - harmless(details[0]), climb.rise)
-        || climb.length() < patience(case, &climb, line)
+        || climb.length() < patience(input, &climb, line)
     {
         return None;
     }
 
-    let place = line.map(|line| format!(", {} {}", if case.on_host() { "mostly during" } else { "from" }, line.place));
-    let left = time_left(case, climb.rate(), to).unwrap_or_default();
+    let place = line.map(|line| format!(", {} {}", if input.on_host() { "mostly during" } else { "from" }, line.place));
+    let left = time_left(input, climb.rate(), to).unwrap_or_default();
     let text = format!(
         "{} more is held than {} ago, step after step{}: {} a minute{left}.",
         climb.rise,
@@ -74,7 +74,7 @@ pub fn growth(case: &Case) -> Option<Claim> {
             "Find what keeps the results of {}: a list or a sum that needs .detach() or .item(), or a cache with no bound.",
             line.place
         ),
-        None if case.life.process.traced => {
+        None if input.life.process.traced => {
             "Look for a list or a cache with no bound; `vramscope diff` of two marks shows what grew.".into()
         }
         None => "Look for a list or a cache with no bound; `vramscope run` names the line.".into(),
@@ -84,13 +84,13 @@ pub fn growth(case: &Case) -> Option<Claim> {
 
 /// The moment to judge by. A process that has exited freed everything on the way, so it is judged by its peak, if
 /// that came at the end.
-fn last_moment<'a>(case: &'a Case, track: &'a Track) -> (Time, &'a Detail) {
-    let Some((exited, _)) = case.life.exit.filter(|&(exited, _)| exited <= case.at) else {
-        return (case.at, case.detail());
+fn last_moment<'a>(input: &'a RuleInput, track: &'a Track) -> (Time, &'a Detail) {
+    let Some((exited, _)) = input.life.exit.filter(|&(exited, _)| exited <= input.at) else {
+        return (input.at, input.detail());
     };
-    let peak = case.usage.peak.time;
+    let peak = input.usage.peak.time;
     let before_exit = if exited - peak <= climb::SHORTEST { peak } else { exited - climb::SHORTEST };
-    (before_exit, track.at(before_exit).map_or(case.detail(), |usage| &usage.detail))
+    (before_exit, track.at(before_exit).map_or(input.detail(), |usage| &usage.detail))
 }
 
 fn is_most_of(part: Bytes, whole: Bytes) -> bool {
@@ -110,26 +110,26 @@ fn growing_line(details: [&Detail; 3], rise: Bytes) -> Option<&Line> {
 }
 
 /// How long this rise must have lasted.
-fn patience(case: &Case, climb: &Climb, line: Option<&Line>) -> Time {
+fn patience(input: &RuleInput, climb: &Climb, line: Option<&Line>) -> Time {
     let is_loader = |place: &Place| {
         LOADER_FILES.iter().any(|word| place.file.contains(word))
             || LOADER_FUNCTIONS.iter().any(|word| place.function.contains(word))
     };
     let by_a_loader = line
         .is_some_and(|line| is_loader(&line.place) || line.inner.first().is_some_and(|(place, _)| is_loader(place)));
-    let is_starting_up = if case.on_host() {
+    let is_starting_up = if input.on_host() {
         CODE_AND_WEIGHTS.iter().map(|&band| climb.late_gain(band)).sum::<Bytes>().0 >= climb.rise.0 / 20
     } else {
-        case.life.process.traced && is_most_of(climb.gain(Band::Model), climb.rise)
+        input.life.process.traced && is_most_of(climb.gain(Band::Model), climb.rise)
     };
     if by_a_loader || is_starting_up {
         return Time::seconds(1_800);
     }
-    let (is_fast, loops) = (climb.rate() > LOADING_RATE, loops(case, climb));
+    let (is_fast, loops) = (climb.rate() > LOADING_RATE, loops(input, climb));
     let is_large = climb.rise >= Bytes::mib(512);
-    let seconds = match (case.on_host(), line.is_some(), loops, is_fast) {
+    let seconds = match (input.on_host(), line.is_some(), loops, is_fast) {
         // Libraries load kernels and tune themselves during the first steps.
-        (false, ..) if case.life.process.traced && is_most_of(climb.gain(Band::Libraries), climb.rise) => 120,
+        (false, ..) if input.life.process.traced && is_most_of(climb.gain(Band::Libraries), climb.rise) => 120,
         (false, true, true, _) | (false, true, _, false) => 0,
         (_, _, true, false) if is_large => 0,
         (_, _, true, _) | (false, _, false, false) => 60,
@@ -140,12 +140,12 @@ fn patience(case: &Case, climb: &Climb, line: Option<&Line>) -> Time {
 }
 
 /// Whether the job is in a loop that makes and frees temporaries.
-fn loops(case: &Case, climb: &Climb) -> bool {
+fn loops(input: &RuleInput, climb: &Climb) -> bool {
     let swing = climb::swing(&climb.spans);
-    if case.on_host() {
+    if input.on_host() {
         // Reading a data set in makes small temporaries too.
         return swing >= Bytes::mib(32)
-            || case.life.gpus().any(|(_, track)| climb.swing_of(&track.timeline) >= Bytes::mib(1));
+            || input.life.gpus().any(|(_, track)| climb.swing_of(&track.timeline) >= Bytes::mib(1));
     }
     if swing >= Bytes::mib(1) {
         return true;
@@ -156,24 +156,24 @@ fn loops(case: &Case, climb: &Climb) -> bool {
     cached[1..].iter().all(|&room| room >= Bytes::mib(64) && !is_most_of(cached[1] - room, climb.rise))
 }
 
-fn time_left(case: &Case, rate: f64, at: Time) -> Option<String> {
-    let process = &case.life.process;
-    let (room, limit) = match case.series.memory {
+fn time_left(input: &RuleInput, rate: f64, at: Time) -> Option<String> {
+    let process = &input.life.process;
+    let (room, limit) = match input.series.memory {
         Memory::Gpu(index) => {
-            let device = case.history.devices.get(&index)?;
-            let used = device.used.at(at).map_or(Bytes::ZERO, |sample| sample.bands.total()).max(case.bands().total());
+            let device = input.history.devices.get(&index)?;
+            let used = device.used.at(at).map_or(Bytes::ZERO, |sample| sample.bands.total()).max(input.bands().total());
             (device.device.total? - device.load.reserved.unwrap_or_default() - used, "the GPU is full")
         }
         Memory::Host => {
             let shares_the_limit = |id| {
-                case.history.processes.get(id).is_some_and(|other| {
+                input.history.processes.get(id).is_some_and(|other| {
                     let other = &other.process;
                     process.host_limit.is_none()
                         || (other.host_limit, &other.container, &other.slurm_job)
                             == (process.host_limit, &process.container, &process.slurm_job)
                 })
             };
-            let sharers = case
+            let sharers = input
                 .scene
                 .iter()
                 .filter(|(series, _)| series.memory == Memory::Host && shares_the_limit(&series.process));
@@ -185,5 +185,5 @@ fn time_left(case: &Case, rate: f64, at: Time) -> Option<String> {
             }
         }
     };
-    case.life.alive_at(case.at).then(|| format!("; {limit} in ~{}", Time((room.0 as f64 / rate * 1e6) as u64)))
+    input.life.alive_at(input.at).then(|| format!("; {limit} in ~{}", Time((room.0 as f64 / rate * 1e6) as u64)))
 }

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 
-use super::{in_mib, snapshots};
+use super::{in_mib, records};
 use crate::{
     findings::{self, Kind, Level},
     history::{History, Usage},
@@ -29,17 +29,22 @@ impl Capture {
         let (mut listed, mut by_nvml) = (&[][..], Vec::new());
         for event in &events {
             match &event.kind {
-                EventKind::Holders { holders, .. } => listed = holders,
+                EventKind::GpuProcesses { gpu_processes, .. } => listed = gpu_processes,
                 EventKind::Trace { pid, trace: Trace::Mark(_), .. } => {
-                    by_nvml
-                        .push((*pid, listed.iter().find(|holder| holder.pid == *pid).and_then(|holder| holder.bytes)));
+                    by_nvml.push((
+                        *pid,
+                        listed
+                            .iter()
+                            .find(|gpu_process| gpu_process.pid == *pid)
+                            .and_then(|gpu_process| gpu_process.bytes),
+                    ));
                 }
                 _ => {}
             }
         }
         let mut history = History::default();
-        for snapshot in snapshots(events) {
-            history.apply(snapshot);
+        for record in records(events) {
+            history.apply(record);
         }
         assert_eq!((history.notices.len(), history.marks.len()), (0, by_nvml.len()), "{:?}", history.notices);
         for (mark, (pid, total)) in history.marks.iter().zip(by_nvml) {

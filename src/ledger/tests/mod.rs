@@ -1,4 +1,4 @@
-//! The ledger as a whole: events in, snapshots out.
+//! The ledger as a whole: events in, records out.
 
 mod captures;
 mod properties;
@@ -8,12 +8,12 @@ use super::Ledger;
 use crate::model::{
     bands::Band,
     event::Event,
-    record::{Detail, Snapshot},
+    record::{Detail, Record},
     units::{Bytes, Time},
 };
 
 /// Ticks as the collector does, and checks on the way that every detail adds up.
-fn snapshots(events: impl IntoIterator<Item = Event>) -> Vec<Snapshot> {
+fn records(events: impl IntoIterator<Item = Event>) -> Vec<Record> {
     let (mut ledger, mut out, mut now) = (Ledger::default(), Vec::new(), Time::ZERO);
     for event in events {
         while now + Time::millis(20) <= event.time {
@@ -23,8 +23,8 @@ fn snapshots(events: impl IntoIterator<Item = Event>) -> Vec<Snapshot> {
         ledger.apply(event, &mut out);
     }
     ledger.flush(now + Time::millis(20), &mut out);
-    for snapshot in &out {
-        if let Snapshot::Detail(detail) | Snapshot::Peak(detail) = snapshot {
+    for record in &out {
+        if let Record::Detail(detail) | Record::Peak(detail) = record {
             for band in &Band::ALL[..5] {
                 assert_eq!(
                     detail.owners_of(*band).map(|owner| owner.bytes).sum::<Bytes>(),

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::{scenarios::Script, snapshots};
+use super::{records, scenarios::Script};
 use crate::model::{
-    event::{Agent, Callers, Driver, EventKind, Holder, Role, Trace, Via},
-    record::{Allocator, Memory, Snapshot},
+    event::{Agent, Callers, Driver, EventKind, GpuProcess, Role, Trace, Via},
+    record::{Allocator, Memory, Record},
     units::{Bytes, Time},
 };
 
@@ -20,10 +20,10 @@ fn any_event() -> impl Strategy<Value = EventKind> {
         let callers = Arc::new(Callers { entry: entry.into(), objects: vec![object.into()] });
         let trace = match kind {
             0 => {
-                return EventKind::Holders {
+                return EventKind::GpuProcesses {
                     device: 0,
                     began: Time::MAX,
-                    holders: vec![Holder { pid: 1, bytes: Some(size) }],
+                    gpu_processes: vec![GpuProcess { pid: 1, bytes: Some(size) }],
                 };
             }
             1 | 2 => Trace::Driver(Driver::Allocate {
@@ -74,13 +74,13 @@ proptest! {
             script.wait(wait).add(event);
         }
         let mut last = None;
-        for snapshot in snapshots(script.0) {
-            match snapshot {
-                Snapshot::Sample(sample) if sample.series.memory != Memory::Host => {
+        for record in records(script.0) {
+            match record {
+                Record::Sample(sample) if sample.series.memory != Memory::Host => {
                     prop_assert!(last.is_none_or(|(time, _)| time <= sample.time));
                     last = Some((sample.time, sample.bands));
                 }
-                Snapshot::Detail(detail) => prop_assert_eq!(Some(detail.sample.bands), last.map(|(_, bands)| bands)),
+                Record::Detail(detail) => prop_assert_eq!(Some(detail.sample.bands), last.map(|(_, bands)| bands)),
                 _ => {}
             }
         }

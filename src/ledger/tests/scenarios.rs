@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{in_mib, snapshots};
+use super::{in_mib, records};
 use crate::{
     ledger::Ledger,
     model::{
-        event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Holder, Role, Trace, Via},
-        record::{Detail, Memory, Moment, MomentKind, Process, Snapshot},
+        event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, GpuProcess, Role, Trace, Via},
+        record::{Detail, Memory, Moment, MomentKind, Process, Record},
         units::{Bytes, Time},
     },
 };
@@ -60,13 +60,13 @@ impl Script {
     }
 
     fn reading(&mut self, total: u64, counters: Option<(u64, u64)>) -> &mut Self {
-        let holders = vec![Holder { pid: 1, bytes: Some(Bytes::mib(total)) }];
-        self.add(EventKind::Holders { device: 0, began: self.1, holders });
+        let gpu_processes = vec![GpuProcess { pid: 1, bytes: Some(Bytes::mib(total)) }];
+        self.add(EventKind::GpuProcesses { device: 0, began: self.1, gpu_processes });
         let pool = |(allocated, reserved)| Counters {
             device: 0,
             allocated: Bytes::mib(allocated),
             reserved: Bytes::mib(reserved),
-            pinned: None,
+            fragmented: None,
         };
         self.add(EventKind::Counters { pid: 1, pools: counters.map(pool).into_iter().collect() })
     }
@@ -74,10 +74,10 @@ impl Script {
     /// The last detail of the GPU, and of its peak.
     fn outcome(&self) -> (Detail, Detail) {
         let (mut now, mut peak) = (Detail::default(), Detail::default());
-        for snapshot in snapshots(self.0.clone()) {
-            match snapshot {
-                Snapshot::Detail(detail) if detail.sample.series.memory != Memory::Host => now = *detail,
-                Snapshot::Peak(detail) if detail.sample.bands.total() >= peak.sample.bands.total() => peak = *detail,
+        for record in records(self.0.clone()) {
+            match record {
+                Record::Detail(detail) if detail.sample.series.memory != Memory::Host => now = *detail,
+                Record::Peak(detail) if detail.sample.bands.total() >= peak.sample.bands.total() => peak = *detail,
                 _ => {}
             }
         }
@@ -137,9 +137,9 @@ fn a_request_granted_at_the_second_try_cancels_its_failure() {
     let mut script = Script::traced(1000);
     script.trace(Trace::Refused { size: Bytes::mib(600), ordinal: 0, stack: 0, by_pytorch: true });
     let retried = |script: &Script| {
-        snapshots(script.0.clone())
+        records(script.0.clone())
             .iter()
-            .any(|it| matches!(it, Snapshot::Moment(Moment { kind: MomentKind::Retried, .. })))
+            .any(|it| matches!(it, Record::Moment(Moment { kind: MomentKind::Retried, .. })))
     };
     assert!(!retried(script.take(0, 100, 100)));
     assert!(retried(script.take(100, 600, 700)));

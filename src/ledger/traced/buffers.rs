@@ -19,7 +19,7 @@ use crate::model::{
 
 /// A buffer that has been asked for. One made by handle waits here until it is mapped.
 #[derive(Clone)]
-pub struct Request {
+pub struct BufferRequest {
     device: u32,
     user: User,
     site: SiteId,
@@ -27,21 +27,21 @@ pub struct Request {
 
 /// What is kept of PyTorch's pool after its reports were dropped.
 #[derive(Default)]
-pub struct Lost {
+pub struct BlocksBeforeDrops {
     /// The blocks that were live then, in case the agent finds them still there.
     pub blocks: FxHashMap<u64, Block>,
 }
 
 impl Traced {
-    pub(super) fn request(&mut self, ordinal: u32, stack: StackId, callers: &Callers, scope: &Scope) -> Request {
-        Request {
+    pub(super) fn request(&mut self, ordinal: u32, stack: StackId, callers: &Callers, scope: &Scope) -> BufferRequest {
+        BufferRequest {
             device: self.device_at(ordinal, scope.machine),
             user: charges::user(callers),
             site: self.sites.of(stack),
         }
     }
 
-    pub(super) fn buffer(&mut self, via: Via, address: u64, size: Bytes, request: Request, scope: &mut Scope) {
+    pub(super) fn buffer(&mut self, via: Via, address: u64, size: Bytes, request: BufferRequest, scope: &mut Scope) {
         // JAX asks for less and less until it is granted.
         let granted = if request.user == User::Framework(PoolKind::Jax) { Bytes(u64::MAX) } else { size };
         self.granted(granted, false, scope);
@@ -63,7 +63,7 @@ impl Traced {
         via: Via,
         address: u64,
         size: Bytes,
-        Request { device, user, site }: Request,
+        BufferRequest { device, user, site }: BufferRequest,
         scope: &mut Scope,
     ) {
         let pool = if via == Via::Pooled { PoolKind::Async } else { PoolKind::Direct };

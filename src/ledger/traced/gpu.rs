@@ -8,20 +8,20 @@ use super::{
     Scope,
     blocks::Blocks,
     charges::Charge,
+    cross_check::CrossCheck,
     owners::{Owner, PoolKind},
     peaks::{Frozen, Peaks},
     pools::Pools,
     releases::Releases,
     sites::{SiteId, Sites},
     tally::{Tally, largest},
-    trust::Trust,
 };
 use crate::{
-    ledger::{Urgency, makeup::Makeup},
+    ledger::{Urgency, builder::BreakdownBuilder},
     model::{
         bands::{Band, BandSet, Bands},
         event::Baseline,
-        record::{self, Detail, Line, Memory, Sample, Series, Snapshot, StackGrowth, owner},
+        record::{self, Detail, Line, Memory, Record, Sample, Series, StackGrowth, owner},
         units::{Bytes, Time},
     },
 };
@@ -35,7 +35,7 @@ pub struct Gpu {
     pub outside: Tally,
     pub pools: Pools,
     pub blocks: Blocks,
-    pub trust: Trust,
+    pub cross_check: CrossCheck,
     pub releases: Releases,
     /// The Python names that reach blocks, by the block's address, with its serial number.
     pub holders: FxHashMap<u64, (u64, String)>,
@@ -95,7 +95,7 @@ impl Gpu {
 
     /// The total, and each claim on it beyond the live blocks and the driver's allocations outside pools.
     fn rest(&self, mut claim: impl FnMut(&Owner, Bytes)) -> Bytes {
-        let (trusted, total) = (self.trust.is_trusted(), self.trust.total(self.ledger_total()));
+        let (trusted, total) = (self.cross_check.is_trusted(), self.cross_check.total(self.ledger_total()));
         let mut left = total - self.blocks.tally.total();
         for pool in PoolKind::ALL {
             for (owner, bytes) in self.pools.remainder(pool, &self.blocks, trusted) {
@@ -111,7 +111,7 @@ impl Gpu {
     }
 
     fn tallies(&self) -> impl Iterator<Item = &Tally> {
-        self.trust.is_trusted().then_some(&self.outside).into_iter().chain([&self.blocks.tally])
+        self.cross_check.is_trusted().then_some(&self.outside).into_iter().chain([&self.blocks.tally])
     }
 
     fn frozen(&self) -> Frozen {
@@ -147,9 +147,9 @@ impl Gpu {
 
     pub fn observe(&mut self, scope: &mut Scope) {
         let series = self.series(scope);
-        let pen = scope.pens.entry(series.memory).or_default();
-        let sample = self.sample(pen.not_before(scope.time), series);
-        pen.observe(sample, scope.out);
+        let downsampler = scope.downsamplers.entry(series.memory).or_default();
+        let sample = self.sample(downsampler.not_before(scope.time), series);
+        downsampler.observe(sample, scope.out);
         self.peaks.observe(&sample);
         self.releases.observe(sample.time, &self.blocks);
     }
@@ -161,23 +161,27 @@ impl Gpu {
 
     pub fn write(&mut self, urgency: Urgency, with_detail: bool, sites: &Sites, scope: &mut Scope) {
         let series = self.series(scope);
-        let Some(pen) = scope.pens.get_mut(&series.memory).filter(|pen| pen.wants_detail(scope.time, urgency)) else {
+        let Some(downsampler) = scope
+            .downsamplers
+            .get_mut(&series.memory)
+            .filter(|downsampler| downsampler.wants_detail(scope.time, urgency))
+        else {
             return;
         };
         self.before_change();
-        pen.write_samples(scope.time, Urgency::Now, scope.out);
+        downsampler.write_samples(scope.time, Urgency::Now, scope.out);
         for (time, frozen) in self.peaks.take_unwritten() {
-            scope.out.push(Snapshot::Peak(Box::new(detail_of(&frozen, time, series, sites))));
+            scope.out.push(Record::Peak(Box::new(detail_of(&frozen, time, series, sites))));
         }
         if with_detail {
-            pen.write_detail(self.detail(scope.time, series, sites), scope.out);
+            downsampler.write_detail(self.detail(scope.time, series, sites), scope.out);
         }
     }
 
     fn detail(&self, time: Time, series: Series, sites: &Sites) -> Detail {
         let mut detail = detail_of(&self.frozen(), time, series, sites);
         self.add_largest_blocks(&mut detail.lines, sites);
-        let trusted = self.trust.is_trusted();
+        let trusted = self.cross_check.is_trusted();
         let grown = Some(self.outside.held_by(&Owner::STACK) - self.first_stack)
             .filter(|&bytes| trusted && bytes > Bytes::ZERO);
         Detail {
@@ -209,7 +213,7 @@ impl Gpu {
 }
 
 fn detail_of(frozen: &Frozen, time: Time, series: Series, sites: &Sites) -> Detail {
-    let mut makeup = Makeup::of(frozen.total);
-    frozen.tally.claim(&mut makeup);
-    Detail { lines: frozen.tally.lines(sites), ..makeup.into_detail(time, series) }
+    let mut builder = BreakdownBuilder::of(frozen.total);
+    frozen.tally.claim(&mut builder);
+    Detail { lines: frozen.tally.lines(sites), ..builder.into_detail(time, series) }
 }

@@ -3,6 +3,7 @@
 mod blocks;
 mod buffers;
 mod charges;
+mod cross_check;
 mod gpu;
 mod host;
 mod labels;
@@ -14,7 +15,6 @@ mod releases;
 mod roles;
 mod sites;
 mod tally;
-mod trust;
 
 use std::collections::BTreeMap;
 
@@ -22,51 +22,51 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::{
     blocks::Block,
-    buffers::{Lost, Request},
+    buffers::{BlocksBeforeDrops, BufferRequest},
+    cross_check::Activity,
     gpu::Gpu,
     host::TracedHost,
     labels::Labels,
     owners::{Owner, PoolKind},
     physical::Physical,
     sites::Sites,
-    trust::Activity,
 };
-use super::{Machine, Urgency, pen::Pen};
+use super::{Machine, Urgency, downsampler::Downsampler};
 use crate::model::{
-    event::{Agent, Baseline, Holder, Trace},
-    record::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Snapshot},
+    event::{Agent, Baseline, GpuProcess, Trace},
+    record::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
 
-/// What an event is handled with, and where its snapshots go.
+/// What an event is handled with, and where its records go.
 pub struct Scope<'a> {
     pub id: ProcessId,
     pub pid: u32,
     pub time: Time,
     pub machine: &'a Machine,
-    pub pens: &'a mut BTreeMap<Memory, Pen>,
-    pub out: &'a mut Vec<Snapshot>,
+    pub downsamplers: &'a mut BTreeMap<Memory, Downsampler>,
+    pub out: &'a mut Vec<Record>,
 }
 
 impl Scope<'_> {
     fn label(&mut self, time: Time, device: u32, text: String) {
         let kind = MomentKind::Label { memory: Memory::Gpu(device), text };
-        self.out.push(Snapshot::Moment(Moment { time, process: Some(self.id), kind }));
+        self.out.push(Record::Moment(Moment { time, process: Some(self.id), kind }));
     }
 
     fn notice(&mut self, topic: &str, text: &str) {
         let text = if text.is_empty() { String::new() } else { format!("In process {}, {text}.", self.pid) };
-        self.out.push(Snapshot::Notice { topic: format!("tracer {} {topic}", self.pid), text });
+        self.out.push(Record::Notice { topic: format!("tracer {} {topic}", self.pid), text });
     }
 }
 
 /// Once Python shuts down it frees everything, which says nothing of the job: details end there, and samples go on.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Speech {
+enum Phase {
     #[default]
-    Free,
-    LastWord,
-    Silent,
+    Running,
+    Ending,
+    ShuttingDown,
 }
 
 #[derive(Clone, Copy)]
@@ -86,17 +86,17 @@ pub struct Traced {
     labels: Labels,
     /// UUIDs, by CUDA's ordinal.
     ordinals: BTreeMap<u32, String>,
-    unmapped: FxHashMap<u64, Request>,
+    unmapped: FxHashMap<u64, BufferRequest>,
     gradient_sizes: FxHashSet<Bytes>,
     first_contexts: BTreeMap<u32, Bytes>,
     refusal: Option<Refusal>,
     dropped: u64,
-    lost: Option<Lost>,
+    lost: Option<BlocksBeforeDrops>,
     /// A PyTorch pool that has had a segment since this time, and no block, is one whose reports do not reach us.
     first_segment: Option<Time>,
     blocks_reported: bool,
     ledger_broken: bool,
-    speech: Speech,
+    phase: Phase,
 }
 
 impl Traced {
@@ -178,14 +178,14 @@ impl Traced {
         None
     }
 
-    pub fn listed(&mut self, device: u32, holder: Option<&Holder>, began: Time, time: Time) {
+    pub fn listed(&mut self, device: u32, gpu_process: Option<&GpuProcess>, began: Time, time: Time) {
         // A device that gives no figure leaves the ledger as the only account.
-        if holder.is_none_or(|holder| holder.bytes.is_some()) {
+        if gpu_process.is_none_or(|gpu_process| gpu_process.bytes.is_some()) {
             let gpu = self.gpu(device);
-            if !gpu.trust.is_trusted() {
+            if !gpu.cross_check.is_trusted() {
                 gpu.before_change();
             }
-            gpu.trust.read(began, time, holder.and_then(|holder| holder.bytes));
+            gpu.cross_check.read(began, time, gpu_process.and_then(|gpu_process| gpu_process.bytes));
         }
     }
 
@@ -202,25 +202,27 @@ impl Traced {
                 gpu.pools.account(PoolKind::PyTorch).unseen = Bytes(u64::MAX);
                 gpu.observe(scope);
             }
-            let speaks = self.speech != Speech::Silent;
-            if let Some((time, bytes)) = gpu.releases.confirm(scope.time, at_once, &gpu.blocks).filter(|_| speaks) {
+            let writes_details = self.phase != Phase::ShuttingDown;
+            if let Some((time, bytes)) =
+                gpu.releases.confirm(scope.time, at_once, &gpu.blocks).filter(|_| writes_details)
+            {
                 scope.label(time, gpu.index, format!("released {bytes}"));
-                scope.pens.entry(Memory::Gpu(gpu.index)).or_default().touch();
+                scope.downsamplers.entry(Memory::Gpu(gpu.index)).or_default().touch();
             }
-            gpu.write(urgency, speaks, &self.sites, scope);
+            gpu.write(urgency, writes_details, &self.sites, scope);
         }
     }
 
-    pub fn has_last_word(&self) -> bool {
-        self.speech == Speech::LastWord
+    pub fn is_ending(&self) -> bool {
+        self.phase == Phase::Ending
     }
 
-    pub fn fall_silent(&mut self) {
-        self.speech = Speech::Silent;
+    pub fn end_details(&mut self) {
+        self.phase = Phase::ShuttingDown;
     }
 
-    pub fn is_silent(&self) -> bool {
-        self.speech == Speech::Silent
+    pub fn has_ended_details(&self) -> bool {
+        self.phase == Phase::ShuttingDown
     }
 
     pub fn start_stretch(&mut self, time: Time) {
@@ -234,7 +236,7 @@ impl Traced {
     pub fn baselines(&self, driver_mapped: Bytes) -> Vec<(u32, Baseline)> {
         let all = driver_mapped + self.host.inside.start_up_heap + self.host.inside.context_pinned;
         let host = Bytes(all.0 / self.first_contexts.len().max(1) as u64);
-        let trusted = |device: &u32| self.gpus.get(device).is_some_and(|gpu| gpu.trust.is_trusted());
+        let trusted = |device: &u32| self.gpus.get(device).is_some_and(|gpu| gpu.cross_check.is_trusted());
         self.first_contexts
             .iter()
             .filter(|(device, _)| trusted(device))
@@ -245,17 +247,17 @@ impl Traced {
     fn judge(&mut self, at_once: bool, scope: &mut Scope) {
         for gpu in self.gpus.values_mut() {
             let (ledger, misses_buffers) = (gpu.ledger_total(), gpu.misses_buffers());
-            let before = (gpu.trust.is_trusted(), gpu.trust.total(ledger));
+            let before = (gpu.cross_check.is_trusted(), gpu.cross_check.total(ledger));
             gpu.before_change();
             gpu.baseline = scope.machine.baseline(gpu.index);
-            gpu.trust.judge(scope.time, at_once, &self.activity, ledger, misses_buffers);
-            let trusted = gpu.trust.is_trusted();
+            gpu.cross_check.judge(scope.time, at_once, &self.activity, ledger, misses_buffers);
+            let trusted = gpu.cross_check.is_trusted();
             if trusted != before.0 {
                 let text =
                     if trusted { String::new() } else { fallback("the driver's calls do not add up to NVML's figure") };
                 scope.notice("ledger", &text);
             }
-            if !trusted || before != (trusted, gpu.trust.total(ledger)) {
+            if !trusted || before != (trusted, gpu.cross_check.total(ledger)) {
                 gpu.observe(scope);
             }
         }
@@ -266,7 +268,7 @@ impl Traced {
             scope.notice("ledger", &fallback(reason));
             for gpu in self.gpus.values_mut() {
                 gpu.before_change();
-                gpu.trust.broken = true;
+                gpu.cross_check.broken = true;
             }
         }
     }
@@ -286,7 +288,7 @@ impl Traced {
     /// A request of at least the refused size has succeeded, from the same allocator.
     fn granted(&mut self, size: Bytes, by_pytorch: bool, scope: &mut Scope) {
         if self.refusal.take_if(|refusal| refusal.by_pytorch == by_pytorch && size >= refusal.size).is_some() {
-            scope.out.push(Snapshot::Moment(Moment {
+            scope.out.push(Record::Moment(Moment {
                 time: scope.time,
                 process: Some(scope.id),
                 kind: MomentKind::Retried,
@@ -296,7 +298,7 @@ impl Traced {
 
     fn gpu(&mut self, device: u32) -> &mut Gpu {
         let gpu = self.gpus.entry(device).or_insert_with(|| Gpu::new(device));
-        gpu.trust.broken |= self.ledger_broken;
+        gpu.cross_check.broken |= self.ledger_broken;
         gpu
     }
 

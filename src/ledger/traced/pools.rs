@@ -125,7 +125,7 @@ impl Pools {
                 PoolKind::CuPy => {
                     let listed = self.cupy_releasable.filter(|&(free_then, _)| free_then == free && !owner.estimated);
                     pool.releasable = listed.map(|(_, whole)| whole.min(free));
-                    pool.pinned = pool.releasable.map_or(Bytes::ZERO, |whole| free - whole);
+                    pool.fragmented = pool.releasable.map_or(Bytes::ZERO, |whole| free - whole);
                 }
                 PoolKind::Jax => {
                     let first = self.segments_of(kind).map(|(_, segment)| segment.size).max().unwrap_or_default();
@@ -155,8 +155,8 @@ impl Pools {
             }
         }
         pool.releasable = Some(releasable.min(pool.free));
-        pool.pinned = pins.iter().map(|(_, free)| *free).sum();
+        pool.fragmented = pins.iter().map(|(_, free)| *free).sum();
         let pinning = by_line(sites, pins.into_iter()).into_iter().next();
-        pool.pinned_by = pinning.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);
+        pool.fragmented_by = pinning.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);
     }
 }

@@ -1,7 +1,7 @@
 //! What the Python agent says: roles, holders and the counters of other pools.
 
 use super::{
-    Scope, Speech, Traced,
+    Phase, Scope, Traced,
     blocks::Block,
     owners::{Owner, PoolKind},
     sites::SiteId,
@@ -56,7 +56,7 @@ impl Traced {
                 return;
             }
             Agent::Cell { number, file } => self.sites.name_cell(file, number),
-            Agent::Ending => self.speech = Speech::LastWord,
+            Agent::Ending => self.phase = Phase::Ending,
             Agent::Trouble { part, error } => scope.notice(
                 &format!("agent {part}"),
                 &format!("the Python agent's {part} failed with {error}, so some owners may be missing"),

@@ -9,7 +9,7 @@ use super::{
     sites::{SiteId, Sites},
 };
 use crate::{
-    ledger::makeup::Makeup,
+    ledger::builder::BreakdownBuilder,
     model::{
         bands::Band,
         record::{Line, Place},
@@ -78,13 +78,13 @@ impl Tally {
     }
 
     /// Claims band by band, so that any excess over the total comes off the top, as it does in samples.
-    pub fn claim(&self, makeup: &mut Makeup) {
+    pub fn claim(&self, builder: &mut BreakdownBuilder) {
         let mut owners = BTreeMap::<_, Bytes>::new();
         for ((owner, _), &bytes) in &self.entries {
             *owners.entry((owner.band, !owner.estimated, owner.name.text())).or_default() += bytes;
         }
         for ((band, measured, name), bytes) in owners {
-            if measured { makeup.measured(band, name, bytes) } else { makeup.estimated(band, name, bytes) }
+            if measured { builder.measured(band, name, bytes) } else { builder.estimated(band, name, bytes) }
         }
     }
 

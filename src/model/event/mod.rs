@@ -29,10 +29,10 @@ pub enum EventKind {
         busy: Option<u8>,
     },
     /// Every process that the driver lists on a device, each once, filtered or not. One that is left out holds 0.
-    Holders {
+    GpuProcesses {
         device: u32,
         began: Time,
-        holders: Vec<Holder>,
+        gpu_processes: Vec<GpuProcess>,
     },
     /// What a context costs on this device, from a probe or an earlier run.
     Baseline {
@@ -73,7 +73,7 @@ pub enum EventKind {
     },
     /// A mark from the screen.
     Mark(String),
-    /// See `Snapshot::Notice`.
+    /// See `Record::Notice`.
     Notice {
         topic: String,
         text: String,
@@ -81,7 +81,7 @@ pub enum EventKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holder {
+pub struct GpuProcess {
     pub pid: u32,
     pub bytes: Option<Bytes>,
 }
@@ -147,5 +147,5 @@ pub struct Counters {
     pub allocated: Bytes,
     pub reserved: Bytes,
     /// Free bytes in segments that a live block pins.
-    pub pinned: Option<Bytes>,
+    pub fragmented: Option<Bytes>,
 }

@@ -131,10 +131,12 @@ pub struct Pool {
     pub free: Bytes,
     /// What the pool's release call would return now. `None` where the evidence does not say.
     pub releasable: Option<Bytes>,
-    /// Free, but in a segment that a live block pins.
-    pub pinned: Bytes,
-    /// The line whose blocks pin the most.
-    pub pinned_by: Option<Place>,
+    /// Free, but in a segment that also holds a live block, so it cannot be released.
+    #[serde(rename = "pinned")]
+    pub fragmented: Bytes,
+    /// The line whose blocks cause most of that.
+    #[serde(rename = "pinned_by")]
+    pub fragmented_by: Option<Place>,
     pub expandable: bool,
     /// Taken up front, in one piece.
     pub preallocated: bool,

@@ -17,7 +17,7 @@ use crate::model::{
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Snapshot {
+pub enum Record {
     /// Always first.
     Start(Origin),
     /// A device is known, or its description changed.
@@ -44,7 +44,7 @@ pub enum Snapshot {
     End(Time),
 }
 
-impl Snapshot {
+impl Record {
     pub fn time(&self) -> Option<Time> {
         match self {
             Self::Load(Load { time, .. })

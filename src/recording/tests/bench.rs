@@ -14,7 +14,7 @@ use super::{Job, job};
 use crate::{
     history::History,
     model::{
-        record::{Moment, MomentKind, Snapshot},
+        record::{Moment, MomentKind, Record},
         units::Time,
     },
     recording::{Writer, read},
@@ -35,7 +35,7 @@ fn cpu() -> f64 {
 
 fn write(path: &Path, length: Time) -> Job {
     let (mut job, mut writer) = (Job::steady(), Writer::new(BufWriter::new(fs::File::create(path).unwrap())));
-    job.run(length, &mut |snapshot| writer.write(&snapshot).unwrap());
+    job.run(length, &mut |record| writer.write(&record).unwrap());
     writer.finish().unwrap();
     job
 }
@@ -52,7 +52,7 @@ fn bench_recording_size_and_opening_time() {
         let size = fs::metadata(&path).unwrap().len() as f64 / 1e6;
 
         let (began, cpu_before, mut history) = (Instant::now(), cpu(), History::default());
-        read(&path, |snapshot| history.apply(snapshot)).unwrap();
+        read(&path, |record| history.apply(record)).unwrap();
         let busy = cpu() - cpu_before;
         let (opened, rate, (_, most)) = (began.elapsed().as_secs_f64(), size / hours, memory());
         println!(
@@ -73,9 +73,9 @@ fn history_of_a_week(with_marks: bool) -> History {
     let (mut history, mut job, began) = (History::default(), Job::steady(), cpu());
     let mut stops = [1, 10, 24, 72, 168].map(|hours| Time::seconds(hours * HOUR)).into_iter().peekable();
     let (before, _) = memory();
-    job.run(Time::seconds(168 * HOUR), &mut |snapshot| {
-        if with_marks || !matches!(snapshot, Snapshot::Moment(Moment { kind: MomentKind::Mark(_), .. })) {
-            history.apply(snapshot);
+    job.run(Time::seconds(168 * HOUR), &mut |record| {
+        if with_marks || !matches!(record, Record::Moment(Moment { kind: MomentKind::Mark(_), .. })) {
+            history.apply(record);
         }
         if let Some(stop) = stops.next_if(|&stop| history.now >= stop) {
             let (taken, held, marks) = (cpu() - began, memory().0 - before, history.marks.len());

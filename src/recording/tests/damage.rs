@@ -7,7 +7,7 @@ use proptest::{prelude::*, sample::Index};
 use super::{Disk, Job, essentials, history_of, job, read_back, record, seeded};
 use crate::{
     model::{
-        record::{Process, ProcessId, Snapshot},
+        record::{Process, ProcessId, Record},
         units::Time,
     },
     recording::{
@@ -18,19 +18,19 @@ use crate::{
 };
 
 /// Five seconds over three segments, with small details so that every byte can be tried.
-static SMALL: LazyLock<Vec<Snapshot>> = LazyLock::new(|| {
-    let mut snapshots = Job::eventful(5).lasting(Time::seconds(5));
+static SMALL: LazyLock<Vec<Record>> = LazyLock::new(|| {
+    let mut records = Job::eventful(5).lasting(Time::seconds(5));
     let mut samples = 0;
-    snapshots.retain_mut(|snapshot| match snapshot {
-        Snapshot::Detail(detail) | Snapshot::Peak(detail) => {
+    records.retain_mut(|record| match record {
+        Record::Detail(detail) | Record::Peak(detail) => {
             detail.lines.truncate(1);
             detail.owners.truncate(1);
             true
         }
-        Snapshot::Sample(_) | Snapshot::Load(_) => (samples += 1, samples % 8 == 0).1,
+        Record::Sample(_) | Record::Load(_) => (samples += 1, samples % 8 == 0).1,
         _ => true,
     });
-    snapshots
+    records
 });
 
 fn frames(bytes: &[u8]) -> Vec<Frame> {
@@ -49,8 +49,8 @@ fn file_of(frames: &[Frame]) -> Vec<u8> {
     bytes
 }
 
-fn says_damaged(snapshots: &[Snapshot]) -> bool {
-    snapshots.iter().any(|it| matches!(it, Snapshot::Notice { text, .. } if text.contains("damaged")))
+fn says_damaged(records: &[Record]) -> bool {
+    records.iter().any(|it| matches!(it, Record::Notice { text, .. } if text.contains("damaged")))
 }
 
 #[test]
@@ -68,10 +68,10 @@ fn a_recording_cut_at_any_byte_opens_with_what_came_before() {
 #[test]
 fn a_writer_that_is_killed_leaves_all_but_its_last_quarter_second() {
     let (disk, mut written) = (Disk::new(), Job::eventful(1).lasting(Time::seconds(4)));
-    written.retain(|snapshot| snapshot.time() < Some(Time::millis(3_900)));
+    written.retain(|record| record.time() < Some(Time::millis(3_900)));
     let mut writer = Writer::new(disk.clone());
-    for snapshot in &written {
-        writer.write(snapshot).unwrap();
+    for record in &written {
+        writer.write(record).unwrap();
     }
     assert!(history_of(read_back(&disk.bytes())).now >= Time::millis(3_630));
 }
@@ -117,17 +117,17 @@ fn a_full_disk_loses_nothing_written_and_recording_resumes_when_there_is_room() 
     let (disk, written) = (Disk::new(), Job::eventful(1).lasting(Time::seconds(12)));
     let mut writer = Writer::new(disk.clone());
     let parts: Vec<_> = written.chunks(written.len().div_ceil(3)).collect();
-    assert!(parts[0].iter().all(|snapshot| writer.write(snapshot).is_ok()));
+    assert!(parts[0].iter().all(|record| writer.write(record).is_ok()));
     writer.flush().unwrap();
 
     disk.resize(disk.bytes().len() + 40);
-    assert!(parts[1].iter().filter(|snapshot| writer.write(snapshot).is_err()).count() > 0);
-    writer.write(&Snapshot::Process(ProcessId(99), Box::new(Process { pid: 9, ..Process::default() }))).ok();
+    assert!(parts[1].iter().filter(|record| writer.write(record).is_err()).count() > 0);
+    writer.write(&Record::Process(ProcessId(99), Box::new(Process { pid: 9, ..Process::default() }))).ok();
     assert!(writer.flush().is_err());
     assert!(read_back(&disk.bytes()) == parts[0]);
 
     disk.resize(usize::MAX);
-    assert!(parts[2].iter().all(|snapshot| writer.write(snapshot).is_ok()));
+    assert!(parts[2].iter().all(|record| writer.write(record).is_ok()));
     writer.finish().unwrap();
     let read = read_back(&disk.bytes());
     assert!(read.starts_with(parts[0]) && says_damaged(&read) && read.ends_with(&parts[2][100..]));
@@ -167,11 +167,11 @@ proptest! {
             let start = 16 + at.index(bytes.len() - 16);
             bytes.splice(start..bytes.len().min(start + removed), added);
         }
-        let written_sample = |sample| SMALL.iter().any(|it| matches!(it, Snapshot::Detail(detail) if detail.sample == sample));
-        for snapshot in read_back(&bytes) {
-            let was_written = SMALL.contains(&snapshot) || match snapshot {
-                Snapshot::Sample(sample) => written_sample(sample),
-                Snapshot::Notice { .. } | Snapshot::Tick(_) => true,
+        let written_sample = |sample| SMALL.iter().any(|it| matches!(it, Record::Detail(detail) if detail.sample == sample));
+        for record in read_back(&bytes) {
+            let was_written = SMALL.contains(&record) || match record {
+                Record::Sample(sample) => written_sample(sample),
+                Record::Notice { .. } | Record::Tick(_) => true,
                 _ => false,
             };
             prop_assert!(was_written);
@@ -201,7 +201,7 @@ proptest! {
         let (which, at, byte, _) = edits[0];
         *at.get_mut(&mut which.get_mut(&mut frames).payload) ^= byte & 0x81;
         let mut read = Vec::new();
-        prop_assert!(read_within(in_full, &file_of(&frames)[..], &mut |snapshot| read.push(snapshot)).is_ok());
+        prop_assert!(read_within(in_full, &file_of(&frames)[..], &mut |record| read.push(record)).is_ok());
         history_of(read);
     }
 }

@@ -11,7 +11,7 @@ use std::{
 use super::{Job, record};
 use crate::{
     model::{
-        record::{Exit, Moment, MomentKind, ProcessId, Snapshot},
+        record::{Exit, Moment, MomentKind, ProcessId, Record},
         units::{Bytes, Time},
     },
     recording::{Writer, follow, is_live, private_dir, runs::prune},
@@ -50,7 +50,7 @@ fn a_follower_gets_what_was_written_before_and_after_it_came() {
     let mut followed = Vec::new();
     thread::scope(|scope| {
         for (index, part) in written.chunks(written.len() / 3).enumerate() {
-            part.iter().try_for_each(|snapshot| writer.write(snapshot)).and_then(|()| writer.flush()).unwrap();
+            part.iter().try_for_each(|record| writer.write(record)).and_then(|()| writer.flush()).unwrap();
             if index == 0 {
                 scope.spawn(|| follow(&path, |batch| send.send(batch).is_ok()).unwrap());
             }
@@ -70,13 +70,13 @@ fn a_follower_is_called_while_nothing_comes_and_returns_when_the_writer_is_gone(
     let (mut writer, mut followed) = (Writer::create(&path, false).ok(), Vec::new());
     let each = |batch| {
         if let Some(mut writer) = writer.take() {
-            writer.write(&Snapshot::Tick(Time::seconds(1))).unwrap();
+            writer.write(&Record::Tick(Time::seconds(1))).unwrap();
         }
         followed.extend(batch);
         true
     };
     follow(&path, each).unwrap();
-    assert_eq!(followed, [Snapshot::Tick(Time::seconds(1))]);
+    assert_eq!(followed, [Record::Tick(Time::seconds(1))]);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn old_runs_go_first_failed_ones_last_and_live_ones_never() {
     let name = |day: u32| folder.path().join(format!("host_202601{day:02}T000000.000Z_1.vrs"));
     let ending = |status| {
         let kind = MomentKind::Exit(Exit { status: Some(status), oom_killed: false });
-        record(&[Snapshot::Moment(Moment { time: Time(1), process: Some(ProcessId(0)), kind }), Snapshot::End(Time(1))])
+        record(&[Record::Moment(Moment { time: Time(1), process: Some(ProcessId(0)), kind }), Record::End(Time(1))])
     };
     let _live = Writer::create(&name(1), false).unwrap();
     for (day, status) in [(2, 1), (3, 0), (5, 0), (6, 0)] {

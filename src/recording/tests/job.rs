@@ -4,7 +4,7 @@ use crate::model::{
     bands::{Band, Bands},
     record::{
         Block, Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Owner, Place, Process,
-        ProcessId, Sample, Series, Snapshot,
+        ProcessId, Record, Sample, Series,
     },
     units::{Bytes, Time},
 };
@@ -37,52 +37,52 @@ impl Job {
         Self { random: seed, calm: 15, next_id: 1, pool: Bytes::gib(8), details, peak: Sample::default(), marks: 0 }
     }
 
-    pub fn lasting(mut self, length: Time) -> Vec<Snapshot> {
+    pub fn lasting(mut self, length: Time) -> Vec<Record> {
         let mut all = Vec::new();
-        self.run(length, &mut |snapshot| all.push(snapshot));
+        self.run(length, &mut |record| all.push(record));
         all
     }
 
-    pub fn run(&mut self, length: Time, each: &mut dyn FnMut(Snapshot)) {
-        each(Snapshot::Start(Origin { host: "simulated".into(), ..Origin::default() }));
-        each(Snapshot::Device(Device { name: "simulated".into(), total: Some(Bytes::gib(80)), ..Device::default() }));
+    pub fn run(&mut self, length: Time, each: &mut dyn FnMut(Record)) {
+        each(Record::Start(Origin { host: "simulated".into(), ..Origin::default() }));
+        each(Record::Device(Device { name: "simulated".into(), total: Some(Bytes::gib(80)), ..Device::default() }));
         each(process(GPU.process));
         for step in 0..length.0 / STEP.0 {
             let time = Time(step * STEP.0 + self.below(STEP.0));
             self.gpu_step(time, each);
             if step % 4 == 0 {
                 let heap = Bytes::mib(900) + Bytes(self.below(20_000) << 12);
-                each(Snapshot::Sample(self.set(1, time, heap, Bytes::mib(50))));
+                each(Record::Sample(self.set(1, time, heap, Bytes::mib(50))));
             }
             if step % 16 == 0 {
                 let (used, busy) = (Some(self.details[0].sample.bands.total()), Some(self.below(100) as u8));
-                each(Snapshot::Load(Load { time, used, busy, ..Load::default() }));
+                each(Record::Load(Load { time, used, busy, ..Load::default() }));
             }
             if step % 80 == 79 {
                 self.second(time, each);
             }
         }
         let exit = MomentKind::Exit(Exit { status: Some(0), oom_killed: false });
-        each(Snapshot::Moment(Moment { time: length, process: Some(GPU.process), kind: exit }));
-        each(Snapshot::End(length));
+        each(Record::Moment(Moment { time: length, process: Some(GPU.process), kind: exit }));
+        each(Record::End(length));
     }
 
-    fn gpu_step(&mut self, time: Time, each: &mut dyn FnMut(Snapshot)) {
+    fn gpu_step(&mut self, time: Time, each: &mut dyn FnMut(Record)) {
         let spike = if self.below(self.calm * 80) == 0 { Bytes::mib(2 * self.below(10_000)) } else { Bytes::ZERO };
         let live = Bytes(self.below(self.pool.0 >> 9) << 9);
         let sample = self.set(0, time, live + spike, self.pool - live);
-        each(Snapshot::Sample(sample));
+        each(Record::Sample(sample));
         if sample.bands.rank() > self.peak.bands.rank() {
             self.peak = sample;
-            each(Snapshot::Peak(Box::new(self.detail(0, time))));
+            each(Record::Peak(Box::new(self.detail(0, time))));
         }
     }
 
-    fn second(&mut self, time: Time, each: &mut dyn FnMut(Snapshot)) {
+    fn second(&mut self, time: Time, each: &mut dyn FnMut(Record)) {
         for memory in 0..2 {
-            each(Snapshot::Detail(Box::new(self.detail(memory, time))));
+            each(Record::Detail(Box::new(self.detail(memory, time))));
         }
-        let moment = |process, kind| Snapshot::Moment(Moment { time, process: Some(process), kind });
+        let moment = |process, kind| Record::Moment(Moment { time, process: Some(process), kind });
         if self.below(self.calm) == 0 {
             self.marks += 1;
             each(moment(GPU.process, MomentKind::Mark(format!("epoch {}", self.marks))));
@@ -100,11 +100,11 @@ impl Job {
                 let (series, bands) =
                     (Series { process: id, memory: Memory::Host }, Bands::only(Band::Unattributed, bytes));
                 let sample = Sample { time, series, bands, ..Sample::default() };
-                each(Snapshot::Detail(Box::new(Detail { sample, ..Detail::default() })));
+                each(Record::Detail(Box::new(Detail { sample, ..Detail::default() })));
             }
             each(moment(id, MomentKind::Exit(Exit::default())));
         }
-        each(Snapshot::Tick(time));
+        each(Record::Tick(time));
     }
 
     fn set(&mut self, memory: usize, time: Time, workspace: Bytes, cached: Bytes) -> Sample {
@@ -133,9 +133,9 @@ impl Job {
     }
 }
 
-fn process(id: ProcessId) -> Snapshot {
+fn process(id: ProcessId) -> Record {
     let command = "python train.py --config configs/large.yaml".into();
-    Snapshot::Process(id, Box::new(Process { pid: 100 + id.0, command, traced: true, ..Process::default() }))
+    Record::Process(id, Box::new(Process { pid: 100 + id.0, command, traced: true, ..Process::default() }))
 }
 
 fn template(memory: Memory) -> Detail {

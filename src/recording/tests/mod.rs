@@ -18,7 +18,7 @@ use crate::{
     history::{History, Scene},
     model::{
         bands::{BandSet, Bands},
-        record::{Memory, Process, ProcessId, Sample, Series, Snapshot},
+        record::{Memory, Process, ProcessId, Record, Sample, Series},
         units::{Bytes, Time},
     },
 };
@@ -60,25 +60,25 @@ impl Write for Disk {
     }
 }
 
-fn record(snapshots: &[Snapshot]) -> Vec<u8> {
+fn record(records: &[Record]) -> Vec<u8> {
     let disk = Disk::new();
     let mut writer = Writer::new(disk.clone());
-    for snapshot in snapshots {
-        writer.write(snapshot).unwrap();
+    for record in records {
+        writer.write(record).unwrap();
     }
     writer.finish().unwrap();
     disk.bytes()
 }
 
-fn read_back(bytes: &[u8]) -> Vec<Snapshot> {
-    let mut snapshots = Vec::new();
-    super::read_from(bytes, |snapshot| snapshots.push(snapshot)).unwrap();
-    snapshots
+fn read_back(bytes: &[u8]) -> Vec<Record> {
+    let mut records = Vec::new();
+    super::read_from(bytes, |record| records.push(record)).unwrap();
+    records
 }
 
-fn history_of(snapshots: impl IntoIterator<Item = Snapshot>) -> History {
+fn history_of(records: impl IntoIterator<Item = Record>) -> History {
     let mut history = History::default();
-    snapshots.into_iter().for_each(|snapshot| history.apply(snapshot));
+    records.into_iter().for_each(|record| history.apply(record));
     history
 }
 
@@ -107,7 +107,7 @@ fn summaries_keep_every_peak_mark_failure_and_exit() {
     for seed in 1..3 {
         let written = Job::eventful(seed).lasting(Time::seconds(300));
         let mut thinned = Vec::new();
-        read_within(2_000_000, &record(&written)[..], &mut |snapshot| thinned.push(snapshot)).unwrap();
+        read_within(2_000_000, &record(&written)[..], &mut |record| thinned.push(record)).unwrap();
         assert!(thinned.len() < written.len() / 2, "{} of {} were read", thinned.len(), written.len());
 
         let (whole, thinned) = (history_of(written), history_of(thinned));
@@ -124,15 +124,15 @@ fn summaries_keep_every_peak_mark_failure_and_exit() {
 #[test]
 fn a_huge_command_line_is_shortened_and_its_process_kept() {
     let process = Process { pid: 7, command: "é".repeat(1 << 20), ..Process::default() };
-    let history = history_of(read_back(&record(&[Snapshot::Process(ProcessId(1), Box::new(process))])));
+    let history = history_of(read_back(&record(&[Record::Process(ProcessId(1), Box::new(process))])));
     assert_eq!(history.processes[&ProcessId(1)].process.command, "é".repeat(32 << 10));
 }
 
 #[test]
 fn a_burst_larger_than_a_frame_is_split() {
     let process = Box::new(Process { command: "x".repeat(100_000), ..Process::default() });
-    let mut written: Vec<_> = (0..60).map(|id| Snapshot::Process(ProcessId(id), process.clone())).collect();
-    written.push(Snapshot::End(Time::seconds(5)));
+    let mut written: Vec<_> = (0..60).map(|id| Record::Process(ProcessId(id), process.clone())).collect();
+    written.push(Record::End(Time::seconds(5)));
     assert!(read_back(&record(&written)) == written);
 }
 
@@ -143,7 +143,7 @@ proptest! {
     fn samples_of_any_size_come_back_exactly(
         drawn in prop::collection::vec((any::<u64>(), 0..3u32, any::<Option<u32>>(), any::<[(u64, u8); 6]>(), any::<u8>()), 0..40),
     ) {
-        let written: Vec<_> = drawn.into_iter().map(|(time, process, gpu, sizes, estimated)| Snapshot::Sample(Sample {
+        let written: Vec<_> = drawn.into_iter().map(|(time, process, gpu, sizes, estimated)| Record::Sample(Sample {
             time: Time(time),
             series: Series { process: ProcessId(process), memory: gpu.map_or(Memory::Host, Memory::Gpu) },
             bands: Bands::new(sizes.map(|(size, shift)| Bytes(size.unbounded_shl(u32::from(shift % 80))))),

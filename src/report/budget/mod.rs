@@ -5,16 +5,16 @@ mod tally;
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, str::FromStr};
 
-use self::tally::{Measure, Tally, Together};
+use self::tally::{Measure, PeakTally, Together};
 use super::{
     layout::Page,
-    subject::in_job,
+    view::in_job,
     words::{self, count, largest_parts, make_up, who},
 };
 use crate::{
     history::History,
     model::{
-        record::{Memory, Snapshot},
+        record::{Memory, Record},
         units::Bytes,
     },
 };
@@ -58,12 +58,12 @@ impl fmt::Display for Measure {
 }
 
 impl Budget {
-    /// `read` gives every snapshot of the recording to the function that it is handed.
-    pub fn check<E>(&self, read: impl FnOnce(&mut dyn FnMut(Snapshot)) -> Result<(), E>) -> Result<Verdict, E> {
-        let (mut history, mut tally) = (History::default(), Tally::default());
-        read(&mut |snapshot| {
-            tally.apply(&history, &snapshot);
-            history.apply(snapshot);
+    /// `read` gives every record of the recording to the function that it is handed.
+    pub fn check<E>(&self, read: impl FnOnce(&mut dyn FnMut(Record)) -> Result<(), E>) -> Result<Verdict, E> {
+        let (mut history, mut tally) = (History::default(), PeakTally::default());
+        read(&mut |record| {
+            tally.apply(&history, &record);
+            history.apply(record);
         })?;
         let peaks = tally.finish();
         let (mut page, mut over) = (Page::default(), false);

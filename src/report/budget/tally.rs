@@ -6,10 +6,10 @@ use super::shares::Shares;
 use crate::{
     history::History,
     model::{
-        record::{Detail, Memory, Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+        record::{Detail, Memory, Moment, MomentKind, ProcessId, Record, Sample, Series},
         units::{Bytes, Time},
     },
-    report::subject::in_job,
+    report::view::in_job,
 };
 
 /// Each series is written in order of time, but one may lag behind another by this much.
@@ -38,7 +38,7 @@ enum Step {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct PeakTally {
     /// The job's live processes, each with its parent.
     members: BTreeMap<ProcessId, Option<ProcessId>>,
     waiting: BTreeMap<(Time, u64), Step>,
@@ -48,22 +48,22 @@ pub struct Tally {
     peaks: BTreeMap<(Measure, Memory), Together>,
 }
 
-impl Tally {
-    /// `history` has every snapshot before this one.
-    pub fn apply(&mut self, history: &History, snapshot: &Snapshot) {
+impl PeakTally {
+    /// `history` has every record before this one.
+    pub fn apply(&mut self, history: &History, record: &Record) {
         let is_member = |id: &ProcessId| self.members.contains_key(id);
-        match snapshot {
-            Snapshot::Process(id, process) if history.origin.job.is_none() || in_job(history, process) => {
+        match record {
+            Record::Process(id, process) if history.origin.job.is_none() || in_job(history, process) => {
                 let parent = history.processes.iter().rfind(|(_, past)| Some(past.process.pid) == process.parent);
                 self.members.insert(*id, parent.map(|(id, _)| *id));
             }
-            Snapshot::Sample(sample) if is_member(&sample.series.process) => {
+            Record::Sample(sample) if is_member(&sample.series.process) => {
                 self.wait_with(*sample, None);
             }
-            Snapshot::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
+            Record::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
             // It comes late, and can be higher than any sample that was written.
-            Snapshot::Peak(detail) if is_member(&detail.sample.series.process) => self.add_peak(detail.sample),
-            Snapshot::Moment(Moment { time, process: Some(id), kind: MomentKind::Exit(_) }) => {
+            Record::Peak(detail) if is_member(&detail.sample.series.process) => self.add_peak(detail.sample),
+            Record::Moment(Moment { time, process: Some(id), kind: MomentKind::Exit(_) }) => {
                 self.members.remove(id);
                 self.wait(*time, Step::Exit(*id));
             }

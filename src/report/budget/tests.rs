@@ -11,12 +11,12 @@ const GPU: Memory = Memory::Gpu(0);
 const NEIGHBOUR: u32 = 9;
 
 /// Process 1 is the job, and 2 to 4 its children, of which 4 could not be traced.
-fn verdict(budget: &str, story: &[Snapshot]) -> (bool, String) {
-    let start = Snapshot::Start(Origin { job: Some(Job { pid: 1, ..Job::default() }), ..Origin::default() });
+fn verdict(budget: &str, story: &[Record]) -> (bool, String) {
+    let start = Record::Start(Origin { job: Some(Job { pid: 1, ..Job::default() }), ..Origin::default() });
     let processes = [1, 2, 3, 4, NEIGHBOUR].map(|pid| {
         let process =
             Process { pid, parent: (2..5).contains(&pid).then_some(1), traced: pid < 4, ..Process::default() };
-        Snapshot::Process(ProcessId(pid), Box::new(process))
+        Record::Process(ProcessId(pid), Box::new(process))
     });
     let all = [start].into_iter().chain(processes).chain(story.iter().cloned());
     let Ok(verdict) = budget.parse::<Budget>().unwrap().check(|each| {
@@ -37,13 +37,13 @@ fn sample(millis: u64, pid: u32, memory: Memory, workspace: u64, cached: u64) ->
     }
 }
 
-fn gpu(millis: u64, pid: u32, workspace: u64) -> Snapshot {
-    Snapshot::Sample(sample(millis, pid, GPU, workspace, 0))
+fn gpu(millis: u64, pid: u32, workspace: u64) -> Record {
+    Record::Sample(sample(millis, pid, GPU, workspace, 0))
 }
 
-fn host(millis: u64, pid: u32, rss: u64, pss: u64, high_water: u64) -> Snapshot {
+fn host(millis: u64, pid: u32, rss: u64, pss: u64, high_water: u64) -> Record {
     let (pss, high_water) = (Some(Bytes::mib(pss)), Some(Bytes::mib(high_water)));
-    Snapshot::Detail(Box::new(Detail {
+    Record::Detail(Box::new(Detail {
         sample: sample(millis, pid, Memory::Host, rss, 0),
         pss,
         high_water,
@@ -78,13 +78,13 @@ fn processes_add_up_only_at_one_moment_even_when_written_out_of_order() {
 
 #[test]
 fn each_device_has_the_whole_limit() {
-    let story = [gpu(0, 2, 600), Snapshot::Sample(sample(0, 3, Memory::Gpu(1), 600, 0))];
+    let story = [gpu(0, 2, 600), Record::Sample(sample(0, 3, Memory::Gpu(1), 600, 0))];
     assert!(!verdict("gpu=700MiB", &story).0);
 }
 
 #[test]
 fn memory_in_use_peaks_at_its_own_moment() {
-    let story = [sample(0, 1, GPU, 100, 800), sample(5, 1, GPU, 300, 0)].map(Snapshot::Sample);
+    let story = [sample(0, 1, GPU, 100, 800), sample(5, 1, GPU, 300, 0)].map(Record::Sample);
     let (over, text) = verdict("gpu-in-use=400MiB", &story);
     assert!(!over && text.contains("peaked at 300 MiB at 5 ms"), "{text}");
     assert!(verdict("gpu-in-use=400MiB,gpu=800MiB", &story).0);
@@ -118,7 +118,7 @@ fn readings_taken_between_forks_do_not_count_the_same_pages_again() {
 fn a_limit_with_no_figure_says_that_it_was_not_checked() {
     assert!(verdict("gpu=1GiB", &[]).1.contains("not checked, for no GPU could be read"));
     let unmeasured = Box::new(Process { pid: 1, unmeasured: vec![0], ..Process::default() });
-    let story = [Snapshot::Device(Device::default()), Snapshot::Process(ProcessId(1), unmeasured)];
+    let story = [Record::Device(Device::default()), Record::Process(ProcessId(1), unmeasured)];
     assert!(verdict("gpu=1GiB", &story).1.contains("the driver gives no figure"));
     assert!(verdict("gpu=1GiB", &story[..1]).1.contains("used no GPU memory"));
 }

@@ -7,7 +7,7 @@ mod text;
 use std::collections::BTreeSet;
 
 pub use self::side::Side;
-use super::subject::{Subject, in_job};
+use super::view::{ProcessView, in_job};
 use crate::{
     history::change::{Change, between},
     model::{
@@ -16,8 +16,8 @@ use crate::{
     },
 };
 
-type Likeness<'a> = &'a dyn Fn(&Subject, &Subject) -> bool;
-type Pair<'a> = [Option<&'a Subject<'a>>; 2];
+type Likeness<'a> = &'a dyn Fn(&ProcessView, &ProcessView) -> bool;
+type Pair<'a> = [Option<&'a ProcessView<'a>>; 2];
 
 /// One memory of a pair. A process that is absent, or not on a GPU, holds nothing there.
 struct Compared {
@@ -37,10 +37,10 @@ impl<'a> Diff<'a> {
     /// Within a recording a process is itself. Across two, it is the one with its rank and command, or else the next largest.
     fn pairs(&'a self) -> Vec<Pair<'a>> {
         let [mut pairs, mut unmatched] = self.0.each_ref().map(|side| {
-            let ours = |it: &&Subject| side.history.origin.job.is_none() || in_job(side.history, it.process);
-            side.subjects.iter().filter(ours).map(|subject| [Some(subject), None]).collect::<Vec<Pair>>()
+            let ours = |it: &&ProcessView| side.history.origin.job.is_none() || in_job(side.history, it.process);
+            side.views.iter().filter(ours).map(|view| [Some(view), None]).collect::<Vec<Pair>>()
         });
-        let role = |subject: &Subject| (subject.process.rank, subject.past.gpus().next().is_some());
+        let role = |view: &ProcessView| (view.process.rank, view.past.gpus().next().is_some());
         let tests: &[Likeness] = if self.is_one_recording() {
             &[&|a, b| a.id == b.id]
         } else {
@@ -63,8 +63,8 @@ impl<'a> Diff<'a> {
 
     /// Across recordings GPUs pair up in order, for the same job may be given another device.
     fn compare(&self, pair: Pair) -> Vec<Compared> {
-        let gpus = pair.map(|subject| {
-            let devices = subject.iter().flat_map(|it| it.gpus().map(|(device, _)| device).chain(it.unmeasured()));
+        let gpus = pair.map(|view| {
+            let devices = view.iter().flat_map(|it| it.gpus().map(|(device, _)| device).chain(it.unmeasured()));
             devices.map(Memory::Gpu).collect::<Vec<_>>()
         });
         let mut memories: Vec<[Memory; 2]> = if self.is_one_recording() {
@@ -76,16 +76,16 @@ impl<'a> Diff<'a> {
         };
         memories.push([Memory::Host; 2]);
         let compared = |memory: [Memory; 2]| {
-            let figures = |of: &dyn Fn(&Side, &Subject, Memory) -> Option<Detail>| {
+            let figures = |of: &dyn Fn(&Side, &ProcessView, Memory) -> Option<Detail>| {
                 [0, 1].map(|side| match pair[side] {
-                    Some(subject) if memory[side] == Memory::Host || gpus[side].contains(&memory[side]) => {
-                        of(&self.0[side], subject, memory[side])
+                    Some(view) if memory[side] == Memory::Host || gpus[side].contains(&memory[side]) => {
+                        of(&self.0[side], view, memory[side])
                     }
                     _ => Some(Detail::default()),
                 })
             };
-            let held = figures(&|_, subject, memory| Some(Detail::clone(&subject.usages.get(&memory)?.detail)));
-            Compared { memory: memory[1], held, peak: figures(&|side, subject, memory| side.peak_of(subject, memory)) }
+            let held = figures(&|_, view, memory| Some(Detail::clone(&view.usages.get(&memory)?.detail)));
+            Compared { memory: memory[1], held, peak: figures(&|side, view, memory| side.peak_of(view, memory)) }
         };
         memories.into_iter().map(compared).collect()
     }

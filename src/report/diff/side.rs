@@ -12,7 +12,7 @@ use crate::{
     },
     report::{
         layout::shorten,
-        subject::{Subject, bare_detail, by_importance, subjects},
+        view::{ProcessView, bare_detail, by_importance, views},
     },
 };
 
@@ -25,25 +25,25 @@ pub struct Side<'a> {
     /// `None` where each process is taken at its own peak.
     pub(super) time: Option<Time>,
     pub(super) at_mark: bool,
-    pub(super) subjects: Vec<Subject<'a>>,
+    pub(super) views: Vec<ProcessView<'a>>,
 }
 
 impl<'a> Side<'a> {
     /// `moment` is a mark's name (the last so named, or the Nth as `NAME#N`), `peak` or `end`.
     pub fn new(name: &'a str, history: &'a History, moment: Option<&str>) -> anyhow::Result<Self> {
         let mark = moment.and_then(|moment| find_mark(history, moment));
-        let mut side = Self { name, history, time: Some(history.now), at_mark: mark.is_some(), subjects: Vec::new() };
-        side.subjects = by_importance(history, &history.scene_last_held());
+        let mut side = Self { name, history, time: Some(history.now), at_mark: mark.is_some(), views: Vec::new() };
+        side.views = by_importance(history, &history.scene_last_held());
         match (mark, moment) {
             (Some(mark), _) => {
-                let order: Vec<_> = side.subjects.iter().map(|subject| subject.id).collect();
-                (side.time, side.subjects) = (Some(mark.time), subjects(history, &mark.scene, mark.time));
-                side.subjects.sort_by_cached_key(|subject| order.iter().position(|&id| id == subject.id));
+                let order: Vec<_> = side.views.iter().map(|view| view.id).collect();
+                (side.time, side.views) = (Some(mark.time), views(history, &mark.scene, mark.time));
+                side.views.sort_by_cached_key(|view| order.iter().position(|&id| id == view.id));
             }
             (None, None | Some("end")) => {}
             (None, Some("peak")) => {
                 side.time = None;
-                side.subjects.iter_mut().for_each(move_to_peak);
+                side.views.iter_mut().for_each(move_to_peak);
             }
             (None, Some(missing)) => bail!("there is no mark {missing:?}; {}", known_marks(history)),
         }
@@ -51,22 +51,19 @@ impl<'a> Side<'a> {
     }
 
     /// The stretch that a mark ends, or the whole life.
-    pub(super) fn peak_of(&self, subject: &Subject, memory: Memory) -> Option<Detail> {
-        let usage = subject.usages.get(&memory)?;
-        Some(match subject.peak_detail(memory) {
+    pub(super) fn peak_of(&self, view: &ProcessView, memory: Memory) -> Option<Detail> {
+        let usage = view.usages.get(&memory)?;
+        Some(match view.peak_detail(memory) {
             Some(detail) if !self.at_mark || usage.peak == usage.peak_since_mark => detail.clone(),
             _ => Detail { sample: if self.at_mark { usage.peak_since_mark } else { usage.peak }, ..Detail::default() },
         })
     }
 }
 
-fn move_to_peak(subject: &mut Subject) {
-    for memory in subject.usages.keys().copied().collect::<Vec<_>>() {
-        let kept = subject.peak_detail(memory).cloned();
-        subject
-            .usages
-            .entry(memory)
-            .and_modify(|usage| usage.detail = Arc::new(kept.unwrap_or(bare_detail(usage.peak))));
+fn move_to_peak(view: &mut ProcessView) {
+    for memory in view.usages.keys().copied().collect::<Vec<_>>() {
+        let kept = view.peak_detail(memory).cloned();
+        view.usages.entry(memory).and_modify(|usage| usage.detail = Arc::new(kept.unwrap_or(bare_detail(usage.peak))));
     }
 }
 

@@ -28,7 +28,7 @@ impl<'a> Diff<'a> {
         }
         let pairs = self.pairs();
         for &pair in pairs.iter().take(MOST_IN_TEXT) {
-            page.heading(&match pair.map(|subject| subject.map(|subject| subject.process)) {
+            page.heading(&match pair.map(|view| view.map(|view| view.process)) {
                 [Some(before), Some(after)] if before.pid != after.pid => {
                     format!("PID {} -> {}", before.pid, words::who(after))
                 }

@@ -8,9 +8,9 @@ use self::figure::{Figure, Flag};
 use super::{
     chart::Life,
     layout::{Table, shorten},
-    subject::{Subject, by_importance, in_depth, ours_and_others},
-    tables::{self, Room},
+    tables::{self, RowLimits},
     trouble::{retries, troubles},
+    view::{ProcessView, by_importance, in_depth, ours_and_others},
     words::{self, count},
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 const MOST_LISTED: usize = 200;
 const MOST_IN_DEPTH: usize = 16;
 const MOST_TROUBLES: usize = 10;
-const ROOM: Room = Room { owners: 6, lines: 16, marks: 200 };
+const ROW_LIMITS: RowLimits = RowLimits { owners: 6, lines: 16, marks: 200 };
 const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
 /// Text that stays text, in an element or in a quoted attribute.
@@ -62,7 +62,7 @@ fn page(out: &mut fmt::Formatter, history: &History, pids: &[u32]) -> fmt::Resul
     let everyone = by_importance(history, &scene);
     let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
     let (ours, others) = ours_and_others(history, &everyone);
-    if ours.len() != 1 || ours.iter().any(|subject| subject.unmeasured().next().is_some()) {
+    if ours.len() != 1 || ours.iter().any(|view| view.unmeasured().next().is_some()) {
         writeln!(out, "<section>")?;
         list(out, history, &count(ours.len(), "process", "processes"), ours)?;
         if others.is_empty() {
@@ -70,14 +70,14 @@ fn page(out: &mut fmt::Formatter, history: &History, pids: &[u32]) -> fmt::Resul
         }
         writeln!(out, "</section>")?;
     }
-    for subject in &deep {
-        process(out, history, &scene, subject)?;
+    for view in &deep {
+        process(out, history, &scene, view)?;
     }
-    for subject in ours.iter().filter(|other| deep.iter().all(|subject| subject.id != other.id)) {
-        let mut alarms = subject.findings(history, &scene);
+    for view in ours.iter().filter(|other| deep.iter().all(|view| view.id != other.id)) {
+        let mut alarms = view.findings(history, &scene);
         alarms.retain(|finding| finding.level == Level::Alarm);
         if !alarms.is_empty() {
-            writeln!(out, "<section><h2>{}</h2>", Text(words::who(subject.process)))?;
+            writeln!(out, "<section><h2>{}</h2>", Text(words::who(view.process)))?;
             findings(out, &alarms)?;
             writeln!(out, "</section>")?;
         }
@@ -110,18 +110,18 @@ fn warnings(out: &mut fmt::Formatter, history: &History) -> fmt::Result {
     Ok(())
 }
 
-fn list(out: &mut fmt::Formatter, history: &History, heading: &str, subjects: &[Subject]) -> fmt::Result {
+fn list(out: &mut fmt::Formatter, history: &History, heading: &str, views: &[ProcessView]) -> fmt::Result {
     writeln!(out, "<h2>{heading}</h2><div class=list>")?;
-    table(out, &tables::processes(&subjects[..subjects.len().min(MOST_LISTED)]))?;
+    table(out, &tables::processes(&views[..views.len().min(MOST_LISTED)]))?;
     writeln!(out, "</div>")?;
-    tables::tree_sum(history, subjects).map_or(Ok(()), |sum| writeln!(out, "<p class=aside>{}</p>", Text(sum)))
+    tables::tree_sum(history, views).map_or(Ok(()), |sum| writeln!(out, "<p class=aside>{}</p>", Text(sum)))
 }
 
-fn devices(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) -> fmt::Result {
+fn devices(out: &mut fmt::Formatter, history: &History, everyone: &[ProcessView]) -> fmt::Result {
     let life = Life { from: Time::ZERO, to: history.now + Time(1) };
     for (&index, known) in history.devices.iter().filter(|(_, known)| known.used.last().is_some()) {
         // Where one measured process is alone on a device, its own chart says it all.
-        let on_it = everyone.iter().filter(|subject| subject.usages.contains_key(&Memory::Gpu(index))).count();
+        let on_it = everyone.iter().filter(|view| view.usages.contains_key(&Memory::Gpu(index))).count();
         if on_it > 1 || everyone.is_empty() || everyone.iter().any(|it| it.unmeasured().any(|device| device == index)) {
             writeln!(out, "<h3>GPU {index}: used by all processes</h3>")?;
             let flags = mark_flags(history).collect();
@@ -135,22 +135,22 @@ fn devices(out: &mut fmt::Formatter, history: &History, everyone: &[Subject]) ->
     Ok(())
 }
 
-fn process(out: &mut fmt::Formatter, history: &History, scene: &Scene, subject: &Subject) -> fmt::Result {
-    let how = if subject.process.traced { "traced" } else { "watched" };
-    writeln!(out, "<section><h2>{} <span class=tag>{how}</span></h2>", Text(words::who(subject.process)))?;
-    let found = subject.findings(history, scene);
-    for (&memory, usage) in &subject.usages {
-        one_memory(out, history, subject, memory, usage)?;
+fn process(out: &mut fmt::Formatter, history: &History, scene: &Scene, view: &ProcessView) -> fmt::Result {
+    let how = if view.process.traced { "traced" } else { "watched" };
+    writeln!(out, "<section><h2>{} <span class=tag>{how}</span></h2>", Text(words::who(view.process)))?;
+    let found = view.findings(history, scene);
+    for (&memory, usage) in &view.usages {
+        one_memory(out, history, view, memory, usage)?;
         // A finding on a memory that has no chart goes under the last.
-        let is_last = subject.usages.keys().next_back() == Some(&memory);
-        let belongs = |it: &&Finding| it.memory == memory || (is_last && !subject.usages.contains_key(&it.memory));
+        let is_last = view.usages.keys().next_back() == Some(&memory);
+        let belongs = |it: &&Finding| it.memory == memory || (is_last && !view.usages.contains_key(&it.memory));
         let here: Vec<_> = found.iter().filter(belongs).cloned().collect();
         if !here.is_empty() {
             writeln!(out, "<h4>Why is it still here?</h4>")?;
             findings(out, &here)?;
         }
     }
-    let marks = tables::marks(history, subject, tables::main_gpu(subject), ROOM);
+    let marks = tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS);
     if !marks.rows.is_empty() {
         writeln!(out, "<h3>Marks</h3>")?;
         table(out, &marks)?;
@@ -161,19 +161,19 @@ fn process(out: &mut fmt::Formatter, history: &History, scene: &Scene, subject: 
 fn one_memory(
     out: &mut fmt::Formatter,
     history: &History,
-    subject: &Subject,
+    view: &ProcessView,
     memory: Memory,
     usage: &Usage,
 ) -> fmt::Result {
-    writeln!(out, "<h3>{}</h3>", Text(tables::headline(subject, memory, usage)))?;
+    writeln!(out, "<h3>{}</h3>", Text(tables::headline(view, memory, usage)))?;
     if let Some(sentence) = tables::high_water(usage) {
         writeln!(out, "<p class=aside>{}</p>", Text(sentence))?;
     }
-    let labels = history.labels.iter().filter(|label| label.series == subject.series(memory));
+    let labels = history.labels.iter().filter(|label| label.series == view.series(memory));
     let mut flags: Vec<_> =
         labels.map(|label| Flag { time: label.time, kind: "event", text: label.text.clone() }).collect();
     flags.extend(mark_flags(history));
-    let refusals = history.failures.iter().filter(|it| it.process == subject.id && it.failure.memory == memory);
+    let refusals = history.failures.iter().filter(|it| it.process == view.id && it.failure.memory == memory);
     flags.extend(refusals.map(|it| Flag {
         time: it.time,
         kind: "failure",
@@ -182,14 +182,14 @@ fn one_memory(
     flags.push(Flag { time: usage.peak.time, kind: "peak", text: format!("peak {}", usage.peak.bands.total()) });
     let limit = match memory {
         Memory::Gpu(index) => history.devices.get(&index).and_then(|known| known.device.total),
-        Memory::Host => subject.process.host_limit,
+        Memory::Host => view.process.host_limit,
     };
-    if let Some(track) = subject.past.tracks.get(&memory) {
-        let life = Life::of(history, subject.past);
+    if let Some(track) = view.past.tracks.get(&memory) {
+        let life = Life::of(history, view.past);
         write!(out, "{}", Figure { timeline: &track.timeline, life, limit, flags, stacked: true })?;
     }
     writeln!(out, "<div class=pair>")?;
-    tables::make_up(subject, memory, usage, ROOM).iter().try_for_each(|part| table(out, part))?;
+    tables::make_up(view, memory, usage, ROW_LIMITS).iter().try_for_each(|part| table(out, part))?;
     writeln!(out, "</div>")
 }
 

@@ -7,7 +7,7 @@ use nvml_wrapper::{
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
 use super::Quirks;
-use crate::model::{event::Holder, units::Bytes};
+use crate::model::{event::GpuProcess, units::Bytes};
 
 /// The largest process record of any driver, in 8-byte words. All begin with the PID and then the bytes.
 const WIDEST_RECORD: usize = 4;
@@ -56,7 +56,7 @@ impl List {
     pub const ALL: [Self; 3] = [Self::Compute, Self::Graphics, Self::Mps];
 }
 
-pub fn processes(device: &Device, list: List, quirks: Quirks) -> Result<Vec<Holder>, NvmlError> {
+pub fn processes(device: &Device, list: List, quirks: Quirks) -> Result<Vec<GpuProcess>, NvmlError> {
     let lib = device.nvml().lib();
     let (v3, v2, v1) = match list {
         List::Compute => (
@@ -93,11 +93,11 @@ pub fn processes(device: &Device, list: List, quirks: Quirks) -> Result<Vec<Hold
         };
         match nvml_try(status) {
             Ok(()) => {
-                let holder = |record: &[u64]| {
+                let gpu_process = |record: &[u64]| {
                     let absent = record[1] == NOT_AVAILABLE || (record[1] == 0 && quirks.false_zeros);
-                    Holder { pid: record[0] as u32, bytes: (!absent).then_some(Bytes(record[1])) }
+                    GpuProcess { pid: record[0] as u32, bytes: (!absent).then_some(Bytes(record[1])) }
                 };
-                return Ok(words.chunks_exact(width).take(room.min(count as usize)).map(holder).collect());
+                return Ok(words.chunks_exact(width).take(room.min(count as usize)).map(gpu_process).collect());
             }
             // It can grow again before the next call.
             Err(NvmlError::InsufficientSize(_)) => room = (2 * room.max(count as usize)).min(MOST_PROCESSES),

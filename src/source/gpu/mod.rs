@@ -10,7 +10,7 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 use self::calls::List;
 pub use self::{calls::Figures, quirks::Quirks};
 use super::in_pid_namespace;
-use crate::model::{event::Holder, record::Device, units::Bytes};
+use crate::model::{event::GpuProcess, record::Device, units::Bytes};
 
 /// Opens every GPU. The error is a sentence on why there are none.
 pub fn open() -> Result<Vec<Gpu>, String> {
@@ -95,7 +95,7 @@ impl Gpu {
     }
 
     /// Every process on the device, each once. Unless `thorough`, the rarer lists are skipped while they are empty.
-    pub fn holders(&mut self, thorough: bool) -> Result<Vec<Holder>, NvmlError> {
+    pub fn gpu_processes(&mut self, thorough: bool) -> Result<Vec<GpuProcess>, NvmlError> {
         let mut found = BTreeMap::<u32, Option<Bytes>>::new();
         for (slot, list) in List::ALL.into_iter().enumerate() {
             if list != List::Compute && !thorough && self.quiet_lists[slot] {
@@ -111,7 +111,7 @@ impl Gpu {
             };
             // A PID's entries in one list are separate contexts or instances; in two lists, they are the same bytes.
             let mut listed = BTreeMap::<u32, Option<Bytes>>::new();
-            for Holder { pid, bytes } in parts.into_iter().flatten() {
+            for GpuProcess { pid, bytes } in parts.into_iter().flatten() {
                 let sum = listed.entry(pid).or_default();
                 *sum = [*sum, bytes].into_iter().flatten().reduce(|a, b| a + b);
             }
@@ -121,7 +121,7 @@ impl Gpu {
                 *most = bytes.max(*most);
             }
         }
-        Ok(found.into_iter().map(|(pid, bytes)| Holder { pid, bytes }).collect())
+        Ok(found.into_iter().map(|(pid, bytes)| GpuProcess { pid, bytes }).collect())
     }
 
     fn connect(&mut self) -> Result<(), NvmlError> {

@@ -1,11 +1,11 @@
 //! What `/proc` and the cgroup files say about a process. Any of it may be forbidden, or vanish mid-read.
 
-pub mod census;
 pub mod cgroup;
 mod container;
 mod environment;
 pub mod identity;
 pub mod mapping;
+pub mod process_tree;
 pub mod resident;
 pub mod smaps;
 

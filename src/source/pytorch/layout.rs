@@ -40,7 +40,7 @@ const MOST_CANDIDATES: usize = 64;
 pub struct Stats {
     pub allocated: Bytes,
     pub reserved: Bytes,
-    pub pinned: Option<Bytes>,
+    pub fragmented: Option<Bytes>,
     /// It has held memory at some time.
     pub used: bool,
 }
@@ -130,11 +130,11 @@ fn stats(words: &[u64]) -> Option<Stats> {
         return None;
     }
     let ever = |index| array(index)[1].max(array(index)[2]);
-    let pinned = current(ACTIVE_BYTES).zip(current(INACTIVE_SPLIT_BYTES));
-    let pinned = pinned.filter(|&(active, pinned)| allocated <= active && active + pinned <= reserved);
+    let fragmented = current(ACTIVE_BYTES).zip(current(INACTIVE_SPLIT_BYTES));
+    let fragmented = fragmented.filter(|&(active, fragmented)| allocated <= active && active + fragmented <= reserved);
     // Even the smallest segment is larger than this.
     let used = ever(RESERVED_BYTES) >= 1 << 20 && ever(ALLOCATIONS) > 0;
-    Some(Stats { allocated, reserved, pinned: pinned.map(|(_, pinned)| pinned), used })
+    Some(Stats { allocated, reserved, fragmented: fragmented.map(|(_, fragmented)| fragmented), used })
 }
 
 fn is_pointer(word: u64) -> bool {

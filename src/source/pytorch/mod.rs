@@ -27,12 +27,12 @@ pub struct Pools {
     /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
     matched: (BTreeMap<usize, u32>, Vec<u32>),
     /// What glances have seen, by ordinal.
-    glimpses: Vec<(Time, usize, Stats)>,
+    buffered: Vec<(Time, usize, Stats)>,
 }
 
 impl Stats {
     fn on(self, device: u32) -> Counters {
-        Counters { device, allocated: self.allocated, reserved: self.reserved, pinned: self.pinned }
+        Counters { device, allocated: self.allocated, reserved: self.reserved, fragmented: self.fragmented }
     }
 }
 
@@ -47,13 +47,13 @@ impl Pools {
             unused_due: Time::ZERO,
             torn: 0,
             matched: Default::default(),
-            glimpses: Vec::new(),
+            buffered: Vec::new(),
         })
     }
 
     /// Reads the counters again. False once they are gone, as after an `exec`.
     pub fn refresh(&mut self, now: Time) -> bool {
-        self.glimpses.clear();
+        self.buffered.clear();
         let all = now >= self.unused_due;
         if all {
             self.unused_due = now + LOOK_AT_UNUSED;
@@ -71,14 +71,14 @@ impl Pools {
     }
 
     /// The least that a reading can be: notes what moves inside the pools. False if there is more to it than that.
-    pub fn glance(&mut self, now: Time) -> bool {
+    pub fn read_counters(&mut self, now: Time) -> bool {
         for (ordinal, (address, last)) in self.ordinals.iter_mut().enumerate() {
             let Some(last) = last else { continue };
             match layout::read(&self.memory, *address) {
                 Reading::Sound(stats) if stats == *last => {}
                 Reading::Sound(stats) if stats.reserved == last.reserved => {
                     *last = stats;
-                    self.glimpses.push((now, ordinal, stats));
+                    self.buffered.push((now, ordinal, stats));
                 }
                 _ => return false,
             }
@@ -86,8 +86,8 @@ impl Pools {
         true
     }
 
-    pub fn take_glimpses(&mut self) -> impl Iterator<Item = (Time, Counters)> {
-        self.glimpses
+    pub fn take_buffered(&mut self) -> impl Iterator<Item = (Time, Counters)> {
+        self.buffered
             .drain(..)
             .filter_map(|(time, ordinal, stats)| Some((time, stats.on(*self.matched.0.get(&ordinal)?))))
     }
@@ -103,7 +103,8 @@ impl Pools {
         }
         let counters = |&device: &u32| {
             let pool = self.matched.0.iter().find(|(_, on)| **on == device).and_then(|(ordinal, _)| used.get(ordinal));
-            let none = Stats { allocated: Bytes::ZERO, reserved: Bytes::ZERO, pinned: Some(Bytes::ZERO), used: false };
+            let none =
+                Stats { allocated: Bytes::ZERO, reserved: Bytes::ZERO, fragmented: Some(Bytes::ZERO), used: false };
             pool.unwrap_or(&none).on(device)
         };
         if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
@@ -132,16 +133,16 @@ mod tests {
         let job = tempfile::tempfile().unwrap();
         let (memory, matched) = (job.try_clone().unwrap(), ([(0, 3)].into(), vec![3]));
         let mut pools =
-            Pools { memory, ordinals: vec![(0, None)], unused_due: Time::ZERO, torn: 0, matched, glimpses: Vec::new() };
+            Pools { memory, ordinals: vec![(0, None)], unused_due: Time::ZERO, torn: 0, matched, buffered: Vec::new() };
         set(&job, 100, 800);
         assert!(pools.refresh(Time::ZERO));
         for (millis, allocated) in [(10, 700), (20, 700), (30, 100)] {
             set(&job, allocated, 800);
-            assert!(pools.glance(Time::millis(millis)));
+            assert!(pools.read_counters(Time::millis(millis)));
         }
         set(&job, 900, 1000);
-        assert!(!pools.glance(Time::millis(40)));
-        let seen: Vec<_> = pools.take_glimpses().map(|(time, pool)| (time, pool.device, pool.allocated)).collect();
+        assert!(!pools.read_counters(Time::millis(40)));
+        let seen: Vec<_> = pools.take_buffered().map(|(time, pool)| (time, pool.device, pool.allocated)).collect();
         assert_eq!(seen, [(Time::millis(10), 3, Bytes::mib(700)), (Time::millis(30), 3, Bytes::mib(100))]);
     }
 }

@@ -14,7 +14,7 @@ use crate::{
         text::gpu_uuid,
         units::Bytes,
     },
-    wire::{self, Kind, Record, Stage},
+    wire::{self, Kind, RawMessage, Stage},
 };
 
 /// What a record means beyond its events.
@@ -37,7 +37,7 @@ impl Decoder {
         Self { pid, objects: Objects::new(pid), frames: FxHashMap::default(), is_python: false, main_thread: None }
     }
 
-    pub fn decode(&mut self, record: &Record, files: &mut Files, out: &mut Vec<Trace>) -> Option<Decoded> {
+    pub fn decode(&mut self, record: &RawMessage, files: &mut Files, out: &mut Vec<Trace>) -> Option<Decoded> {
         let text = || String::from_utf8_lossy(record.text).into_owned();
         match (record.kind, record.numbers) {
             (Kind::Object, &[start, end, bias]) => self.objects.add(start..end, bias, record.text),
@@ -88,7 +88,7 @@ impl Decoder {
     }
 }
 
-fn plain(record: &Record) -> Option<Trace> {
+fn plain(record: &RawMessage) -> Option<Trace> {
     Some(match (record.kind, record.numbers) {
         (Kind::Block, &[address, size, allocated, ordinal, stack, backward]) => {
             let (allocated, ordinal) = (Bytes(allocated), ordinal as u32);
@@ -119,7 +119,7 @@ fn plain(record: &Record) -> Option<Trace> {
     })
 }
 
-fn driver(record: &Record) -> Option<Driver> {
+fn driver(record: &RawMessage) -> Option<Driver> {
     let number = |index: usize| record.numbers.get(index).map(|&number| number as u32);
     Some(match record.kind {
         Kind::Enter => Driver::Enter,

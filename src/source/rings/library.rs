@@ -22,7 +22,7 @@ use nix::{
     unistd::geteuid,
 };
 
-use super::door::Door;
+use super::listener::RingListener;
 use crate::{os::xdg, wire::SOCKET_VARIABLE};
 
 const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
@@ -106,13 +106,13 @@ fn install_in(folder: &Path) -> anyhow::Result<PathBuf> {
 
 /// Starts a shell under the tracer, and sees its ring arrive.
 pub fn tracer_loads() -> anyhow::Result<()> {
-    let mut door = Door::open().context("cannot open the collector's socket")?;
+    let mut listener = RingListener::open().context("cannot open the collector's socket")?;
     let mut shell = Command::new("/bin/sh");
-    Preload::install()?.apply(&mut shell, door.name());
+    Preload::install()?.apply(&mut shell, listener.name());
     let output = shell.args(["-c", ":"]).stdin(Stdio::null()).output().context("cannot start /bin/sh")?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success() && said.is_empty(), "the loader refused it: {}", said.trim());
-    let arrivals = door.arrivals();
+    let arrivals = listener.arrivals();
     ensure!(!arrivals.is_empty(), "it loaded into no program: /bin/sh is static, or sockets are forbidden here");
     ensure!(
         arrivals.iter().any(|(_, ring)| ring.is_some()),

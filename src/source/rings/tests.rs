@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use proptest::prelude::*;
 
 use super::{agent, decode::Decoder, symbols::Files};
-use crate::wire::{Control, Kind, RING_WORDS, Record, Ring};
+use crate::wire::{Control, Kind, RING_WORDS, RawMessage, Ring};
 
 const FIRST_RECORD: usize = 512;
 
@@ -14,7 +14,7 @@ fn memory() -> Box<[AtomicU64; RING_WORDS]> {
 }
 
 fn write(ring: Ring, kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
-    ring.write(&Record { kind, time: 1, thread: 2, numbers, text })
+    ring.write(&RawMessage { kind, time: 1, thread: 2, numbers, text })
 }
 
 fn first_numbers(ring: Ring, writers_gone: bool) -> Vec<u64> {

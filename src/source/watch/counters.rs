@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use super::{
     Watch,
     entry::{Entry, Reason, SharedPools},
-    roster::Roster,
+    table::ProcessTable,
 };
 use crate::{
     model::{
-        event::{Counters, Event, EventKind, Holder},
+        event::{Counters, Event, EventKind, GpuProcess},
         units::Time,
     },
     source::{
@@ -27,30 +27,30 @@ const LONGEST_PAUSE: Time = Time::seconds(8);
 
 fn is_due(entry: &Entry, now: Time) -> bool {
     let may_be_read = entry.identity.is_some() && entry.reason != Reason::Followed && !entry.process.unreadable;
-    may_be_read && !entry.peek.is_found() && now >= entry.peek.search_due
+    may_be_read && !entry.counter_search.is_found() && now >= entry.counter_search.search_due
 }
 
-fn room(roster: &Roster) -> usize {
-    MOST_POOLS.saturating_sub(roster.entries.values().filter(|entry| entry.peek.is_found()).count())
+fn room(table: &ProcessTable) -> usize {
+    MOST_POOLS.saturating_sub(table.entries.values().filter(|entry| entry.counter_search.is_found()).count())
 }
 
 /// The processes in which it is time to look for counters.
-pub fn to_search(roster: &Roster, now: Time) -> Vec<u32> {
-    let due = roster.entries.values().filter(|entry| !entry.held.is_empty() && is_due(entry, now));
-    due.map(|entry| entry.process.pid).take(room(roster)).collect()
+pub fn to_search(table: &ProcessTable, now: Time) -> Vec<u32> {
+    let due = table.entries.values().filter(|entry| !entry.held.is_empty() && is_due(entry, now));
+    due.map(|entry| entry.process.pid).take(room(table)).collect()
 }
 
-/// Looks in the first few of `holders` that are new to the device, and returns their PIDs, to be `read` next.
-pub fn search_newcomers(watch: &Watch, device: u32, holders: &[Holder]) -> Vec<u32> {
+/// Looks in the first few of `gpu_processes` that are new to the device, and returns their PIDs, to be `read` next.
+pub fn search_newcomers(watch: &Watch, device: u32, gpu_processes: &[GpuProcess]) -> Vec<u32> {
     let mut pids: Vec<_> = {
-        let (roster, now) = (watch.roster(), watch.clock.now());
+        let (table, now) = (watch.table(), watch.clock.now());
         let is_new = |pid: &u32| {
-            roster.entries.get(pid).is_some_and(|entry| !entry.held.contains_key(&device) && is_due(entry, now))
+            table.entries.get(pid).is_some_and(|entry| !entry.held.contains_key(&device) && is_due(entry, now))
         };
-        holders.iter().map(|holder| holder.pid).filter(is_new).take(MOST_NEWCOMERS).collect()
+        gpu_processes.iter().map(|gpu_process| gpu_process.pid).filter(is_new).take(MOST_NEWCOMERS).collect()
     };
     if !pids.is_empty() {
-        pids.truncate(room(&watch.roster()));
+        pids.truncate(room(&watch.table()));
     }
     for &pid in &pids {
         find(watch, pid);
@@ -65,16 +65,18 @@ pub fn search(watch: &Watch, pid: u32) {
 
 fn find(watch: &Watch, pid: u32) {
     let pools = Pools::find(pid);
-    if let Some(Entry { peek, .. }) = watch.roster().entries.get_mut(&pid).filter(|entry| !entry.peek.is_found()) {
-        peek.pools = pools.map(|pools| Arc::new(Mutex::new(pools)));
-        peek.pause = (peek.pause + peek.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        peek.search_due = watch.clock.now() + peek.pause;
+    if let Some(Entry { counter_search, .. }) =
+        watch.table().entries.get_mut(&pid).filter(|entry| !entry.counter_search.is_found())
+    {
+        counter_search.pools = pools.map(|pools| Arc::new(Mutex::new(pools)));
+        counter_search.pause = (counter_search.pause + counter_search.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        counter_search.search_due = watch.clock.now() + counter_search.pause;
     }
 }
 
 /// Sends the counters if they have changed. Says whether a pool's size has, so that the driver's figure has too.
 pub fn read(watch: &Watch, pid: u32) -> bool {
-    let Some(shared) = watch.roster().entries.get(&pid).and_then(|entry| entry.peek.pools.clone()) else {
+    let Some(shared) = watch.table().entries.get(&pid).and_then(|entry| entry.counter_search.pools.clone()) else {
         return false;
     };
     let Ok(mut pools) = shared.try_lock() else { return false };
@@ -84,43 +86,48 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
         return false;
     }
 
-    let roster = &mut *watch.roster();
-    let Some(Entry { peek, held, reason, identity: Some(identity), .. }) = roster.entries.get_mut(&pid) else {
+    let table = &mut *watch.table();
+    let Some(Entry { counter_search, held, reason, identity: Some(identity), .. }) = table.entries.get_mut(&pid) else {
         return false;
     };
-    if !peek.has(&shared) {
+    if !counter_search.has(&shared) {
         return false;
     }
     let counters = if there && *reason != Reason::Followed {
         pools.counters(&Placing {
             held,
-            devices: &roster.devices,
-            device_count: roster.device_count,
+            devices: &table.devices,
+            device_count: table.device_count,
             visible_devices: identity.visible_devices.as_deref(),
             bus_order: identity.bus_order,
         })
     } else {
-        peek.pools = None;
+        counter_search.pools = None;
         Vec::new()
     };
-    if counters == peek.sent {
+    if counters == counter_search.sent {
         return false;
     }
-    let resized = !counters.iter().map(|pool| pool.reserved).eq(peek.sent.iter().map(|pool| pool.reserved));
-    peek.sent.clone_from(&counters);
-    watch.outbox.send([EventKind::Counters { pid, pools: counters }]);
+    let resized = !counters.iter().map(|pool| pool.reserved).eq(counter_search.sent.iter().map(|pool| pool.reserved));
+    counter_search.sent.clone_from(&counters);
+    watch.sink.send([EventKind::Counters { pid, pools: counters }]);
     resized
 }
 
 /// Sends what glances have seen, each with its own time.
-pub fn send_glimpses(watch: &Watch, pid: u32, shared: &SharedPools) {
+pub fn send_buffered(watch: &Watch, pid: u32, shared: &SharedPools) {
     let Ok(mut pools) = shared.try_lock() else { return };
-    let glimpses = pools.take_glimpses();
-    let mut roster = watch.roster();
-    let Some(Entry { peek, .. }) = roster.entries.get_mut(&pid).filter(|entry| entry.peek.has(shared)) else { return };
-    let event = |(time, seen): (Time, Counters)| {
-        *peek.sent.iter_mut().find(|sent| (sent.device, sent.reserved) == (seen.device, seen.reserved))? = seen;
-        Some(Event { time, kind: EventKind::Counters { pid, pools: peek.sent.clone() } })
+    let buffered = pools.take_buffered();
+    let mut table = watch.table();
+    let Some(Entry { counter_search, .. }) =
+        table.entries.get_mut(&pid).filter(|entry| entry.counter_search.has(shared))
+    else {
+        return;
     };
-    watch.outbox.send_stamped(glimpses.filter_map(event).collect());
+    let event = |(time, seen): (Time, Counters)| {
+        *counter_search.sent.iter_mut().find(|sent| (sent.device, sent.reserved) == (seen.device, seen.reserved))? =
+            seen;
+        Some(Event { time, kind: EventKind::Counters { pid, pools: counter_search.sent.clone() } })
+    };
+    watch.sink.send_stamped(buffered.filter_map(event).collect());
 }

@@ -106,14 +106,14 @@ impl Devices {
             Ok(gpus) => gpus,
             Err(why) => {
                 self.missing.get_or_init(|| ());
-                return watch.outbox.notice(topic::DRIVER, &format!("{why} Only host memory is shown."));
+                return watch.sink.notice(topic::DRIVER, &format!("{why} Only host memory is shown."));
             }
         };
-        watch.outbox.notice(topic::DRIVER, "");
-        watch.roster().device_count = gpus.len();
+        watch.sink.notice(topic::DRIVER, "");
+        watch.table().device_count = gpus.len();
         if let Some(absent) = watch.filter.gpus.iter().find(|&&index| index as usize >= gpus.len()) {
             let text = format!("There is no GPU {absent}: this machine has {}, numbered from 0.", gpus.len());
-            watch.outbox.notice(topic::FILTER, &text);
+            watch.sink.notice(topic::FILTER, &text);
         }
         let slot = |gpu: gpu::Gpu| Slot {
             index: gpu.device.index,
@@ -136,6 +136,6 @@ impl Devices {
         } else {
             format!("GPU {} is not answering, so its data is stale. `dmesg` may say why.", hung.join(", "))
         };
-        watch.outbox.notice(topic::STALE, &text);
+        watch.sink.notice(topic::STALE, &text);
     }
 }

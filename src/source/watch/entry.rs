@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{outbox::Outbox, pace::STEADY_AFTER};
+use super::{pace::STEADY_AFTER, sink::EventSink};
 use crate::{
     model::{
         event::{Counters, EventKind, Resident},
@@ -39,8 +39,8 @@ pub struct Entry {
     /// By device.
     pub held: BTreeMap<u32, Option<Bytes>>,
     pub resident: Option<Resident>,
-    pub survey: Survey,
-    pub peek: Peek,
+    pub survey: SmapsSchedule,
+    pub counter_search: CounterSearch,
     /// When its description was last checked, and how many times.
     pub checked: (Time, u32),
     /// From before its last check, so that a kill counted just before that check is still news at its exit.
@@ -48,7 +48,7 @@ pub struct Entry {
     pub statm: Option<Statm>,
     pub read_due: Time,
     /// When its resident set last changed.
-    stirred: Time,
+    changed_at: Time,
     /// Until then it is left unread, for having stood still.
     pub rests_until: Time,
 }
@@ -56,7 +56,7 @@ pub struct Entry {
 impl Entry {
     pub fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
         let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
-        let (held, resident, survey, peek, statm, read_due, stirred, rests_until) = Default::default();
+        let (held, resident, survey, counter_search, statm, read_due, changed_at, rests_until) = Default::default();
         Self {
             process,
             identity,
@@ -64,12 +64,12 @@ impl Entry {
             held,
             resident,
             survey,
-            peek,
+            counter_search,
             checked: (now, 0),
             oom,
             statm,
             read_due,
-            stirred,
+            changed_at,
             rests_until,
         }
     }
@@ -78,24 +78,24 @@ impl Entry {
         self.identity.as_ref().map(|identity| identity.started)
     }
 
-    pub fn describe(&mut self, mut process: Process, outbox: &Outbox) {
+    pub fn describe(&mut self, mut process: Process, sink: &EventSink) {
         process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
         process.unreadable &= self.reason != Reason::Followed;
         if process != self.process {
             self.process = process;
-            outbox.send([EventKind::Process(Box::new(self.process.clone()))]);
+            sink.send([EventKind::Process(Box::new(self.process.clone()))]);
         }
     }
 
-    pub fn poll(&mut self, now: Time, after_lull: Time, events: &mut Vec<EventKind>) -> bool {
+    pub fn poll(&mut self, now: Time, next_slow_poll: Time, events: &mut Vec<EventKind>) -> bool {
         let sent = events.len();
         let is_alive = self.read_resident(events);
         if events.len() > sent {
-            self.stirred = now;
+            self.changed_at = now;
         }
         // A traced process's growth is put down to the line that is running, so it is never read late.
-        if self.reason != Reason::Followed && now > self.stirred + STEADY_AFTER {
-            self.rests_until = after_lull;
+        if self.reason != Reason::Followed && now > self.changed_at + STEADY_AFTER {
+            self.rests_until = next_slow_poll;
         }
         is_alive
     }
@@ -118,26 +118,26 @@ impl Entry {
 
 /// When a process's mappings were last read.
 #[derive(Default)]
-pub struct Survey {
+pub struct SmapsSchedule {
     pub asked: bool,
     pub count: u32,
     /// The time, what it cost, and the resident set then.
     pub last: Option<(Time, Time, Resident)>,
 }
 
-/// Locked apart from the roster: a read waits for the job's memory-map lock.
+/// Locked apart from the process table: a read waits for the job's memory-map lock.
 pub type SharedPools = Arc<Mutex<Pools>>;
 
 /// The search for its PyTorch counters, and what was last sent of them.
 #[derive(Default)]
-pub struct Peek {
+pub struct CounterSearch {
     pub pools: Option<SharedPools>,
     pub sent: Vec<Counters>,
     pub search_due: Time,
     pub pause: Time,
 }
 
-impl Peek {
+impl CounterSearch {
     pub fn is_found(&self) -> bool {
         self.pools.is_some()
     }

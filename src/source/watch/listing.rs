@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::{Watch, counters, entry::Reason, pace::STEADY_AFTER, topic};
 use crate::{
     model::{
-        event::{EventKind, Holder},
+        event::{EventKind, GpuProcess},
         record::Device,
         units::Time,
     },
@@ -37,7 +37,7 @@ pub enum Effort {
 /// What we made of a PID, for as long as the driver lists it.
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
-    /// A process of ours, in the roster or about to be.
+    /// A process of ours, in the process table or about to be.
     Local,
     FilteredOut,
     /// Not found here, since this time.
@@ -83,7 +83,7 @@ impl Listing {
         let before = self.load.replace((figures, busy));
         if before != self.load || effort == Effort::Fresh {
             let (used, reserved) = (figures.map(|all| all.used), figures.and_then(|all| all.reserved));
-            watch.outbox.send([EventKind::Load { device, used, reserved, busy }]);
+            watch.sink.send([EventKind::Load { device, used, reserved, busy }]);
         }
         if self.gpu.device.problem.is_some() {
             self.poll_due = now + RETRY_FAULTY;
@@ -93,7 +93,7 @@ impl Listing {
         if moved {
             self.last_moved = now;
         }
-        let is_steady = now > self.last_moved + STEADY_AFTER && watch.roster().has_counters_for_all(device);
+        let is_steady = now > self.last_moved + STEADY_AFTER && watch.table().has_counters_for_all(device);
         let thorough = effort == Effort::Fresh || soon >= self.thorough_due;
         if thorough {
             self.thorough_due = now + LIST_ALL_KINDS;
@@ -104,14 +104,14 @@ impl Listing {
             self.list(watch, thorough);
         }
         let is_idle = self.verdicts.is_empty() && !moved;
-        self.poll_due = if is_idle || is_steady { watch.pace.after_lull(now) } else { now };
+        self.poll_due = if is_idle || is_steady { watch.pace.next_slow_poll(now) } else { now };
     }
 
     fn announce(&mut self, watch: &Watch, figures: Option<Figures>) {
         let (device, index) = (&self.gpu.device, self.gpu.device.index);
         self.sent = Some(device.clone());
-        watch.roster().devices.insert(index, device.clone());
-        watch.outbox.send([EventKind::Device(device.clone())]);
+        watch.table().devices.insert(index, device.clone());
+        watch.sink.send([EventKind::Device(device.clone())]);
         let text = match &device.problem {
             Some(problem) => format!("GPU {index} is {problem}."),
             None if figures.is_none() => {
@@ -130,52 +130,54 @@ impl Listing {
     fn list(&mut self, watch: &Watch, thorough: bool) {
         let device = self.gpu.device.index;
         let mut began = watch.clock.now();
-        let mut listed = self.gpu.holders(thorough);
+        let mut listed = self.gpu.gpu_processes(thorough);
         // A single reading has no later listing to tell a process that has just exited from one that we cannot see.
-        if watch.pace.interval == Time::ZERO && listed.as_ref().is_ok_and(|holders| self.meet(watch, holders, began)) {
+        if watch.pace.interval == Time::ZERO
+            && listed.as_ref().is_ok_and(|gpu_processes| self.meet(watch, gpu_processes, began))
+        {
             began = watch.clock.now();
-            listed = self.gpu.holders(thorough);
+            listed = self.gpu.gpu_processes(thorough);
         }
-        let mut holders = match listed {
-            Ok(holders) => holders,
+        let mut gpu_processes = match listed {
+            Ok(gpu_processes) => gpu_processes,
             Err(error) => {
                 let text =
                     format!("GPU {device} does not list its processes ({error}), so their memory is missing or stale.");
                 return self.notice(watch, "figures", &text);
             }
         };
-        let unseen = self.meet(watch, &holders, began) && self.show_unseen(watch, began);
+        let unseen = self.meet(watch, &gpu_processes, began) && self.show_unseen(watch, began);
         // Counters that came later than a process's first total would leave that one, perhaps its peak, unattributed.
         let newcomers = if watch.pace.interval > Time::ZERO {
-            counters::search_newcomers(watch, device, &holders)
+            counters::search_newcomers(watch, device, &gpu_processes)
         } else {
             Vec::new()
         };
-        let listed = holders.len();
-        holders.retain(|holder| self.verdicts.get(&holder.pid) != Some(&Verdict::Namesake));
-        self.explain(watch, &holders, unseen || holders.len() < listed);
-        let mut roster = watch.roster();
+        let listed = gpu_processes.len();
+        gpu_processes.retain(|gpu_process| self.verdicts.get(&gpu_process.pid) != Some(&Verdict::Namesake));
+        self.explain(watch, &gpu_processes, unseen || gpu_processes.len() < listed);
+        let mut table = watch.table();
         if self.gpu.quirks.foreign_pids && self.verdicts.values().any(|verdict| *verdict != Verdict::Local) {
             // A traced process may be on the list under its host's PID. To leave it out would say that it holds 0.
-            let traced = roster.entries.values().filter(|entry| entry.reason == Reason::Followed);
+            let traced = table.entries.values().filter(|entry| entry.reason == Reason::Followed);
             let absent =
                 traced.map(|entry| entry.process.pid).filter(|pid| self.verdicts.get(pid) != Some(&Verdict::Local));
-            holders.extend(absent.map(|pid| Holder { pid, bytes: None }));
+            gpu_processes.extend(absent.map(|pid| GpuProcess { pid, bytes: None }));
         }
-        roster.hold(device, began, holders, &watch.outbox);
-        drop(roster);
+        table.hold(device, began, gpu_processes, &watch.sink);
+        drop(table);
         for pid in newcomers {
             counters::read(watch, pid);
         }
     }
 
     /// Looks at each PID that is new. Says whether any is missing here.
-    fn meet(&mut self, watch: &Watch, holders: &[Holder], now: Time) -> bool {
+    fn meet(&mut self, watch: &Watch, gpu_processes: &[GpuProcess], now: Time) -> bool {
         let shown: Vec<bool> = {
-            let roster = watch.roster();
-            holders.iter().map(|holder| roster.entries.contains_key(&holder.pid)).collect()
+            let table = watch.table();
+            gpu_processes.iter().map(|gpu_process| table.entries.contains_key(&gpu_process.pid)).collect()
         };
-        let verdict = |(&Holder { pid, .. }, shown): (&Holder, bool)| {
+        let verdict = |(&GpuProcess { pid, .. }, shown): (&GpuProcess, bool)| {
             let before = self.verdicts.get(&pid).copied();
             let verdict = match before {
                 Some(settled @ (Verdict::FilteredOut | Verdict::Namesake)) => settled,
@@ -186,7 +188,7 @@ impl Listing {
                     }
                     Some(_) if self.gpu.quirks.foreign_pids && !mapping::uses_a_gpu(pid) => Verdict::Namesake,
                     Some(identity) if shown || watch.filter.takes(&identity.process) => {
-                        watch.roster().admit(identity, Reason::Chosen, &watch.outbox);
+                        watch.table().admit(identity, Reason::Chosen, &watch.sink);
                         Verdict::Local
                     }
                     Some(_) => Verdict::FilteredOut,
@@ -194,7 +196,7 @@ impl Listing {
             };
             (pid, verdict)
         };
-        self.verdicts = holders.iter().zip(shown).map(verdict).collect();
+        self.verdicts = gpu_processes.iter().zip(shown).map(verdict).collect();
         self.verdicts.values().any(|verdict| matches!(verdict, Verdict::Missing(_)))
     }
 
@@ -205,10 +207,10 @@ impl Listing {
         for (&pid, verdict) in &self.verdicts {
             if matches!(verdict, Verdict::Missing(since) if now >= *since + wait) {
                 any = true;
-                if !watch.roster().entries.contains_key(&pid) {
+                if !watch.table().entries.contains_key(&pid) {
                     let process = identity::unseen(pid);
                     if watch.filter.takes(&process) {
-                        watch.roster().admit_unseen(process, &watch.outbox);
+                        watch.table().admit_unseen(process, &watch.sink);
                     }
                 }
             }
@@ -216,9 +218,9 @@ impl Listing {
         any
     }
 
-    fn explain(&self, watch: &Watch, holders: &[Holder], unseen: bool) {
+    fn explain(&self, watch: &Watch, gpu_processes: &[GpuProcess], unseen: bool) {
         let index = self.gpu.device.index;
-        let figures = holders.iter().any(|holder| holder.bytes.is_none()).then(|| {
+        let figures = gpu_processes.iter().any(|gpu_process| gpu_process.bytes.is_none()).then(|| {
             format!(
                 "GPU {index} gives no memory figure for some processes, as under WSL, on unified-memory boards \
                  and in containers on drivers up to 560."
@@ -235,6 +237,6 @@ impl Listing {
     }
 
     fn notice(&self, watch: &Watch, about: &str, text: &str) {
-        watch.outbox.notice(&format!("{}{} {about}", topic::GPU, self.gpu.device.index), text);
+        watch.sink.notice(&format!("{}{} {about}", topic::GPU, self.gpu.device.index), text);
     }
 }

@@ -1,6 +1,6 @@
 //! Watches the machine on threads of its own, and sends what changes.
 //!
-//! The sampler does all that each tick needs in one wake-up. The surveyor does what is slow. The watchdog does
+//! The sampler does all that each tick needs in one wake-up. The slow poller does what is slow. The watchdog does
 //! nothing that can block, and replaces a sampler that has.
 
 mod counters;
@@ -9,11 +9,11 @@ mod entry;
 mod filter;
 mod listing;
 mod once;
-mod outbox;
 mod pace;
-mod roster;
 mod sampler;
-mod surveyor;
+mod sink;
+mod slow_poller;
+mod table;
 
 use std::{
     sync::{
@@ -25,7 +25,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{devices::Devices, entry::Reason, listing::Effort, outbox::Outbox, pace::Pace, roster::Roster};
+use self::{devices::Devices, entry::Reason, listing::Effort, pace::Pace, sink::EventSink, table::ProcessTable};
 pub use self::{filter::Filter, once::read_once};
 use super::host::identity;
 use crate::{
@@ -39,10 +39,10 @@ struct Watch {
     filter: Filter,
     pace: Pace,
     clock: Clock,
-    outbox: Outbox,
+    sink: EventSink,
     devices: Devices,
     /// Never held across a call that can block. Events about a process are sent under it, to keep them in order.
-    roster: Mutex<Roster>,
+    table: Mutex<ProcessTable>,
     /// With no driver, show the largest processes.
     falls_back: AtomicBool,
 }
@@ -54,31 +54,31 @@ impl Watch {
         clock: Clock,
         send: impl Fn(Vec<Event>) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let outbox = Outbox::new(clock, send);
-        let (devices, roster) = Default::default();
-        Arc::new(Self { filter, pace: Pace { interval }, clock, outbox, devices, roster, falls_back: false.into() })
+        let sink = EventSink::new(clock, send);
+        let (devices, table) = Default::default();
+        Arc::new(Self { filter, pace: Pace { interval }, clock, sink, devices, table, falls_back: false.into() })
     }
 
-    fn roster(&self) -> MutexGuard<'_, Roster> {
-        lock(&self.roster)
+    fn table(&self) -> MutexGuard<'_, ProcessTable> {
+        lock(&self.table)
     }
 
     fn show(&self, pid: u32, reason: Reason) -> bool {
-        identity::describe(pid).map(|identity| self.roster().admit(identity, reason, &self.outbox)).is_some()
+        identity::describe(pid).map(|identity| self.table().admit(identity, reason, &self.sink)).is_some()
     }
 
     /// Shows the processes that the filter names, whether or not they use a GPU.
     fn show_named(&self) {
         let named = self.filter.pids.iter().filter_map(|&pid| identity::describe(pid));
         for identity in named.filter(|identity| self.filter.takes(&identity.process)) {
-            self.roster().admit(identity, Reason::Chosen, &self.outbox);
+            self.table().admit(identity, Reason::Chosen, &self.sink);
         }
     }
 
     /// Reads every device afresh, each on a thread of its own, so that one that hangs hides no other.
-    fn read_devices(self: &Arc<Self>, errands: &Errands) {
-        let others = errands.clone();
-        errands.run(self, move |watch| {
+    fn read_devices(self: &Arc<Self>, tasks: &TimedTasks) {
+        let others = tasks.clone();
+        tasks.run(self, move |watch| {
             for slot in 0..watch.devices.open(watch, true).len() {
                 others.run(watch, move |watch| _ = watch.devices.slots()[slot].read(watch, Effort::Fresh));
             }
@@ -88,12 +88,12 @@ impl Watch {
 
 /// Threads that someone waits for, but only for so long.
 #[derive(Clone)]
-struct Errands {
+struct TimedTasks {
     /// Nothing is sent: the last one to drop ends the wait.
     _unfinished: mpsc::Sender<()>,
 }
 
-impl Errands {
+impl TimedTasks {
     /// Whether all that `start` began was done by `deadline`.
     fn until(deadline: Instant, start: impl FnOnce(&Self)) -> bool {
         let (unfinished, finished) = mpsc::channel();
@@ -102,10 +102,10 @@ impl Errands {
             != Err(mpsc::RecvTimeoutError::Timeout)
     }
 
-    fn run(&self, watch: &Arc<Watch>, errand: impl FnOnce(&Arc<Watch>) + Send + 'static) {
+    fn run(&self, watch: &Arc<Watch>, task: impl FnOnce(&Arc<Watch>) + Send + 'static) {
         let unfinished = self.clone();
-        spawn("errand", watch, move |watch| {
-            errand(watch);
+        spawn("task", watch, move |watch| {
+            task(watch);
             drop(unfinished);
         });
     }
@@ -114,7 +114,7 @@ impl Errands {
 /// Sends events until it is dropped. None of its calls waits for the driver past a limit.
 pub struct Watcher {
     watch: Arc<Watch>,
-    surveyor: Option<Thread>,
+    slow_poller: Option<Thread>,
 }
 
 impl Watcher {
@@ -127,8 +127,8 @@ impl Watcher {
     ) -> Self {
         let watch = Watch::new(filter, interval, clock, send);
         spawn("watchdog", &watch, sampler::supervise);
-        let surveyor = spawn("surveyor", &watch, |watch| surveyor::run(watch));
-        Self { watch, surveyor }
+        let slow_poller = spawn("slow poller", &watch, |watch| slow_poller::run(watch));
+        Self { watch, slow_poller }
     }
 
     /// Where there is no driver, shows the processes with the most host memory instead.
@@ -148,30 +148,30 @@ impl Watcher {
     }
 
     pub fn forget(&self, pid: u32) {
-        self.watch.roster().forget(pid);
+        self.watch.table().forget(pid);
     }
 
     /// Sends fresh figures for every device, and for the host memory of `pids`. Returns then, or at the limit.
     pub fn read_now(&self, pids: &[u32], limit: Duration) {
-        Errands::until(Instant::now() + limit, |errands| {
-            self.watch.read_devices(errands);
-            surveyor::survey_all(&self.watch, pids, errands);
+        TimedTasks::until(Instant::now() + limit, |tasks| {
+            self.watch.read_devices(tasks);
+            slow_poller::survey_all(&self.watch, pids, tasks);
         });
     }
 
     /// Reads the process's mappings again as soon as the budget for that allows.
     pub fn survey_soon(&self, pid: u32) {
-        if let Some(entry) = self.watch.roster().entries.get_mut(&pid) {
+        if let Some(entry) = self.watch.table().entries.get_mut(&pid) {
             entry.survey.asked = true;
         }
-        self.surveyor.iter().for_each(Thread::unpark);
+        self.slow_poller.iter().for_each(Thread::unpark);
     }
 }
 
 impl Drop for Watcher {
     fn drop(&mut self) {
         // The threads are not joined: one may be stuck in the driver.
-        self.watch.outbox.close();
+        self.watch.sink.close();
     }
 }
 
@@ -179,7 +179,7 @@ fn spawn(name: &str, watch: &Arc<Watch>, work: impl FnOnce(&Arc<Watch>) + Send +
     let theirs = Arc::clone(watch);
     let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&theirs));
     let tell = |error: &_| {
-        watch.outbox.notice(
+        watch.sink.notice(
             "threads",
             &format!("Readings are missing: no thread could be started ({error}). Check `ulimit -u`."),
         );

@@ -5,7 +5,7 @@ use crate::model::units::Time;
 /// A figure that has not moved for this long is read less often,
 pub const STEADY_AFTER: Time = Time::seconds(1);
 /// though still often enough for a 50 ms spike.
-const LONGEST_LULL: Time = Time::millis(40);
+const SLOW_POLL: Time = Time::millis(40);
 
 /// Ticks fall on multiples of the interval, so that all that is read seldom is read in the same tick.
 #[derive(Clone, Copy)]
@@ -26,8 +26,8 @@ impl Pace {
     }
 
     /// When to read a figure again that is standing still.
-    pub fn after_lull(self, now: Time) -> Time {
-        let ticks = (LONGEST_LULL.0 / self.interval.0.max(1)).max(1);
+    pub fn next_slow_poll(self, now: Time) -> Time {
+        let ticks = (SLOW_POLL.0 / self.interval.0.max(1)).max(1);
         next_multiple(self.soon(now), Time(self.interval.0 * ticks))
     }
 }
@@ -42,10 +42,15 @@ mod tests {
 
     #[test]
     fn a_still_figure_is_read_within_40_ms_or_else_at_every_tick() {
-        for (interval, lull) in [(1, 40), (7, 35), (10, 40), (15, 30), (25, 25), (1_000, 1_000)] {
-            let (pace, lull) = (Pace { interval: Time::millis(interval) }, Time::millis(lull));
+        for (interval, poll_counters_only) in [(1, 40), (7, 35), (10, 40), (15, 30), (25, 25), (1_000, 1_000)] {
+            let (pace, poll_counters_only) =
+                (Pace { interval: Time::millis(interval) }, Time::millis(poll_counters_only));
             let late = Time(90);
-            assert_eq!(pace.after_lull(lull + late), lull + lull, "every {interval} ms");
+            assert_eq!(
+                pace.next_slow_poll(poll_counters_only + late),
+                poll_counters_only + poll_counters_only,
+                "every {interval} ms"
+            );
         }
     }
 

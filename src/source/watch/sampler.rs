@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Watch, counters, devices::Stopwatch, listing::Effort, roster::Polled, spawn};
+use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn, table::Polled};
 use crate::model::units::Time;
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
@@ -14,28 +14,28 @@ const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
 /// Starts a sampler, and another whenever the last is stuck. The new one steps round the lock that the old one holds.
 pub fn supervise(watch: &Arc<Watch>) {
     let start = || {
-        let post = Arc::new(Stopwatch::default());
-        let held = Arc::downgrade(&post);
+        let stopwatch_owner = Arc::new(Stopwatch::default());
+        let held = Arc::downgrade(&stopwatch_owner);
         spawn("sampler", watch, move |watch| sample(watch, &held));
-        post
+        stopwatch_owner
     };
-    let mut post = start();
-    while watch.outbox.is_open() {
+    let mut stopwatch_owner = start();
+    while watch.sink.is_open() {
         thread::sleep(WATCHDOG_ROUND);
         watch.devices.report_hangs(watch);
-        if post.is_overdue(watch.clock.now()) {
-            post = start();
+        if stopwatch_owner.is_overdue(watch.clock.now()) {
+            stopwatch_owner = start();
         }
     }
 }
 
 /// Ticks until the watcher is dropped, or the watchdog gives the post to another.
-fn sample(watch: &Watch, post: &Weak<Stopwatch>) {
-    while let Some(stopwatch) = post.upgrade().filter(|_| watch.outbox.is_open()) {
+fn sample(watch: &Watch, stopwatch_owner: &Weak<Stopwatch>) {
+    while let Some(stopwatch) = stopwatch_owner.upgrade().filter(|_| watch.sink.is_open()) {
         let began = watch.clock.now();
         let polled = stopwatch.time(watch.clock, || tick(watch, began));
         let woken = rest(watch, began);
-        stopwatch.time(watch.clock, || lull(watch, woken, &polled));
+        stopwatch.time(watch.clock, || poll_counters_only(watch, woken, &polled));
     }
 }
 
@@ -49,7 +49,7 @@ fn rest(watch: &Watch, began: Time) -> Time {
 
 fn tick(watch: &Watch, now: Time) -> Polled {
     // The host comes first, so that it is read even while sampler after sampler gets stuck in the driver.
-    let mut polled = watch.roster().poll(now, watch.pace, &watch.outbox);
+    let mut polled = watch.table().poll(now, watch.pace, &watch.sink);
     let slots = watch.devices.open(watch, false);
     let read_devices = |effort| slots.iter().filter_map(|slot| slot.read(watch, effort)).min();
     let mut devices_due = read_devices(Effort::Routine);
@@ -65,15 +65,16 @@ fn tick(watch: &Watch, now: Time) -> Polled {
 ///
 /// A thread that has slept finds every cache cold, so a tick costs as much as the code and data that it touches.
 /// These touch almost none, and leave the sending to the end.
-fn lull(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
-    let glance = |now| pools.iter().all(|(_, pools)| pools.try_lock().is_ok_and(|mut pools| pools.glance(now)));
+fn poll_counters_only(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
+    let read_counters =
+        |now| pools.iter().all(|(_, pools)| pools.try_lock().is_ok_and(|mut pools| pools.read_counters(now)));
     let began = now;
-    while watch.pace.soon(now) < *due && glance(now) {
+    while watch.pace.soon(now) < *due && read_counters(now) {
         now = rest(watch, now);
     }
     if watch.pace.soon(began) < *due {
         for (pid, pools) in pools {
-            counters::send_glimpses(watch, *pid, pools);
+            counters::send_buffered(watch, *pid, pools);
         }
     }
 }

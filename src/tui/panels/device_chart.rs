@@ -27,7 +27,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     // Commands are longer than the names of bands.
     let columns = (timelines::columns(canvas) - legend::width(canvas.width()) / 3).max(1);
     let (window, memory) = (view.window(columns), Memory::Gpu(index));
-    let mut holders: Vec<(&ProcessHistory, &Timeline, Bytes)> = (view.history.processes.values())
+    let mut gpu_processes: Vec<(&ProcessHistory, &Timeline, Bytes)> = (view.history.processes.values())
         .filter(|process| process.alive_at(window.from))
         .filter_map(|process| {
             let timeline = &process.tracks.get(&memory)?.timeline;
@@ -35,16 +35,16 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         })
         .filter(|&(.., highest)| highest > Bytes::ZERO)
         .collect();
-    holders.sort_by_key(|&(.., highest)| Reverse(highest));
-    let unnamed = holders.len().saturating_sub(NAMED);
-    holders.truncate(NAMED);
+    gpu_processes.sort_by_key(|&(.., highest)| Reverse(highest));
+    let unnamed = gpu_processes.len().saturating_sub(NAMED);
+    gpu_processes.truncate(NAMED);
     // The oldest at the bottom, so that layers keep their places.
-    holders.sort_by_key(|(_, timeline, _)| timeline.start());
+    gpu_processes.sort_by_key(|(_, timeline, _)| timeline.start());
 
     let layers_at = |time: Time| {
         let size = |timeline: &Timeline| timeline.at(time).map_or(Bytes::ZERO, |sample| sample.bands.total());
         let mut layers = [Bytes::ZERO; 6];
-        for (layer, (process, timeline, _)) in layers.iter_mut().zip(&holders) {
+        for (layer, (process, timeline, _)) in layers.iter_mut().zip(&gpu_processes) {
             *layer = if process.alive_at(time) { size(timeline) } else { Bytes::ZERO };
         }
         layers[NAMED] = size(&device.used) - layers.into_iter().sum();
@@ -52,7 +52,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     };
     // The processes' own highs need not coincide, so a column shows the one moment at which their sum was highest.
     let highest = |column| {
-        let timelines = holders.iter().map(|&(_, timeline, _)| timeline).chain([&device.used]);
+        let timelines = gpu_processes.iter().map(|&(_, timeline, _)| timeline).chain([&device.used]);
         let moments = timelines.map(|timeline| window.moment(timeline, column)).map(|time| (time, layers_at(time)));
         moments.max_by_key(|(_, layers)| layers.iter().copied().sum::<Bytes>())
     };
@@ -89,7 +89,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         let figures = sides.map(|side| side.filter(|_| known || layer < NAMED).map(|side| (side[layer], false)));
         Layer { ink: inks[layer], name, figures, unknown: [false; 2], parts: Vec::new() }
     };
-    let mut layers: Vec<_> = (holders.iter().enumerate())
+    let mut layers: Vec<_> = (gpu_processes.iter().enumerate())
         .map(|(place, (listed, ..))| {
             layer(place, format!("{} {}", listed.process.pid, table::without_folders(table::title(listed))))
         })

@@ -8,7 +8,7 @@ use crate::{
     },
     tui::{
         draw::{Canvas, Theme},
-        state::{View, sheet},
+        state::{View, detail_table},
     },
 };
 
@@ -16,7 +16,10 @@ fn largest<'a>(view: &'a View) -> Vec<(&'a Place, [Option<Bytes>; 2])> {
     let Some(&series) = view.memories().first().filter(|series| series.memory != Memory::Host) else {
         return Vec::new();
     };
-    sheet::lines([view.detail(series), view.history.track(series).and_then(|track| track.peak_detail.as_deref())])
+    detail_table::lines([
+        view.detail(series),
+        view.history.track(series).and_then(|track| track.peak_detail.as_deref()),
+    ])
 }
 
 pub fn are_known(view: &View) -> bool {

@@ -2,6 +2,7 @@
 
 mod advice;
 mod chart;
+mod detail_table;
 mod device_chart;
 mod devices;
 mod footer;
@@ -14,7 +15,6 @@ mod output;
 mod probe;
 mod prose;
 mod ranks;
-mod sheet;
 mod table;
 mod timelines;
 
@@ -132,7 +132,7 @@ fn close_up(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     if view.state.page == Page::Why {
         advice::draw_in_full(page, view, drawn);
     } else {
-        sheet::draw(page, view, drawn);
+        detail_table::draw(page, view, drawn);
     }
 }
 

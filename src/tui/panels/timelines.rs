@@ -13,7 +13,7 @@ use crate::{
     },
     tui::{
         draw::{Canvas, Theme},
-        state::{Drawn, View, Window, sheet},
+        state::{Drawn, View, Window, detail_table},
     },
 };
 
@@ -126,14 +126,14 @@ fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Optio
             figures[side].is_some_and(|(size, _)| size.0.abs_diff(detail.sample.bands.get(band).0) < Bytes::mib(1).0)
         })
     });
-    let parts = sheet::owners(band, details).into_iter().map(|(name, sizes)| {
+    let parts = detail_table::owners(band, details).into_iter().map(|(name, sizes)| {
         (name.to_owned(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
     });
     Layer {
         ink: theme.band(band),
         name: band.name().into(),
         figures,
-        unknown: samples.map(|sample| sample.is_some_and(|sample| sheet::is_unknown(&sample, band))),
+        unknown: samples.map(|sample| sample.is_some_and(|sample| detail_table::is_unknown(&sample, band))),
         parts: parts.collect(),
     }
 }

@@ -2,11 +2,11 @@
 
 mod actions;
 pub mod advice;
+pub mod detail_table;
 mod landmarks;
 mod playhead;
 mod probe;
 mod selection;
-pub mod sheet;
 mod tree;
 mod view;
 

@@ -6,7 +6,7 @@ use super::{Page, Reply, Request, Source, State, View};
 use crate::{
     model::units::Time,
     probe::{Concerns, Step},
-    tui::{feed::Data, news::ProbeNews},
+    tui::{feed::Data, wakeups::ProbeUpdate},
 };
 
 pub enum Stage {
@@ -61,10 +61,10 @@ impl State {
         Some(Reply::Request(Request::CheckProbe(device)))
     }
 
-    pub fn hear_probe(&mut self, news: ProbeNews, now: Time) -> Option<Reply> {
+    pub fn hear_probe(&mut self, update: ProbeUpdate, now: Time) -> Option<Reply> {
         let probe = self.probe.as_mut()?;
-        match news {
-            ProbeNews::Concerns { device, concerns } => {
+        match update {
+            ProbeUpdate::Concerns { device, concerns } => {
                 if device == probe.device && matches!(probe.stage, Stage::Checking) {
                     if concerns.reasons.is_empty() {
                         return Some(probe.start(device));
@@ -73,8 +73,8 @@ impl State {
                     self.turn_to(Page::Probe);
                 }
             }
-            ProbeNews::Step(step) => probe.steps.push(*step),
-            ProbeNews::Over(result) => (probe.stage, probe.ended) = (Stage::Over(result), Some(now)),
+            ProbeUpdate::Step(step) => probe.steps.push(*step),
+            ProbeUpdate::Over(result) => (probe.stage, probe.ended) = (Stage::Over(result), Some(now)),
         }
         None
     }

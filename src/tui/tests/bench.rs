@@ -9,7 +9,7 @@ use super::{
     script::{GPU, Script, process},
 };
 use crate::{
-    model::record::{Memory, Snapshot},
+    model::record::{Memory, Record},
     tui::Source,
 };
 
@@ -35,14 +35,14 @@ fn bench_key_to_redraw_with_a_day_of_history() {
         let workspace = millis * 7 % 1_900;
         let sizes = [610, 198, 2_048, workspace, 2_000 - workspace + millis / 3_000_000, 0];
         let sample = script.at(millis).sample(4121, GPU, sizes);
-        script.add(Snapshot::Sample(sample));
+        script.add(Record::Sample(sample));
         if millis % 1_000 == 0 {
             script.holds(4121, GPU, sizes).holds(4121, Memory::Host, sizes).load(0, 5_000 + workspace);
         }
         if millis % 600_000 == 0 {
             script.mark("epoch");
         }
-        rig.feed.push(script.snapshots.drain(..));
+        rig.feed.push(script.records.drain(..));
     }
     rig.press("0");
     println!("key to redraw at 160x48, one job sampled every 10 ms for a day:");

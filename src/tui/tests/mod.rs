@@ -30,7 +30,7 @@ struct Rig {
 impl Rig {
     fn new(source: Source, script: Script) -> Self {
         let feed = Feed::new(mpsc::channel().0);
-        feed.push(script.snapshots);
+        feed.push(script.records);
         let (state, theme) = (State::new(source, UID, OWN_PID), Theme::detect(false, |_| None));
         Self { feed, state, theme, buffer: Buffer::default() }.sized(80, 24)
     }

@@ -6,11 +6,11 @@ use super::{
 };
 use crate::{
     model::{
-        record::{Exit, Job, Memory, Origin, Process, Snapshot},
+        record::{Exit, Job, Memory, Origin, Process, Record},
         units::{Bytes, Time},
     },
     probe::{Concerns, Step},
-    tui::{ProbeNews, Request, Source, state::Reply},
+    tui::{ProbeUpdate, Request, Source, state::Reply},
 };
 
 #[test]
@@ -75,12 +75,12 @@ fn it_opens_on_ones_own_largest_process_and_stays_on_it_when_it_dies() {
 
     let mut later = Script::machine(0);
     later.at(2_000).exit(6, Exit { status: None, oom_killed: true }).at(3_000);
-    rig.feed.push(std::mem::take(&mut later.snapshots));
+    rig.feed.push(std::mem::take(&mut later.records));
     rig.draw();
     rig.shows(&["► 6 dev 0 - 2.4 GiB -", "OOM-killed", "killed: out of memory", "model 2000 2000"]);
 
     later.at(4_000).start(process(7, "again")).holds(7, GPU, [600, 0, 0, 0, 0, 0]);
-    rig.feed.push(later.snapshots);
+    rig.feed.push(later.records);
     rig.draw();
     rig.shows(&["► 7 dev"]);
 }
@@ -88,7 +88,7 @@ fn it_opens_on_ones_own_largest_process_and_stays_on_it_when_it_dies() {
 #[test]
 fn a_runs_own_job_is_listed_first_and_folders_give_way_to_file_names() {
     let mut script = Script::machine(1);
-    script.add(Snapshot::Start(Origin { job: Some(Job::default()), ..Origin::default() }));
+    script.add(Record::Start(Origin { job: Some(Job::default()), ..Origin::default() }));
     script.start(process(4, "bystander")).holds(4, GPU, [0, 0, 9_000, 0, 0, 0]);
     script.start(Process { traced: true, ..process(5, "python /home/dev/project/fit.py") });
     script.holds(5, GPU, [500, 0, 0, 0, 0, 0]).at(1_000);
@@ -167,8 +167,8 @@ fn two_marks_are_compared_earlier_first_whichever_was_picked_first() {
     }
 }
 
-fn hear(rig: &mut Rig, news: ProbeNews) -> Option<Reply> {
-    let reply = rig.state.hear_probe(news, Time::seconds(62));
+fn hear(rig: &mut Rig, reason: ProbeUpdate) -> Option<Reply> {
+    let reply = rig.state.hear_probe(reason, Time::seconds(62));
     rig.draw();
     reply
 }
@@ -179,7 +179,7 @@ fn the_probe_asks_first_and_only_a_yes_or_the_twin_starts_it() {
         let mut rig = Rig::new(Source::Watch, Script::training());
         assert_eq!(rig.press("p"), Some(Reply::Request(Request::CheckProbe(0))));
         let concerns = Concerns { reasons: vec!["another user's job is on it".into()], idle_twin: Some(5) };
-        assert_eq!(hear(&mut rig, ProbeNews::Concerns { device: 0, concerns }), None);
+        assert_eq!(hear(&mut rig, ProbeUpdate::Concerns { device: 0, concerns }), None);
         rig.shows(&["another user's job is on it", "i probe GPU 5"]);
         let run = |device| Reply::Request(Request::RunProbe { device, mapped_by: Some(4121) });
         assert_eq!(rig.press(key), device.map(run));
@@ -191,16 +191,16 @@ fn a_probe_shows_our_own_memory_and_its_steps_and_can_be_cancelled() {
     let mut rig = Rig::new(Source::Watch, Script::training());
     rig.press("p");
     let concerns = Concerns { reasons: Vec::new(), idle_twin: None };
-    assert!(hear(&mut rig, ProbeNews::Concerns { device: 0, concerns }).is_some());
+    assert!(hear(&mut rig, ProbeUpdate::Concerns { device: 0, concerns }).is_some());
     let mut own = Script::machine(0);
     own.at(60_100).start(process(OWN_PID, "vramscope")).holds(OWN_PID, GPU, [518, 0, 0, 0, 0, 0]);
     own.at(60_300).holds(OWN_PID, GPU, [0; 6]).at(61_000);
-    rig.feed.push(own.snapshots);
+    rig.feed.push(own.records);
     let step = Step { name: "context".into(), gpu: Some(Bytes::mib(518)), stacks: true, ..Step::default() };
-    hear(&mut rig, ProbeNews::Step(Box::new(step)));
+    hear(&mut rig, ProbeUpdate::Step(Box::new(step)));
     rig.shows(&["peak 518 MiB", "own memory", "context 518 MiB n/a n/a ▆▆▆"]);
     assert_eq!(rig.press("\x1b"), Some(Reply::Request(Request::CancelProbe)));
-    hear(&mut rig, ProbeNews::Over(Ok(vec!["Cancelled before the end.".into()])));
+    hear(&mut rig, ProbeUpdate::Over(Ok(vec!["Cancelled before the end.".into()])));
     rig.shows(&["Cancelled before the end."]);
     rig.press("\x1b");
     rig.shows(&["► 4121"]);
@@ -214,7 +214,7 @@ fn a_run_shows_its_output_and_asks_before_it_interrupts() {
     rig.shows(&["step 2", "Interrupt the job?"]);
     assert_eq!(rig.press("n"), None);
     assert_eq!(rig.press("\x03y"), Some(Reply::Request(Request::InterruptJob)));
-    rig.feed.push([Snapshot::End(Time::seconds(61))]);
+    rig.feed.push([Record::End(Time::seconds(61))]);
     assert_eq!(rig.press("\x03"), Some(Reply::Quit));
 }
 

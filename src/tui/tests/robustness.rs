@@ -8,11 +8,11 @@ use super::{
 };
 use crate::{
     model::{
-        record::{Exit, Process, Sample, Snapshot},
+        record::{Exit, Process, Record, Sample},
         units::{Bytes, Time},
     },
     probe::{Concerns, Step},
-    tui::{ProbeNews, Source, Theme},
+    tui::{ProbeUpdate, Source, Theme},
 };
 
 const HOSTILE: &str = "名前\x1b[2J\n\u{202e}\u{9b}</script>e\u{301} 🦀";
@@ -23,7 +23,7 @@ fn eventful() -> Script {
     let (user, container) = (HOSTILE.into(), Some(HOSTILE.into()));
     script.start(Process { user, container, unreadable: true, host_limit: Some(Bytes::gib(1)), ..process(9, HOSTILE) });
     script.at(21_000).holds(9, GPU, [1, 2, 3, 80_000, 5, 600]).label(9, HOSTILE).mark(HOSTILE).refuse(9, 10);
-    script.add(Snapshot::Notice { topic: "test".into(), text: HOSTILE.repeat(9) });
+    script.add(Record::Notice { topic: "test".into(), text: HOSTILE.repeat(9) });
     script.at(22_000).exit(204, Exit::default()).at(30_000);
     script
 }
@@ -35,8 +35,8 @@ fn on_every_page(mut check: impl FnMut(Rig)) {
         rig.press(keys);
         let step = Step { name: HOSTILE.into(), gpu: Some(Bytes::mib(5)), note: HOSTILE.into(), ..Step::default() };
         let concerns = Concerns { reasons: Vec::new(), idle_twin: None };
-        for news in [ProbeNews::Concerns { device: 0, concerns }, ProbeNews::Step(Box::new(step))] {
-            rig.state.hear_probe(news, Time::ZERO);
+        for reason in [ProbeUpdate::Concerns { device: 0, concerns }, ProbeUpdate::Step(Box::new(step))] {
+            rig.state.hear_probe(reason, Time::ZERO);
         }
         rig.draw();
         check(rig);
@@ -100,7 +100,7 @@ fn parents_in_a_loop_are_all_listed() {
 fn extreme() -> Script {
     let mut script = Script::training();
     let sample = script.sample(4121, GPU, [u64::MAX >> 20; 6]);
-    script.add(Snapshot::Sample(Sample { time: Time::MAX, ..sample })).end();
+    script.add(Record::Sample(Sample { time: Time::MAX, ..sample })).end();
     script
 }
 

@@ -4,7 +4,7 @@ use crate::model::{
     bands::{Band, BandSet, Bands},
     record::{
         Block, Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Owner, Place, Process,
-        ProcessId, Sample, Series, Snapshot,
+        ProcessId, Record, Sample, Series,
     },
     units::{Bytes, Time},
 };
@@ -14,7 +14,7 @@ pub const GPU: Memory = Memory::Gpu(0);
 
 /// A process's id is its PID.
 pub struct Script {
-    pub snapshots: Vec<Snapshot>,
+    pub records: Vec<Record>,
     time: Time,
 }
 
@@ -25,10 +25,10 @@ pub fn process(pid: u32, command: &str) -> Process {
 impl Script {
     pub fn machine(gpus: u32) -> Self {
         let origin = Origin { host: "box".into(), interval: Time::millis(10), ..Origin::default() };
-        let mut script = Self { snapshots: vec![Snapshot::Start(origin)], time: Time::ZERO };
+        let mut script = Self { records: vec![Record::Start(origin)], time: Time::ZERO };
         for index in 0..gpus {
             let (name, driver) = ("NVIDIA H100 80GB HBM3".into(), "580.178.04".into());
-            script.add(Snapshot::Device(Device {
+            script.add(Record::Device(Device {
                 index,
                 name,
                 driver,
@@ -40,28 +40,24 @@ impl Script {
         script
     }
 
-    pub fn add(&mut self, snapshot: Snapshot) -> &mut Self {
-        self.snapshots.push(snapshot);
+    pub fn add(&mut self, record: Record) -> &mut Self {
+        self.records.push(record);
         self
     }
 
     pub fn at(&mut self, millis: u64) -> &mut Self {
         self.time = Time::millis(millis);
-        self.add(Snapshot::Tick(self.time))
+        self.add(Record::Tick(self.time))
     }
 
     pub fn load(&mut self, device: u32, used: u64) -> &mut Self {
         let used = Some(Bytes::mib(used));
-        self.add(Snapshot::Load(Load { time: self.time, device, used, busy: Some(87), ..Load::default() }))
+        self.add(Record::Load(Load { time: self.time, device, used, busy: Some(87), ..Load::default() }))
     }
 
     pub fn start(&mut self, process: Process) -> &mut Self {
         let pid = process.pid;
-        self.add(Snapshot::Process(ProcessId(pid), Box::new(process))).holds(
-            pid,
-            Memory::Host,
-            [90, 400, 0, 300, 20, 0],
-        )
+        self.add(Record::Process(ProcessId(pid), Box::new(process))).holds(pid, Memory::Host, [90, 400, 0, 300, 20, 0])
     }
 
     pub fn sample(&self, pid: u32, memory: Memory, sizes: [u64; 6]) -> Sample {
@@ -89,11 +85,11 @@ impl Script {
 
     pub fn holds(&mut self, pid: u32, memory: Memory, sizes: [u64; 6]) -> &mut Self {
         let detail = self.detail(pid, memory, sizes);
-        self.add(Snapshot::Sample(detail.sample)).add(Snapshot::Detail(detail.clone())).add(Snapshot::Peak(detail))
+        self.add(Record::Sample(detail.sample)).add(Record::Detail(detail.clone())).add(Record::Peak(detail))
     }
 
     pub fn moment(&mut self, pid: u32, kind: MomentKind) -> &mut Self {
-        self.add(Snapshot::Moment(Moment { time: self.time, process: Some(ProcessId(pid)), kind }))
+        self.add(Record::Moment(Moment { time: self.time, process: Some(ProcessId(pid)), kind }))
     }
 
     pub fn mark(&mut self, name: &str) -> &mut Self {
@@ -114,7 +110,7 @@ impl Script {
     }
 
     pub fn end(&mut self) -> &mut Self {
-        self.add(Snapshot::End(self.time))
+        self.add(Record::End(self.time))
     }
 
     /// A minute of PID 4121, with a spike of one millisecond at 25 s.

@@ -9,10 +9,10 @@ use super::{
 use crate::{
     model::{
         bands::Band,
-        record::{Exit, Process, Snapshot},
+        record::{Exit, Process, Record},
         units::{Bytes, Time},
     },
-    tui::{Request, Source, news::News, state::Reply},
+    tui::{Request, Source, state::Reply, wakeups::RedrawReason},
 };
 
 #[test]
@@ -28,17 +28,17 @@ fn with_no_key_pressed_it_gives_each_band_now_and_at_the_peak() {
 fn only_a_total_that_moves_or_an_event_is_worth_an_early_frame() {
     let rig = Rig::new(Source::Watch, Script::training());
     let mut script = Script::machine(0);
-    let news = |snapshot: Snapshot| {
-        rig.feed.lock().take_news();
-        rig.feed.push([snapshot]);
-        rig.feed.lock().take_news()
+    let reason = |record: Record| {
+        rig.feed.lock().take_reason();
+        rig.feed.push([record]);
+        rig.feed.lock().take_reason()
     };
-    let mut sample = |sizes| Snapshot::Sample(script.at(61_000).sample(4121, GPU, sizes));
-    assert_eq!(news(sample([610, 198, 0, 1_000, 0, 0])), News::Change);
-    assert_eq!(news(sample([610, 198, 0, 0, 1_002, 0])), News::Churn);
-    assert_eq!(news(sample([610, 198, 0, 0, 0, 0])), News::Change);
-    assert_eq!(news(Snapshot::Tick(Time::seconds(62))), News::TimePassed);
-    assert_eq!(news(Snapshot::Notice { topic: "driver".into(), text: "Gone.".into() }), News::Change);
+    let mut sample = |sizes| Record::Sample(script.at(61_000).sample(4121, GPU, sizes));
+    assert_eq!(reason(sample([610, 198, 0, 1_000, 0, 0])), RedrawReason::Change);
+    assert_eq!(reason(sample([610, 198, 0, 0, 1_002, 0])), RedrawReason::Churn);
+    assert_eq!(reason(sample([610, 198, 0, 0, 0, 0])), RedrawReason::Change);
+    assert_eq!(reason(Record::Tick(Time::seconds(62))), RedrawReason::TimePassed);
+    assert_eq!(reason(Record::Notice { topic: "driver".into(), text: "Gone.".into() }), RedrawReason::Change);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_paused_screen_keeps_its_figures_while_data_comes() {
     rig.press(" ");
     let mut later = Script::machine(0);
     later.at(70_000).holds(4121, GPU, [610, 198, 0, 100, 0, 0]);
-    rig.feed.push(later.snapshots);
+    rig.feed.push(later.records);
     rig.draw();
     rig.shows(&["paused, 10.0 s ago", "total 808 4096"]);
     rig.press(" ");
@@ -157,7 +157,7 @@ fn estimates_carry_a_tilde_and_the_host_has_its_limit() {
     script.start(Process { host_limit: Some(Bytes::gib(1)), ..process(5, "job") }).at(1_000);
     let mut sample = script.sample(5, GPU, [500, 0, 0, 0, 64, 0]);
     sample.estimated.insert(Band::Context);
-    script.add(Snapshot::Sample(sample)).at(2_000);
+    script.add(Record::Sample(sample)).at(2_000);
     Rig::new(Source::Watch, script).shows(&["context ~500 ~500", "cached 64 64", "cgroup limit 1.0 GiB", "╌╌╌╌"]);
 }
 

@@ -4,15 +4,15 @@ use crossterm::event::Event;
 
 use crate::{
     history::History,
-    model::record::{Sample, Snapshot},
+    model::record::{Record, Sample},
     probe::{Concerns, Step},
 };
 
 pub enum Input {
     Terminal(Event),
     /// The feed has something new.
-    News(News),
-    Probe(ProbeNews),
+    RedrawReason(RedrawReason),
+    Probe(ProbeUpdate),
     /// A thread other than the screen's panicked, with this message.
     Panic(String),
     Suspend,
@@ -27,7 +27,7 @@ pub enum Ending {
     TerminalGone,
 }
 
-pub enum ProbeNews {
+pub enum ProbeUpdate {
     Concerns {
         device: u32,
         concerns: Concerns,
@@ -39,7 +39,7 @@ pub enum ProbeNews {
 
 /// What has come since the last frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum News {
+pub enum RedrawReason {
     #[default]
     Nothing,
     TimePassed,
@@ -48,17 +48,17 @@ pub enum News {
     Change,
 }
 
-impl News {
-    pub fn of(snapshot: &Snapshot, history: &History) -> Self {
+impl RedrawReason {
+    pub fn of(record: &Record, history: &History) -> Self {
         let of_sample = |sample: &Sample| {
             let last = history.track(sample.series).and_then(|track| track.timeline.last());
             (last.map(|last| last.bands.total()), Some(sample.bands.total()))
         };
-        let totals = match snapshot {
-            Snapshot::Tick(_) => return Self::TimePassed,
-            Snapshot::Sample(sample) => of_sample(sample),
-            Snapshot::Detail(detail) | Snapshot::Peak(detail) => of_sample(&detail.sample),
-            Snapshot::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
+        let totals = match record {
+            Record::Tick(_) => return Self::TimePassed,
+            Record::Sample(sample) => of_sample(sample),
+            Record::Detail(detail) | Record::Peak(detail) => of_sample(&detail.sample),
+            Record::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
             _ => return Self::Change,
         };
         match totals {

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    Errands, Watch, counters,
-    entry::{Entry, Reason, Survey},
+    TimedTasks, Watch, counters,
+    entry::{Entry, Reason, SmapsSchedule},
 };
 use crate::{
     model::{
@@ -18,8 +18,9 @@ use crate::{
     source::{
         OomCounter,
         host::{
-            census::{self, Census},
-            identity, smaps,
+            identity,
+            process_tree::{self, ProcessTree},
+            smaps,
         },
     },
 };
@@ -45,7 +46,7 @@ const FREE_SURVEYS: u32 = 24;
 const FIRST_SURVEYS: Time = Time::millis(100);
 const SURVEY_THREADS: usize = 8;
 
-impl Survey {
+impl SmapsSchedule {
     /// How far the resident set has moved from the last survey, if another is wanted and allowed.
     fn urgency(&self, resident: Resident, now: Time) -> Option<Bytes> {
         let (time, cost, then) = self.last?;
@@ -66,24 +67,24 @@ impl Survey {
 
 pub fn run(watch: &Watch) {
     let began = watch.clock.now();
-    let mut census = Census::default();
+    let mut process_tree = ProcessTree::default();
     let (mut count_due, mut rank_due) = (began + FIRST_ROUNDS.1, Time::ZERO);
     // The time by which the surveys made so far will have been paid for.
     let mut paid_by = Time::ZERO;
     watch.show_named();
-    while watch.outbox.is_open() {
+    while watch.sink.is_open() {
         let now = watch.clock.now();
         let is_early = now < began + FIRST_ROUNDS.1;
         if now >= rank_due && show_largest(watch) {
             rank_due = now + RANK_BY_SIZE;
         }
-        if now >= count_due && watch.roster().entries.values().any(|entry| entry.reason > Reason::Largest) {
-            census.update();
-            show_children(watch, &census);
+        if now >= count_due && watch.table().entries.values().any(|entry| entry.reason > Reason::Largest) {
+            process_tree.update();
+            show_children(watch, &process_tree);
             count_due = now + COUNT_CHILDREN.max(watch.pace.interval);
         }
         check_descriptions(watch, now);
-        let to_search = counters::to_search(&watch.roster(), now);
+        let to_search = counters::to_search(&watch.table(), now);
         for pid in to_search {
             counters::search(watch, pid);
         }
@@ -107,7 +108,7 @@ fn survey_newcomers(watch: &Watch, now: Time) {
             survey.last.is_none() || (survey.count < FREE_SURVEYS && entry.reason >= Reason::Chosen && has_grown());
         is_due.then_some((survey.last.is_none(), entry.reason, entry.process.pid))
     };
-    let mut new: Vec<_> = watch.roster().entries.values().filter_map(rank).collect();
+    let mut new: Vec<_> = watch.table().entries.values().filter_map(rank).collect();
     new.sort_unstable();
     let mut spent = Time::ZERO;
     while spent < FIRST_SURVEYS
@@ -119,29 +120,29 @@ fn survey_newcomers(watch: &Watch, now: Time) {
 
 fn most_urgent(watch: &Watch, now: Time) -> Option<u32> {
     let urgency = |entry: &Entry| Some((entry.survey.urgency(entry.resident?, now)?, entry.process.pid));
-    watch.roster().entries.values().filter_map(urgency).max().map(|(_, pid)| pid)
+    watch.table().entries.values().filter_map(urgency).max().map(|(_, pid)| pid)
 }
 
 /// Sends the process's mappings and then its resident set. Returns the time that it took.
 fn survey(watch: &Watch, pid: u32) -> Time {
-    let Some(started) = watch.roster().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
+    let Some(started) = watch.table().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
     let began = watch.clock.now();
     let mappings = smaps::survey(pid);
     let now = watch.clock.now();
     let cost = (now - began).max(Time(1));
     // A mark's survey may have begun later than this one and finished sooner.
-    let is_news = |entry: &&mut Entry| {
+    let is_new = |entry: &&mut Entry| {
         entry.started() == Some(started) && entry.survey.last.is_none_or(|(ended, cost, _)| ended - cost <= began)
     };
-    if let Some(entry) = watch.roster().entries.get_mut(&pid).filter(is_news) {
+    if let Some(entry) = watch.table().entries.get_mut(&pid).filter(is_new) {
         let mut events =
             Vec::from_iter(mappings.map(|mappings| EventKind::Mappings { pid, mappings: Box::new(mappings) }));
         let before = entry.resident.take();
         if entry.read_resident(&mut events) {
-            watch.outbox.send(events);
+            watch.sink.send(events);
         }
         entry.resident = entry.resident.or(before);
-        entry.survey = Survey {
+        entry.survey = SmapsSchedule {
             asked: false,
             count: entry.survey.count.saturating_add(1),
             last: Some((now, cost, entry.resident.unwrap_or_default())),
@@ -151,31 +152,31 @@ fn survey(watch: &Watch, pid: u32) -> Time {
 }
 
 /// Surveys `pids` now, whatever the budget.
-pub fn survey_all(watch: &Arc<Watch>, pids: &[u32], errands: &Errands) {
-    share_out(watch, pids, errands, |watch, pid| {
+pub fn survey_all(watch: &Arc<Watch>, pids: &[u32], tasks: &TimedTasks) {
+    share_out(watch, pids, tasks, |watch, pid| {
         survey(watch, pid);
     });
 }
 
 /// Does `work` for each of `pids`, in order, on a few threads.
-pub fn share_out(watch: &Arc<Watch>, pids: &[u32], errands: &Errands, work: fn(&Watch, u32)) {
+pub fn share_out(watch: &Arc<Watch>, pids: &[u32], tasks: &TimedTasks, work: fn(&Watch, u32)) {
     let waiting = Arc::new(Mutex::new(pids.iter().copied().rev().collect::<Vec<_>>()));
     for _ in 0..pids.len().min(SURVEY_THREADS) {
         let waiting = Arc::clone(&waiting);
-        errands.run(watch, move |watch| {
-            let next = || lock(&waiting).pop().filter(|_| watch.outbox.is_open());
+        tasks.run(watch, move |watch| {
+            let next = || lock(&waiting).pop().filter(|_| watch.sink.is_open());
             std::iter::from_fn(next).for_each(|pid| work(watch, pid));
         });
     }
 }
 
-pub fn show_children(watch: &Watch, census: &Census) {
+pub fn show_children(watch: &Watch, process_tree: &ProcessTree) {
     let is_root = |entry: &&Entry| entry.reason > Reason::Largest && entry.identity.is_some();
-    let roots: Vec<_> = watch.roster().entries.values().filter(is_root).map(|entry| entry.process.pid).collect();
-    for (pid, parent) in census.descendants(&roots) {
-        // The census may remember an earlier process of the same PID.
+    let roots: Vec<_> = watch.table().entries.values().filter(is_root).map(|entry| entry.process.pid).collect();
+    for (pid, parent) in process_tree.descendants(&roots) {
+        // The process tree may remember an earlier process of the same PID.
         if let Some(identity) = identity::describe(pid).filter(|identity| identity.process.parent == Some(parent)) {
-            watch.roster().admit(identity, Reason::Child, &watch.outbox);
+            watch.table().admit(identity, Reason::Child, &watch.sink);
         }
     }
 }
@@ -186,9 +187,9 @@ pub fn show_largest(watch: &Watch) -> bool {
         watch.devices.are_missing() && watch.falls_back.load(Ordering::Relaxed) && watch.filter.pids.is_empty();
     if wanted {
         let others =
-            census::by_size().into_iter().filter(|&pid| pid != std::process::id()).filter_map(identity::describe);
+            process_tree::by_size().into_iter().filter(|&pid| pid != std::process::id()).filter_map(identity::describe);
         for identity in others.filter(|identity| watch.filter.takes(&identity.process)).take(LARGEST_SHOWN) {
-            watch.roster().admit(identity, Reason::Largest, &watch.outbox);
+            watch.table().admit(identity, Reason::Largest, &watch.sink);
         }
     }
     wanted
@@ -197,7 +198,7 @@ pub fn show_largest(watch: &Watch) -> bool {
 /// Notices an `exec`, a new title, a lost parent, or newly granted rights.
 fn check_descriptions(watch: &Watch, now: Time) {
     let mut due = Vec::new();
-    for entry in watch.roster().entries.values_mut().filter(|entry| now >= entry.checked.0 + CHECK_DESCRIPTION) {
+    for entry in watch.table().entries.values_mut().filter(|entry| now >= entry.checked.0 + CHECK_DESCRIPTION) {
         entry.checked = (now, entry.checked.1 + 1);
         let Some(identity) = &mut entry.identity else { continue };
         let renewed = identity.oom.as_ref().map(OomCounter::renewed);
@@ -208,9 +209,9 @@ fn check_descriptions(watch: &Watch, now: Time) {
         if (in_full || !identity::still_describes(&process))
             && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
         {
-            let mut roster = watch.roster();
-            if let Some(reason) = roster.entries.get(&process.pid).map(|entry| entry.reason) {
-                roster.admit(identity, reason, &watch.outbox);
+            let mut table = watch.table();
+            if let Some(reason) = table.entries.get(&process.pid).map(|entry| entry.reason) {
+                table.admit(identity, reason, &watch.sink);
             }
         }
     }
@@ -224,7 +225,8 @@ mod tests {
     fn surveys_take_at_most_a_hundredth_of_the_time_and_far_less_of_a_steady_job() {
         let resident = |total, anonymous| Resident { total: Bytes::mib(total), anonymous: Bytes::mib(anonymous) };
         let wait = |asked, now: Resident| {
-            let survey = Survey { asked, count: 1, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
+            let survey =
+                SmapsSchedule { asked, count: 1, last: Some((Time::ZERO, Time::millis(200), resident(9000, 8000))) };
             (0..9_999).find(|&second| survey.urgency(now, Time::seconds(second)).is_some()).unwrap()
         };
         assert_eq!(wait(true, resident(9000, 8000)), 20);

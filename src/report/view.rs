@@ -14,7 +14,7 @@ use crate::{
 
 const DEEPEST_TREE: usize = 64;
 
-pub struct Subject<'a> {
+pub struct ProcessView<'a> {
     pub id: ProcessId,
     pub past: &'a ProcessHistory,
     pub process: &'a Process,
@@ -25,60 +25,68 @@ pub struct Subject<'a> {
 }
 
 /// The processes of `scene`, which is the moment `at`, in the order that they appeared.
-pub fn subjects<'a>(history: &'a History, scene: &Scene, at: Time) -> Vec<Subject<'a>> {
-    let mut found: Vec<Subject> = Vec::new();
+pub fn views<'a>(history: &'a History, scene: &Scene, at: Time) -> Vec<ProcessView<'a>> {
+    let mut found: Vec<ProcessView> = Vec::new();
     for (series, usage) in scene {
         let Some(past) = history.processes.get(&series.process) else { continue };
         if found.last().is_none_or(|last| last.id != series.process) {
-            found.push(Subject::new(series.process, past, at));
+            found.push(ProcessView::new(series.process, past, at));
         }
-        if let Some(subject) = found.last_mut() {
-            subject.usages.insert(series.memory, usage_in(history, *series, usage, subject.at));
+        if let Some(view) = found.last_mut() {
+            view.usages.insert(series.memory, usage_in(history, *series, usage, view.at));
         }
     }
     found
 }
 
-/// As `subjects` at the latest time, with the live processes that have no figure at all.
-pub fn everyone<'a>(history: &'a History, scene: &Scene) -> Vec<Subject<'a>> {
-    let mut found = subjects(history, scene, history.now);
+/// As `views` at the latest time, with the live processes that have no figure at all.
+pub fn everyone<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView<'a>> {
+    let mut found = views(history, scene, history.now);
     let blank = history.processes.iter().filter(|(_, past)| {
         past.tracks.is_empty() && (past.exit.is_none() || !past.process.unmeasured.is_empty() || past.process.traced)
     });
-    found.extend(blank.map(|(&id, past)| Subject::new(id, past, history.now)));
-    found.sort_by_key(|subject| subject.id);
+    found.extend(blank.map(|(&id, past)| ProcessView::new(id, past, history.now)));
+    found.sort_by_key(|view| view.id);
     found
 }
 
 /// Everyone as last seen with their memory held: the job first, then the largest.
-pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<Subject<'a>> {
+pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView<'a>> {
     let mut found = everyone(history, scene);
-    found.sort_by_cached_key(|subject| {
-        let host = subject.host().map(|usage| usage.peak.bands.total());
-        Reverse((in_job(history, subject.process), subject.gpu_peak(), host))
+    found.sort_by_cached_key(|view| {
+        let host = view.host().map(|usage| usage.peak.bands.total());
+        Reverse((in_job(history, view.process), view.gpu_peak(), host))
     });
     found
 }
 
 /// The job's processes, and the rest. Where there is no job, all are of interest alike.
-pub fn ours_and_others<'a, 'b>(history: &History, ranked: &'a [Subject<'b>]) -> (&'a [Subject<'b>], &'a [Subject<'b>]) {
-    ranked.split_at(ranked.partition_point(|subject| history.origin.job.is_none() || in_job(history, subject.process)))
+pub fn ours_and_others<'a, 'b>(
+    history: &History,
+    ranked: &'a [ProcessView<'b>],
+) -> (&'a [ProcessView<'b>], &'a [ProcessView<'b>]) {
+    ranked.split_at(ranked.partition_point(|view| history.origin.job.is_none() || in_job(history, view.process)))
 }
 
 /// Those to explain in depth: the ones named; or else any that ran out of memory, then the largest on a GPU.
-pub fn in_depth<'a>(history: &History, ranked: &'a [Subject<'a>], pids: &[u32], most: usize) -> Vec<&'a Subject<'a>> {
+pub fn in_depth<'a>(
+    history: &History,
+    ranked: &'a [ProcessView<'a>],
+    pids: &[u32],
+    most: usize,
+) -> Vec<&'a ProcessView<'a>> {
     if !pids.is_empty() {
-        return ranked.iter().filter(|subject| pids.contains(&subject.process.pid)).collect();
+        return ranked.iter().filter(|view| pids.contains(&view.process.pid)).collect();
     }
-    let failed = |subject: &Subject| {
-        subject.past.exit.is_some_and(|(_, exit)| exit.oom_killed)
-            || history.failures.iter().any(|refusal| refusal.process == subject.id && refusal.retried.is_none())
+    let failed = |view: &ProcessView| {
+        view.past.exit.is_some_and(|(_, exit)| exit.oom_killed)
+            || history.failures.iter().any(|refusal| refusal.process == view.id && refusal.retried.is_none())
     };
-    let ours = |subject: &Subject| history.origin.job.is_none() || in_job(history, subject.process);
-    let measured = ranked.iter().filter(|subject| !subject.usages.is_empty()).enumerate();
+    let ours = |view: &ProcessView| history.origin.job.is_none() || in_job(history, view.process);
+    let measured = ranked.iter().filter(|view| !view.usages.is_empty()).enumerate();
     let worth = measured.filter(|(rank, it)| *rank == 0 || failed(it) || (it.gpu_peak() > Bytes::ZERO && ours(it)));
-    let mut chosen: Vec<_> = worth.map(|(_, subject)| subject).collect();
-    chosen.sort_by_cached_key(|subject| !failed(subject));
+    let mut chosen: Vec<_> = worth.map(|(_, view)| view).collect();
+    chosen.sort_by_cached_key(|view| !failed(view));
     chosen.truncate(most);
     chosen
 }
@@ -107,7 +115,7 @@ pub fn in_job(history: &History, process: &Process) -> bool {
     std::iter::successors(Some(process), parent).take(DEEPEST_TREE).any(|member| member.traced || member.pid == job.pid)
 }
 
-impl<'a> Subject<'a> {
+impl<'a> ProcessView<'a> {
     fn new(id: ProcessId, past: &'a ProcessHistory, at: Time) -> Self {
         let at = past.exit.map_or(at, |(exited, _)| at.min(exited));
         Self { id, past, process: &past.process, usages: BTreeMap::new(), at }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// One process's use of one memory, at one moment.
-pub struct Case<'a> {
+pub struct RuleInput<'a> {
     pub history: &'a History,
     pub scene: &'a Scene,
     pub life: &'a ProcessHistory,
@@ -31,7 +31,7 @@ impl Claim {
     }
 }
 
-impl Case<'_> {
+impl RuleInput<'_> {
     pub fn detail(&self) -> &Detail {
         &self.usage.detail
     }

@@ -10,9 +10,9 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{
-    Haul,
+    Drained,
     decode::{Decoded, Decoder},
-    door::SharedRing,
+    listener::SharedRing,
     symbols::Files,
 };
 use crate::{
@@ -47,7 +47,7 @@ struct Attachment {
 }
 
 #[allow(clippy::struct_excessive_bools, reason = "independent facts")]
-pub struct Peer {
+pub struct TracedProcess {
     pid: u32,
     arrived: Time,
     /// Readable once the process is dead. Old kernels have none.
@@ -65,7 +65,7 @@ pub struct Peer {
     latest: Time,
 }
 
-impl Peer {
+impl TracedProcess {
     pub fn new(pid: u32, now: Time, is_job: bool) -> Self {
         // SAFETY: the call takes a PID and flags, and returns a new descriptor that nothing else owns.
         let pidfd = unsafe {
@@ -93,36 +93,36 @@ impl Peer {
     }
 
     /// A second ring under one PID means that the process has called `exec`.
-    pub fn attach(&mut self, ring: Option<SharedRing>, clock: Clock, files: &mut Files, haul: &mut Haul) {
-        self.read(true, clock, files, haul);
+    pub fn attach(&mut self, ring: Option<SharedRing>, clock: Clock, files: &mut Files, drained: &mut Drained) {
+        self.read(true, clock, files, drained);
         self.program = self.current_program();
         self.checked = clock.now();
         self.attachment = ring.map(|ring| Attachment { ring, decoder: Decoder::new(self.pid), dropped: [0; 2] });
         if self.announced {
-            haul.arrived.push(self.pid);
-            self.push(self.latest, if self.attachment.is_some() { Trace::Attached } else { Trace::Detached }, haul);
+            drained.arrived.push(self.pid);
+            self.push(self.latest, if self.attachment.is_some() { Trace::Attached } else { Trace::Detached }, drained);
         }
         if self.attachment.is_none() {
-            self.say_untraced("it could not make its ring; raise `ulimit -f` to 3 MiB or more", clock.now(), haul);
+            self.say_untraced("it could not make its ring; raise `ulimit -f` to 3 MiB or more", clock.now(), drained);
         }
     }
 
-    pub fn drain(&mut self, dead: bool, clock: Clock, files: &mut Files, haul: &mut Haul) {
-        self.read(dead, clock, files, haul);
+    pub fn drain(&mut self, dead: bool, clock: Clock, files: &mut Files, drained: &mut Drained) {
+        self.read(dead, clock, files, drained);
         let now = clock.now();
         if self.is_job || !dead && now - self.arrived >= WORTH_A_ROW {
-            self.announce(haul);
+            self.announce(drained);
         }
         let reason = "it is linked statically, is setuid, or was started with a cleared environment";
         if self.attachment.is_none() && (dead || now - self.arrived >= OVERDUE) {
-            self.say_untraced(reason, now, haul);
+            self.say_untraced(reason, now, drained);
         } else if !dead && now - self.checked >= OVERDUE {
             self.checked = now;
             // Seen twice, so that a program which is about to connect is not given up on.
             match self.current_program() {
                 Some(_) if self.program.is_none() && self.attachment.take().is_some() => {
-                    haul.arrived.push(self.pid);
-                    self.push(now, Trace::Detached, haul);
+                    drained.arrived.push(self.pid);
+                    self.push(now, Trace::Detached, drained);
                 }
                 Some(program) => drop(self.program.take_if(|known| *known != program)),
                 None => {}
@@ -135,28 +135,28 @@ impl Peer {
         Some(link.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or_else(|| link.clone(), PathBuf::from))
     }
 
-    fn announce(&mut self, haul: &mut Haul) {
+    fn announce(&mut self, drained: &mut Drained) {
         if !std::mem::replace(&mut self.announced, true) {
             self.kills = oom_kills(self.pid);
-            haul.arrived.push(self.pid);
+            drained.arrived.push(self.pid);
             if self.attachment.is_some() {
-                self.push(self.latest, Trace::Attached, haul);
+                self.push(self.latest, Trace::Attached, drained);
             }
         }
     }
 
-    fn say_untraced(&mut self, reason: &str, time: Time, haul: &mut Haul) {
+    fn say_untraced(&mut self, reason: &str, time: Time, drained: &mut Drained) {
         if !std::mem::replace(&mut self.said_untraced, true) {
             let text = format!("Process {} is watched, not traced: {reason}.", self.pid);
-            haul.events.push(Event { time, kind: EventKind::Notice { topic: "untraced".into(), text } });
+            drained.events.push(Event { time, kind: EventKind::Notice { topic: "untraced".into(), text } });
         }
     }
 
-    fn push(&self, time: Time, trace: Trace, haul: &mut Haul) {
-        haul.events.push(Event { time, kind: EventKind::Trace { pid: self.pid, thread: self.pid, trace } });
+    fn push(&self, time: Time, trace: Trace, drained: &mut Drained) {
+        drained.events.push(Event { time, kind: EventKind::Trace { pid: self.pid, thread: self.pid, trace } });
     }
 
-    fn read(&mut self, writers_gone: bool, clock: Clock, files: &mut Files, haul: &mut Haul) {
+    fn read(&mut self, writers_gone: bool, clock: Clock, files: &mut Files, drained: &mut Drained) {
         self.beat();
         let Some(Attachment { ring, decoder, dropped }) = &mut self.attachment else { return };
         let (pid, ring, now) = (self.pid, ring.ring(), clock.now());
@@ -185,11 +185,11 @@ impl Peer {
             events.push(Event { time, kind: EventKind::Trace { pid, thread: pid, trace } });
         }
         if !events.is_empty() || !marks.is_empty() {
-            self.announce(haul);
+            self.announce(drained);
         }
         self.latest = time;
-        haul.events.append(&mut events);
-        haul.marks.append(&mut marks);
+        drained.events.append(&mut events);
+        drained.marks.append(&mut marks);
     }
 
     pub fn sample_line(&mut self, resident: Bytes) -> Vec<Trace> {
@@ -222,15 +222,15 @@ impl Peer {
     }
 }
 
-pub fn dead_among<'a>(peers: impl Iterator<Item = &'a Peer>) -> Vec<u32> {
+pub fn dead_among<'a>(processes: impl Iterator<Item = &'a TracedProcess>) -> Vec<u32> {
     let (mut dead, mut polled, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
-    for peer in peers {
-        match &peer.pidfd {
+    for process in processes {
+        match &process.pidfd {
             Some(pidfd) => {
-                polled.push(peer.pid);
+                polled.push(process.pid);
                 descriptors.push(PollFd::new(pidfd.as_fd(), PollFlags::POLLIN));
             }
-            None => dead.extend(peer.is_gone_from_proc().then_some(peer.pid)),
+            None => dead.extend(process.is_gone_from_proc().then_some(process.pid)),
         }
     }
     if poll(&mut descriptors, PollTimeout::ZERO).is_ok_and(|ready| ready > 0) {

@@ -7,13 +7,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{read_text, stat};
 
 #[derive(Default)]
-pub struct Census {
+pub struct ProcessTree {
     parents: FxHashMap<u32, u32>,
     /// The last PID that the kernel had given out at the last count.
     last_pid: Option<u32>,
 }
 
-impl Census {
+impl ProcessTree {
     /// Reads only the processes that are new, and nothing if the kernel has started none.
     pub fn update(&mut self) {
         let last_pid = read_text("/proc/loadavg", 256).and_then(|text| text.split_whitespace().nth(4)?.parse().ok());

@@ -1,4 +1,4 @@
-//! The details page and the comparison: a sheet each for the GPU and the host.
+//! The details page and the comparison: a table each for the GPU and the host.
 
 use super::{WIDE, first_shown, prose::more_below};
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
         draw::{Canvas, Theme},
         state::{
             Drawn, Page, View,
-            sheet::{self, Entry, Role, Sheet},
+            detail_table::{self, DetailTable, Entry, Role},
         },
     },
 };
@@ -19,36 +19,37 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let focus = if view.state.on_host { memories.len().saturating_sub(1) } else { 0 };
     let side_by_side = canvas.width() >= WIDE && memories.len() == 2;
     for (side, &series) in memories.iter().enumerate().filter(|&(side, _)| side_by_side || side == focus) {
-        let sheet = match &view.state.pin {
-            Some(pin) if view.state.page == Page::Compare => sheet::comparison(view, pin, series),
-            _ => sheet::details(view, series),
+        let detail_table = match &view.state.pin {
+            Some(pin) if view.state.page == Page::Compare => detail_table::comparison(view, pin, series),
+            _ => detail_table::details(view, series),
         };
         let width = if side_by_side { canvas.width() / 2 } else { canvas.width() };
         let pane = &mut canvas.part(if side_by_side { side as i32 * width } else { 0 }, 0, width, canvas.height());
         let highlighted = (side == focus).then(|| {
-            drawn.last_scroll = sheet.entries.len() as i32 - 1;
+            drawn.last_scroll = detail_table.entries.len() as i32 - 1;
             let row = view.state.scroll.min(drawn.last_scroll);
-            drawn.line.clone_from(&sheet.entries[row as usize].line);
+            drawn.line.clone_from(&detail_table.entries[row as usize].line);
             row
         });
-        draw_sheet(pane, view, &sheet, highlighted);
+        draw_table(pane, view, &detail_table, highlighted);
     }
 }
 
-fn draw_sheet(canvas: &mut Canvas, view: &View, sheet: &Sheet, highlighted: Option<i32>) {
+fn draw_table(canvas: &mut Canvas, view: &View, detail_table: &DetailTable, highlighted: Option<i32>) {
     let bar = if canvas.width() >= 70 { canvas.width() / 5 } else { 0 };
     let end = canvas.width() - bar - 2;
-    let names_end = end - FIGURE * sheet.heads.len() as i32;
-    canvas.fit(1, 0, names_end - 1, &sheet.title, Theme::STRONG);
-    for (column, head) in (1..).zip(&sheet.heads) {
+    let names_end = end - FIGURE * detail_table.heads.len() as i32;
+    canvas.fit(1, 0, names_end - 1, &detail_table.title, Theme::STRONG);
+    for (column, head) in (1..).zip(&detail_table.heads) {
         canvas.right(names_end + column * FIGURE, 0, head, Theme::FAINT);
     }
     canvas.text(end + 1, 0, if bar > 0 { "MiB" } else { "" }, Theme::FAINT);
 
-    let (count, shown) = (sheet.entries.len() as i32, canvas.height() - 1);
+    let (count, shown) = (detail_table.entries.len() as i32, canvas.height() - 1);
     let first = first_shown(highlighted.unwrap_or(0), count, shown.max(0));
-    let longest = sheet.entries.iter().filter_map(|entry| entry.bar).map(|(size, _)| size).max().unwrap_or(Bytes::ZERO);
-    for (index, entry) in (0..).zip(&sheet.entries).skip(first as usize).take(shown.max(0) as usize) {
+    let longest =
+        detail_table.entries.iter().filter_map(|entry| entry.bar).map(|(size, _)| size).max().unwrap_or(Bytes::ZERO);
+    for (index, entry) in (0..).zip(&detail_table.entries).skip(first as usize).take(shown.max(0) as usize) {
         let row = &mut canvas.rows(1 + index - first, 1);
         draw_entry(&mut row.part(0, 0, end, 1), view, entry, names_end);
         if let Some((size, band)) = entry.bar {

@@ -42,13 +42,13 @@ impl SharedRing {
     }
 }
 
-pub struct Door {
+pub struct RingListener {
     name: String,
     listener: UnixListener,
     waiting: Vec<(u32, UnixStream, Instant)>,
 }
 
-impl Door {
+impl RingListener {
     /// The abstract namespace needs no folder, so a full or read-only disk cannot stop a run.
     pub fn open() -> io::Result<Self> {
         let name = format!("vramscope-{:016x}", RandomState::new().hash_one(std::process::id()));

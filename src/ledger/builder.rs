@@ -10,14 +10,14 @@ use crate::model::{
 
 /// Claims are granted in the order made, each from what is left, so an estimate shrinks to fit.
 /// What no one claims is `unattributed`.
-pub struct Makeup {
+pub struct BreakdownBuilder {
     left: Bytes,
     bands: Bands,
     estimated: BandSet,
     owners: BTreeMap<(Band, Cow<'static, str>), Bytes>,
 }
 
-impl Makeup {
+impl BreakdownBuilder {
     pub fn of(total: Bytes) -> Self {
         Self { left: total, bands: Bands::default(), estimated: BandSet::default(), owners: BTreeMap::new() }
     }

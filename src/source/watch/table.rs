@@ -6,12 +6,12 @@ use rustc_hash::FxHashMap;
 
 use super::{
     entry::{Entry, Reason, SharedPools},
-    outbox::Outbox,
     pace::Pace,
+    sink::EventSink,
 };
 use crate::{
     model::{
-        event::{EventKind, Holder},
+        event::{EventKind, GpuProcess},
         record::{Device, Exit, Process},
         units::{Bytes, Time},
     },
@@ -33,7 +33,7 @@ pub struct Polled {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct ProcessTable {
     pub entries: BTreeMap<u32, Entry>,
     /// The devices that are watched, and how many the machine has.
     pub devices: BTreeMap<u32, Device>,
@@ -44,9 +44,9 @@ pub struct Roster {
     forgotten: FxHashMap<u32, u64>,
 }
 
-impl Roster {
+impl ProcessTable {
     /// Shows a process, or brings its description up to date.
-    pub fn admit(&mut self, mut identity: Identity, reason: Reason, outbox: &Outbox) {
+    pub fn admit(&mut self, mut identity: Identity, reason: Reason, sink: &EventSink) {
         let pid = identity.process.pid;
         if reason != Reason::Followed && self.forgotten.get(&pid) == Some(&identity.started) {
             return;
@@ -64,33 +64,34 @@ impl Roster {
                 entry.survey.asked |= entry.process.command != identity.process.command;
                 // An orphan keeps its launcher's PID, whose exit then tells when it became one.
                 let parent = if identity.process.orphan { entry.process.parent } else { identity.process.parent };
-                entry.describe(Process { parent, ..identity.process.clone() }, outbox);
+                entry.describe(Process { parent, ..identity.process.clone() }, sink);
                 entry.identity = Some(identity);
                 return;
             }
             Some(entry) if entry.reason == Reason::Followed && reason != Reason::Followed => return,
-            Some(_) => self.exit(pid, outbox),
+            Some(_) => self.exit(pid, sink),
             None => {}
         }
-        let mut entry = Entry::new(Process::default(), Some(identity.clone()), reason, outbox.clock.now());
-        entry.describe(identity.process, outbox);
+        let mut entry = Entry::new(Process::default(), Some(identity.clone()), reason, sink.clock.now());
+        entry.describe(identity.process, sink);
         entry.statm = (self.entries.len() < MOST_KEPT_OPEN).then(|| Statm::open(pid)).flatten();
         let mut events = Vec::new();
         entry.read_resident(&mut events);
-        outbox.send(events);
+        sink.send(events);
         self.entries.insert(pid, entry);
     }
 
-    pub fn admit_unseen(&mut self, process: Process, outbox: &Outbox) {
+    pub fn admit_unseen(&mut self, process: Process, sink: &EventSink) {
         self.entries.entry(process.pid).or_insert_with(|| {
-            outbox.send([EventKind::Process(Box::new(process.clone()))]);
-            Entry::new(process, None, Reason::Chosen, outbox.clock.now())
+            sink.send([EventKind::Process(Box::new(process.clone()))]);
+            Entry::new(process, None, Reason::Chosen, sink.clock.now())
         });
     }
 
     /// Takes in a device's listing, and sends it.
-    pub fn hold(&mut self, device: u32, began: Time, holders: Vec<Holder>, outbox: &Outbox) {
-        let listed: FxHashMap<_, _> = holders.iter().map(|holder| (holder.pid, holder.bytes)).collect();
+    pub fn hold(&mut self, device: u32, began: Time, gpu_processes: Vec<GpuProcess>, sink: &EventSink) {
+        let listed: FxHashMap<_, _> =
+            gpu_processes.iter().map(|gpu_process| (gpu_process.pid, gpu_process.bytes)).collect();
         let before = self.listed.remove(&device).unwrap_or_default();
         let mut gone = Vec::new();
         for pid in listed.keys().chain(before.keys().filter(|pid| !listed.contains_key(pid))) {
@@ -101,53 +102,53 @@ impl Roster {
                 None => entry.held.remove(&device),
             };
             if (was == Some(None)) != (now == Some(None)) {
-                entry.describe(entry.process.clone(), outbox);
+                entry.describe(entry.process.clone(), sink);
             }
             if entry.identity.is_none() && entry.held.is_empty() {
                 gone.push(*pid);
             }
         }
         self.listed.insert(device, listed);
-        outbox.send([EventKind::Holders { device, began, holders }]);
+        sink.send([EventKind::GpuProcesses { device, began, gpu_processes }]);
         for pid in gone {
-            self.exit(pid, outbox);
+            self.exit(pid, sink);
         }
     }
 
     /// Reads the resident sets that are due, and notices exits.
-    pub fn poll(&mut self, now: Time, pace: Pace, outbox: &Outbox) -> Polled {
+    pub fn poll(&mut self, now: Time, pace: Pace, sink: &EventSink) -> Polled {
         let every = |count: usize| Time(pace.interval.0.saturating_mul((count as u64).div_ceil(READS_A_TICK)));
         let chosen = self.entries.values().filter(|entry| entry.reason >= Reason::Chosen).count();
         let (often, seldom) = (every(chosen), every(self.entries.len()).max(POLL_BYSTANDERS));
-        let (soon, after_lull) = (pace.soon(now), pace.after_lull(now));
+        let (soon, next_slow_poll) = (pace.soon(now), pace.next_slow_poll(now));
         let (mut events, mut gone) = (Vec::new(), Vec::new());
-        let mut polled = Polled { pools: Vec::new(), due: after_lull };
+        let mut polled = Polled { pools: Vec::new(), due: next_slow_poll };
         for (&pid, entry) in &mut self.entries {
             let is_chosen = entry.reason >= Reason::Chosen;
             if soon >= entry.read_due {
                 entry.read_due = now + if is_chosen { often } else { seldom };
-                let is_alive = soon < entry.rests_until || entry.poll(now, after_lull, &mut events);
+                let is_alive = soon < entry.rests_until || entry.poll(now, next_slow_poll, &mut events);
                 if !is_alive && entry.reason != Reason::Followed {
                     gone.push(pid);
                     continue;
                 }
-                polled.pools.extend(entry.peek.pools.clone().map(|pools| (pid, pools)));
+                polled.pools.extend(entry.counter_search.pools.clone().map(|pools| (pid, pools)));
             }
             // Bystanders can wait for the end of a lull. In a crowd, no process's counters are read at every tick.
             if is_chosen {
                 polled.due = polled.due.min(if often > pace.interval { now } else { entry.rests_until });
             }
         }
-        outbox.send(events);
+        sink.send(events);
         for pid in gone {
-            self.exit(pid, outbox);
+            self.exit(pid, sink);
         }
         polled
     }
 
     /// Whether every process on the device has counters, which are read at each tick and show its pool change.
     pub fn has_counters_for_all(&self, device: u32) -> bool {
-        let has = |pid| self.entries.get(pid).is_some_and(|entry| entry.peek.is_found());
+        let has = |pid| self.entries.get(pid).is_some_and(|entry| entry.counter_search.is_found());
         self.listed.get(&device).is_some_and(|listed| listed.keys().all(has))
     }
 
@@ -158,7 +159,7 @@ impl Roster {
         self.forgotten.extend(self.entries.remove(&pid).and_then(|entry| Some((pid, entry.started()?))));
     }
 
-    fn exit(&mut self, pid: u32, outbox: &Outbox) {
+    fn exit(&mut self, pid: u32, sink: &EventSink) {
         let Some(entry) = self.entries.remove(&pid) else { return };
         // Until it is reaped, its status can show that it was not killed.
         let zombie = || host::stat(pid).filter(|stat| Some(stat.starttime) == entry.started());
@@ -173,6 +174,6 @@ impl Roster {
                 other.oom.iter_mut().chain(next).for_each(|oom| oom.discount(kill));
             }
         }
-        outbox.send([EventKind::Exit { pid, exit: Exit { status: None, oom_killed: kill.is_some() } }]);
+        sink.send([EventKind::Exit { pid, exit: Exit { status: None, oom_killed: kill.is_some() } }]);
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the watcher's events and the runs' snapshots into one stream, on one timeline.
+//! Turns the watcher's events and the runs' records into one stream, on one timeline.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::{
     ledger::Ledger,
     model::{
         event::{Baseline, Event, EventKind},
-        record::{Device, Origin, Snapshot},
+        record::{Device, Origin, Record},
         topic,
         units::Time,
     },
@@ -23,7 +23,7 @@ use crate::{
 /// A probe in another terminal, or a traced run, may store a baseline at any time.
 const LOOK_FOR_BASELINES: Time = Time::seconds(5);
 
-pub struct Assembly {
+pub struct LiveStream {
     filter: Filter,
     ledger: Ledger,
     merge: Merge,
@@ -38,17 +38,17 @@ pub struct Assembly {
     run_notices: Vec<(u32, String)>,
 }
 
-impl Assembly {
-    pub fn new(filter: Filter, origin: Origin, runs: &[Run], out: &mut Vec<Snapshot>) -> Self {
+impl LiveStream {
+    pub fn new(filter: Filter, origin: Origin, runs: &[Run], out: &mut Vec<Record>) -> Self {
         let started = runs.iter().map(|run| run.started).fold(origin.started, Time::min);
         let lead = origin.started - started;
-        out.push(Snapshot::Start(Origin { started, ..origin }));
+        out.push(Record::Start(Origin { started, ..origin }));
         let merge = Merge::new(filter.clone());
         let (ledger, hints, baselines, run_notices) = Default::default();
         Self { filter, ledger, merge, hints, started, lead, baselines, baselines_due: LOOK_FOR_BASELINES, run_notices }
     }
 
-    pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>, out: &mut Vec<Snapshot>) {
+    pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>, out: &mut Vec<Record>) {
         for event in events {
             let time = event.time;
             let device = if let EventKind::Device(device) = &event.kind { Some(device.clone()) } else { None };
@@ -61,13 +61,13 @@ impl Assembly {
         }
     }
 
-    pub fn load_baselines(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+    pub fn load_baselines(&mut self, now: Time, out: &mut Vec<Record>) {
         for index in self.baselines.keys().copied().collect::<Vec<_>>() {
             self.load_baseline(index, now, out);
         }
     }
 
-    fn load_baseline(&mut self, device: u32, time: Time, out: &mut Vec<Snapshot>) {
+    fn load_baseline(&mut self, device: u32, time: Time, out: &mut Vec<Record>) {
         let Some((Device { name, driver, .. }, known)) = self.baselines.get_mut(&device) else { return };
         if let Some(baseline) = baseline::load(name, driver).filter(|&stored| known.replace(stored) != Some(stored)) {
             self.hints.has_baseline(device);
@@ -76,7 +76,7 @@ impl Assembly {
         }
     }
 
-    pub fn tick(&mut self, now: Time, out: &mut Vec<Snapshot>) {
+    pub fn tick(&mut self, now: Time, out: &mut Vec<Record>) {
         if now >= self.baselines_due {
             self.baselines_due = now + LOOK_FOR_BASELINES;
             self.load_baselines(now, out);
@@ -85,56 +85,56 @@ impl Assembly {
         self.hints.tell(out);
     }
 
-    pub fn finish(mut self, now: Time, out: &mut Vec<Snapshot>) {
+    pub fn finish(mut self, now: Time, out: &mut Vec<Record>) {
         self.through_ledger(out, |ledger, made| ledger.flush(now, made));
         self.hints.tell(out);
-        out.push(Snapshot::End(now + self.lead));
+        out.push(Record::End(now + self.lead));
     }
 
-    pub fn add_traced(&mut self, run: &Run, snapshots: impl IntoIterator<Item = Snapshot>, out: &mut Vec<Snapshot>) {
+    pub fn add_traced(&mut self, run: &Run, records: impl IntoIterator<Item = Record>, out: &mut Vec<Record>) {
         let from = out.len();
-        for mut snapshot in snapshots {
-            shift(&mut snapshot, |time| time + run.started - self.started);
-            match snapshot {
-                Snapshot::Start(_) | Snapshot::Tick(_) | Snapshot::End(_) => {}
+        for mut record in records {
+            shift(&mut record, |time| time + run.started - self.started);
+            match record {
+                Record::Start(_) | Record::Tick(_) | Record::End(_) => {}
                 // The oldest run tells the devices' story from before we watched.
-                Snapshot::Device(ref device) => {
-                    let is_news = self.filter.takes_gpu(device.index) && !self.baselines.contains_key(&device.index);
-                    out.extend(is_news.then_some(snapshot));
+                Record::Device(ref device) => {
+                    let is_new = self.filter.takes_gpu(device.index) && !self.baselines.contains_key(&device.index);
+                    out.extend(is_new.then_some(record));
                 }
-                Snapshot::Load(load) => {
-                    let is_news = run.started == self.started && load.time < self.lead;
-                    out.extend((is_news && self.filter.takes_gpu(load.device)).then_some(snapshot));
+                Record::Load(load) => {
+                    let is_new = run.started == self.started && load.time < self.lead;
+                    out.extend((is_new && self.filter.takes_gpu(load.device)).then_some(record));
                 }
-                Snapshot::Notice { topic, .. } if topic::is_about_the_machine(&topic) => {}
-                Snapshot::Notice { topic, text } => {
+                Record::Notice { topic, .. } if topic::is_about_the_machine(&topic) => {}
+                Record::Notice { topic, text } => {
                     let standing = (run.number, format!("run {}: {topic}", run.number));
-                    out.push(Snapshot::Notice { topic: standing.1.clone(), text });
+                    out.push(Record::Notice { topic: standing.1.clone(), text });
                     if !self.run_notices.contains(&standing) {
                         self.run_notices.push(standing);
                     }
                 }
-                _ => self.merge.add(Feed::Run(run.number), snapshot, out),
+                _ => self.merge.add(Feed::Run(run.number), record, out),
             }
         }
         self.hints.observe(&out[from..]);
     }
 
     /// `watch` is asked to take over each process that the run leaves alive, and says whether it could.
-    pub fn end_run(&mut self, run: &Run, now: Time, watch: impl Fn(u32) -> bool, out: &mut Vec<Snapshot>) {
+    pub fn end_run(&mut self, run: &Run, now: Time, watch: impl Fn(u32) -> bool, out: &mut Vec<Record>) {
         let from = out.len();
         let standing = self.run_notices.extract_if(.., |(number, _)| *number == run.number);
-        out.extend(standing.map(|(_, topic)| Snapshot::Notice { topic, text: String::new() }));
+        out.extend(standing.map(|(_, topic)| Record::Notice { topic, text: String::new() }));
         self.merge.release(run.number, now + self.lead, watch, out);
         self.hints.observe(&out[from..]);
     }
 
-    fn through_ledger(&mut self, out: &mut Vec<Snapshot>, work: impl FnOnce(&mut Ledger, &mut Vec<Snapshot>)) {
+    fn through_ledger(&mut self, out: &mut Vec<Record>, work: impl FnOnce(&mut Ledger, &mut Vec<Record>)) {
         let (from, mut made) = (out.len(), Vec::new());
         work(&mut self.ledger, &mut made);
-        for mut snapshot in made {
-            shift(&mut snapshot, |time| time + self.lead);
-            self.merge.add(Feed::Watcher, snapshot, out);
+        for mut record in made {
+            shift(&mut record, |time| time + self.lead);
+            self.merge.add(Feed::Watcher, record, out);
         }
         self.hints.observe(&out[from..]);
     }

@@ -37,7 +37,7 @@ pub struct Entry {
     pub line: Option<Place>,
 }
 
-pub struct Sheet {
+pub struct DetailTable {
     pub title: String,
     pub heads: Vec<&'static str>,
     pub entries: Vec<Entry>,
@@ -86,7 +86,7 @@ fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Op
 }
 
 /// What a series is made of at this moment, and at its peak.
-pub fn details(view: &View, series: Series) -> Sheet {
+pub fn details(view: &View, series: Series) -> DetailTable {
     let track = view.history.track(series);
     let sides = [view.detail(series), track.and_then(|track| track.peak_detail.as_deref())];
     let samples = [
@@ -126,7 +126,7 @@ pub fn details(view: &View, series: Series) -> Sheet {
     }
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
     let title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
-    Sheet { title, heads: vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"], entries }
+    DetailTable { title, heads: vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"], entries }
 }
 
 /// The frames inside packages under a line, and its largest blocks.
@@ -151,7 +151,7 @@ fn inside(place: &Place, sides: [Option<&Detail>; 2], estimated: [bool; 2], at: 
 }
 
 /// What changed in a series between the pinned moment and this one, the earlier first.
-pub fn comparison(view: &View, pin: &Pin, series: Series) -> Sheet {
+pub fn comparison(view: &View, pin: &Pin, series: Series) -> DetailTable {
     let pinned = pin.scene.get(&series).map(|usage| &*usage.detail);
     let mut sides = [(pin.time, pinned), (view.at, view.detail(series))];
     sides.sort_by_key(|(time, _)| *time);
@@ -179,5 +179,9 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> Sheet {
         shifted(line, *shift, [series.memory == Memory::Host; 2], None)
     }));
     let [from, to] = sides.map(|(time, _)| view.name_of(time));
-    Sheet { title: format!("{} from {from} to {to}", series.memory), heads: vec!["before", "after", "change"], entries }
+    DetailTable {
+        title: format!("{} from {from} to {to}", series.memory),
+        heads: vec!["before", "after", "change"],
+        entries,
+    }
 }

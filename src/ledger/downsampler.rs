@@ -2,7 +2,7 @@
 
 use super::Urgency;
 use crate::model::{
-    record::{Detail, Sample, Snapshot},
+    record::{Detail, Record, Sample},
     units::{Bytes, Time},
 };
 
@@ -17,7 +17,7 @@ struct Window {
 }
 
 #[derive(Default)]
-pub struct Pen {
+pub struct Downsampler {
     window: Option<Window>,
     seen: u64,
     last: Option<Sample>,
@@ -29,13 +29,13 @@ pub struct Pen {
     peak: Option<Detail>,
 }
 
-impl Pen {
+impl Downsampler {
     /// No sample may be earlier than the one before: sources stamp their events on different threads.
     pub fn not_before(&self, time: Time) -> Time {
         time.max(self.last.map_or(Time::ZERO, |last| last.time))
     }
 
-    pub fn observe(&mut self, mut sample: Sample, out: &mut Vec<Snapshot>) {
+    pub fn observe(&mut self, mut sample: Sample, out: &mut Vec<Record>) {
         self.changed = true;
         if self.last.is_some_and(|last| (last.bands, last.estimated) == (sample.bands, sample.estimated)) {
             return;
@@ -60,7 +60,7 @@ impl Pen {
     }
 
     /// For a series whose details are cheap: observes one, and keeps it if it is the peak.
-    pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Snapshot>) {
+    pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Record>) {
         detail.sample.time = self.not_before(detail.sample.time);
         self.observe(detail.sample, out);
         if Some(detail.sample.bands.rank()) > self.highest {
@@ -73,11 +73,11 @@ impl Pen {
         self.changed = true;
     }
 
-    pub fn write_samples(&mut self, now: Time, urgency: Urgency, out: &mut Vec<Snapshot>) {
+    pub fn write_samples(&mut self, now: Time, urgency: Urgency, out: &mut Vec<Record>) {
         if let Some(mut window) = self.window.take_if(|window| urgency == Urgency::Now || now - window.start >= WINDOW)
         {
             window.kept.sort_by_key(|(order, _)| *order);
-            out.extend(window.kept.chunk_by(|a, b| a.0 == b.0).map(|same| Snapshot::Sample(same[0].1)));
+            out.extend(window.kept.chunk_by(|a, b| a.0 == b.0).map(|same| Record::Sample(same[0].1)));
         }
     }
 
@@ -85,29 +85,29 @@ impl Pen {
         self.changed && (urgency == Urgency::Now || now >= self.next_detail)
     }
 
-    pub fn write_detail(&mut self, mut detail: Detail, out: &mut Vec<Snapshot>) {
+    pub fn write_detail(&mut self, mut detail: Detail, out: &mut Vec<Record>) {
         let time = self.not_before(detail.sample.time);
         self.write_samples(time, Urgency::Now, out);
         self.changed = false;
-        out.extend(self.peak.take().map(|peak| Snapshot::Peak(Box::new(peak))));
+        out.extend(self.peak.take().map(|peak| Record::Peak(Box::new(peak))));
         detail.sample.time = Time::ZERO;
         if self.written.as_ref() != Some(&detail) {
             self.next_detail = time + BETWEEN_DETAILS;
             self.written = Some(detail.clone());
             detail.sample.time = time;
-            out.push(Snapshot::Detail(Box::new(detail)));
+            out.push(Record::Detail(Box::new(detail)));
         }
     }
 
     /// Repeats the last detail with a mark that was learnt after the process's end.
-    pub fn write_high_water(&mut self, time: Time, bytes: Bytes, out: &mut Vec<Snapshot>) {
+    pub fn write_high_water(&mut self, time: Time, bytes: Bytes, out: &mut Vec<Record>) {
         if let Some(last) = self.written.clone() {
             self.write_detail(Detail { sample: Sample { time, ..last.sample }, high_water: Some(bytes), ..last }, out);
         }
     }
 
     /// The process is gone, and its memory with it.
-    pub fn close(&mut self, time: Time, out: &mut Vec<Snapshot>) {
+    pub fn close(&mut self, time: Time, out: &mut Vec<Record>) {
         if let Some(last) = self.last {
             let sample = Sample { time, series: last.series, ..Sample::default() };
             self.observe(sample, out);

@@ -4,33 +4,33 @@ use std::collections::BTreeMap;
 
 use super::{
     Machine, Urgency,
+    downsampler::Downsampler,
     host::{Host, Inside},
-    pen::Pen,
     traced::{Scope, Traced},
     watched::Watched,
 };
 use crate::model::{
-    event::{Baseline, EventKind, Holder, MappingKind, Resident, Trace},
-    record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Series, Snapshot},
+    event::{Baseline, EventKind, GpuProcess, MappingKind, Resident, Trace},
+    record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Record, Series},
     units::{Bytes, Time},
 };
 
 /// Readings this close together are one look at the process, and give one sample.
 const ONE_LOOK: Time = Time::millis(3);
 
-pub struct Subject {
+pub struct ProcessLedger {
     id: ProcessId,
     process: Process,
     host: Host,
     watched: BTreeMap<u32, Watched>,
     traced: Option<Box<Traced>>,
     /// Outlive an `exec`, as the row does.
-    pens: BTreeMap<Memory, Pen>,
+    downsamplers: BTreeMap<Memory, Downsampler>,
     /// Series with readings that have not been made into a sample yet, and when the first came.
     unseen: BTreeMap<Memory, Time>,
 }
 
-impl Subject {
+impl ProcessLedger {
     pub fn new(id: ProcessId) -> Self {
         Self {
             id,
@@ -38,42 +38,42 @@ impl Subject {
             host: Host::default(),
             watched: BTreeMap::new(),
             traced: None,
-            pens: BTreeMap::new(),
+            downsamplers: BTreeMap::new(),
             unseen: BTreeMap::new(),
         }
     }
 
-    pub fn describe(&mut self, process: Process, out: &mut Vec<Snapshot>) {
+    pub fn describe(&mut self, process: Process, out: &mut Vec<Record>) {
         let mut process = Process { traced: self.traced.is_some(), ..process };
         // The tracer's ledger needs no figure from the driver.
         process.unmeasured.retain(|_| !process.traced);
         process.unreadable &= !process.traced;
         if process != self.process {
             self.process = process;
-            out.push(Snapshot::Process(self.id, Box::new(self.process.clone())));
+            out.push(Record::Process(self.id, Box::new(self.process.clone())));
         }
     }
 
     pub fn uses(&self, device: u32) -> bool {
-        self.pens.contains_key(&Memory::Gpu(device)) || self.watched.contains_key(&device)
+        self.downsamplers.contains_key(&Memory::Gpu(device)) || self.watched.contains_key(&device)
     }
 
-    /// Takes the driver's list for a device, in which `holder` is this process's entry.
+    /// Takes the driver's list for a device, in which `gpu_process` is this process's entry.
     pub fn listed(
         &mut self,
         device: u32,
-        holder: Option<&Holder>,
+        gpu_process: Option<&GpuProcess>,
         began: Time,
         time: Time,
         machine: &Machine,
-        out: &mut Vec<Snapshot>,
+        out: &mut Vec<Record>,
     ) {
-        if holder.is_none() && !self.uses(device) {
+        if gpu_process.is_none() && !self.uses(device) {
             return;
         }
         if let Some(traced) = &mut self.traced {
-            traced.listed(device, holder, began, time);
-        } else if let Some(total) = holder.map_or(Some(Bytes::ZERO), |holder| holder.bytes) {
+            traced.listed(device, gpu_process, began, time);
+        } else if let Some(total) = gpu_process.map_or(Some(Bytes::ZERO), |gpu_process| gpu_process.bytes) {
             self.look(time, Urgency::WhenDue, machine, out);
             if self.watched.entry(device).or_default().set_total(total) {
                 self.unseen.entry(Memory::Gpu(device)).or_insert(time);
@@ -82,13 +82,7 @@ impl Subject {
     }
 
     /// Returns a moment that is to hold every process.
-    pub fn apply(
-        &mut self,
-        time: Time,
-        event: EventKind,
-        machine: &Machine,
-        out: &mut Vec<Snapshot>,
-    ) -> Option<Moment> {
+    pub fn apply(&mut self, time: Time, event: EventKind, machine: &Machine, out: &mut Vec<Record>) -> Option<Moment> {
         if let EventKind::Trace { thread, trace, .. } = event {
             return self.trace(time, thread, trace, machine, out);
         }
@@ -104,13 +98,16 @@ impl Subject {
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
             EventKind::HighWater { bytes, .. } => {
-                if !self.pens.contains_key(&Memory::Host) && !self.unseen.contains_key(&Memory::Host) {
+                if !self.downsamplers.contains_key(&Memory::Host) && !self.unseen.contains_key(&Memory::Host) {
                     // It was gone before the first reading, so this is the only one.
                     self.host.set_resident(Resident { total: bytes, anonymous: Bytes::ZERO });
                     self.unseen.insert(Memory::Host, time);
                 }
                 self.write(time, Urgency::Now, machine, out);
-                self.pens.get_mut(&Memory::Host).into_iter().for_each(|pen| pen.write_high_water(time, bytes, out));
+                self.downsamplers
+                    .get_mut(&Memory::Host)
+                    .into_iter()
+                    .for_each(|downsampler| downsampler.write_high_water(time, bytes, out));
             }
             EventKind::Counters { pools, .. } if self.traced.is_none() => {
                 for pool in pools.iter().filter(|pool| pool.reserved > Bytes::ZERO) {
@@ -135,13 +132,13 @@ impl Subject {
         thread: u32,
         trace: Trace,
         machine: &Machine,
-        out: &mut Vec<Snapshot>,
+        out: &mut Vec<Record>,
     ) -> Option<Moment> {
         if matches!(trace, Trace::Attached | Trace::Detached) {
             // A peak seen by watching must be out before any that tracing finds, or it would pass for their amendment.
             self.write(time, Urgency::Now, machine, out);
             if self.traced.is_some() {
-                self.pens.range_mut(..Memory::Host).for_each(|(_, pen)| pen.close(time, out));
+                self.downsamplers.range_mut(..Memory::Host).for_each(|(_, downsampler)| downsampler.close(time, out));
                 self.host.forget_mappings();
             }
             self.watched.clear();
@@ -153,11 +150,12 @@ impl Subject {
         if Traced::concerns_host(&trace) {
             self.unseen.entry(Memory::Host).or_insert(time);
         }
-        let mut scope = Scope { id: self.id, pid: self.process.pid, time, machine, pens: &mut self.pens, out };
+        let mut scope =
+            Scope { id: self.id, pid: self.process.pid, time, machine, downsamplers: &mut self.downsamplers, out };
         let kind = traced.apply(thread, trace, &mut scope);
-        if traced.has_last_word() {
+        if traced.is_ending() {
             self.write(time, Urgency::Now, machine, out);
-            self.traced.iter_mut().for_each(|traced| traced.fall_silent());
+            self.traced.iter_mut().for_each(|traced| traced.end_details());
         }
         kind.map(|kind| Moment { time, process: Some(self.id), kind })
     }
@@ -169,39 +167,47 @@ impl Subject {
         }
     }
 
-    pub fn write(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Snapshot>) {
+    pub fn write(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Record>) {
         for (&device, watched) in &mut self.watched {
             if watched.age(now) {
                 self.unseen.entry(Memory::Gpu(device)).or_insert(now);
             }
         }
         self.look(now, urgency, machine, out);
-        let mut silent = false;
+        let mut shutting_down = false;
         if let Some(traced) = &mut self.traced {
-            let mut scope = Scope { id: self.id, pid: self.process.pid, time: now, machine, pens: &mut self.pens, out };
+            let mut scope = Scope {
+                id: self.id,
+                pid: self.process.pid,
+                time: now,
+                machine,
+                downsamplers: &mut self.downsamplers,
+                out,
+            };
             traced.write(urgency, &mut scope);
-            silent = traced.is_silent();
+            shutting_down = traced.has_ended_details();
         }
-        let mut pens = std::mem::take(&mut self.pens);
-        for (&memory, pen) in &mut pens {
-            pen.write_samples(now, urgency, out);
-            if let Some(detail) =
-                (!silent && pen.wants_detail(now, urgency)).then(|| self.detail(memory, now, machine)).flatten()
+        let mut downsamplers = std::mem::take(&mut self.downsamplers);
+        for (&memory, downsampler) in &mut downsamplers {
+            downsampler.write_samples(now, urgency, out);
+            if let Some(detail) = (!shutting_down && downsampler.wants_detail(now, urgency))
+                .then(|| self.detail(memory, now, machine))
+                .flatten()
             {
-                pen.write_detail(detail, out);
+                downsampler.write_detail(detail, out);
             }
         }
-        self.pens = pens;
+        self.downsamplers = downsamplers;
     }
 
     pub fn start_stretch(&mut self, time: Time) {
         self.traced.iter_mut().for_each(|traced| traced.start_stretch(time));
     }
 
-    pub fn end(mut self, time: Time, exit: Exit, machine: &Machine, out: &mut Vec<Snapshot>) {
+    pub fn end(mut self, time: Time, exit: Exit, machine: &Machine, out: &mut Vec<Record>) {
         self.write(time, Urgency::Now, machine, out);
-        self.pens.values_mut().for_each(|pen| pen.close(time, out));
-        out.push(Snapshot::Moment(Moment { time, process: Some(self.id), kind: MomentKind::Exit(exit) }));
+        self.downsamplers.values_mut().for_each(|downsampler| downsampler.close(time, out));
+        out.push(Record::Moment(Moment { time, process: Some(self.id), kind: MomentKind::Exit(exit) }));
     }
 
     pub fn measured_baselines(&self) -> Vec<(u32, Baseline)> {
@@ -211,7 +217,7 @@ impl Subject {
     }
 
     /// Makes samples of the readings that no more will join.
-    fn look(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Snapshot>) {
+    fn look(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Record>) {
         let ready = |&(memory, &time): &(&Memory, &Time)| {
             let whole = match memory {
                 Memory::Gpu(device) => self.watched.get(device).is_none_or(Watched::is_consistent),
@@ -222,7 +228,7 @@ impl Subject {
         while let Some((&memory, &time)) = self.unseen.iter().find(ready) {
             self.unseen.remove(&memory);
             if let Some(detail) = self.detail(memory, time, machine) {
-                self.pens.entry(memory).or_default().observe_detail(detail, out);
+                self.downsamplers.entry(memory).or_default().observe_detail(detail, out);
             }
         }
     }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::entries::Entry;
 use crate::model::{
-    record::{Moment, MomentKind, ProcessId, Sample, Series, Snapshot},
+    record::{Moment, MomentKind, ProcessId, Record, Sample, Series},
     units::Time,
 };
 
 const MOST_EXITS: usize = 64;
 
 #[derive(Default)]
-pub struct Roster {
+pub struct Checkpoint {
     start: Option<Entry>,
     devices: BTreeMap<u32, Entry>,
     processes: BTreeMap<ProcessId, Entry>,
@@ -20,22 +20,22 @@ pub struct Roster {
     samples: BTreeMap<Series, Sample>,
 }
 
-impl Roster {
-    /// Gives the sample that the snapshot adds to its timeline. A detail adds its own when that is news.
-    pub fn add(&mut self, snapshot: &Snapshot, entry: &Entry) -> Option<Sample> {
-        match snapshot {
-            Snapshot::Start(_) => self.start = Some(entry.clone()),
-            Snapshot::Device(device) => drop(self.devices.insert(device.index, entry.clone())),
-            Snapshot::Process(id, _) => drop(self.processes.insert(*id, entry.clone())),
-            Snapshot::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(topic)),
-            Snapshot::Notice { topic, .. } => drop(self.notices.insert(topic.clone(), entry.clone())),
-            Snapshot::Sample(sample) => return Some(self.note(*sample)),
-            Snapshot::Detail(detail) => {
+impl Checkpoint {
+    /// Gives the sample that the record adds to its timeline. A detail adds its own when that is news.
+    pub fn add(&mut self, record: &Record, entry: &Entry) -> Option<Sample> {
+        match record {
+            Record::Start(_) => self.start = Some(entry.clone()),
+            Record::Device(device) => drop(self.devices.insert(device.index, entry.clone())),
+            Record::Process(id, _) => drop(self.processes.insert(*id, entry.clone())),
+            Record::Notice { topic, text } if text.is_empty() => drop(self.notices.remove(topic)),
+            Record::Notice { topic, .. } => drop(self.notices.insert(topic.clone(), entry.clone())),
+            Record::Sample(sample) => return Some(self.note(*sample)),
+            Record::Detail(detail) => {
                 let (sample, last) = (detail.sample, self.samples.get(&detail.sample.series));
-                let is_news = last.is_none_or(|last| last.time <= sample.time && last.bands != sample.bands);
-                return is_news.then(|| self.note(sample));
+                let is_new = last.is_none_or(|last| last.time <= sample.time && last.bands != sample.bands);
+                return is_new.then(|| self.note(sample));
             }
-            Snapshot::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
+            Record::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
                 self.processes.remove(id);
                 if self.exits.len() == MOST_EXITS {
                     self.exits.pop_front();
@@ -58,9 +58,6 @@ impl Roster {
         self.samples.retain(|series, _| self.processes.contains_key(&series.process));
         let named = self.start.iter().chain(self.devices.values()).chain(self.processes.values());
         let named = named.chain(self.notices.values()).chain(&self.exits).cloned();
-        named
-            .chain(self.samples.values().copied().map(Entry::Sample))
-            .chain([Entry::of(&Snapshot::Tick(now))])
-            .collect()
+        named.chain(self.samples.values().copied().map(Entry::Sample)).chain([Entry::of(&Record::Tick(now))]).collect()
     }
 }

@@ -12,14 +12,14 @@ use crate::{
     os::{clock::Clock, lock::lock},
 };
 
-pub struct Outbox {
+pub struct EventSink {
     pub clock: Clock,
     send: Box<dyn Fn(Vec<Event>) + Send + Sync>,
     notices: Mutex<FxHashMap<String, String>>,
     closed: AtomicBool,
 }
 
-impl Outbox {
+impl EventSink {
     pub fn new(clock: Clock, send: impl Fn(Vec<Event>) + Send + Sync + 'static) -> Self {
         Self { clock, send: Box::new(send), notices: Mutex::default(), closed: false.into() }
     }

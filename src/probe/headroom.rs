@@ -23,7 +23,7 @@ pub fn concerns(device: u32) -> anyhow::Result<Concerns> {
     let meter = Meter::open(device)?;
     let reasons = reasons(&meter);
     let is_twin = |other: &Meter| other.gpu.index != device && other.gpu.name == meter.gpu.name;
-    let is_idle = |other: &Meter| !Room::survey(other).shared && self::reasons(other).is_empty();
+    let is_idle = |other: &Meter| !Headroom::survey(other).shared && self::reasons(other).is_empty();
     let idle_twin = if reasons.is_empty() {
         None
     } else {
@@ -34,21 +34,22 @@ pub fn concerns(device: u32) -> anyhow::Result<Concerns> {
 
 fn reasons(meter: &Meter) -> Vec<String> {
     let mut reasons = Vec::new();
-    let mut room = Room::survey(meter);
-    if let Err(short) = room.admit(meter, room.scaled(Bytes::gib(1))) {
+    let mut headroom = Headroom::survey(meter);
+    if let Err(short) = headroom.admit(meter, headroom.scaled(Bytes::gib(1))) {
         reasons.push(short);
     }
     if meter.is_exclusive() {
         reasons.push("it is in exclusive mode, where a job cannot start while the probe runs".into());
     }
-    let foreign = meter.holders().unwrap_or_default().into_iter().find_map(|holder| match owner(holder.pid) {
-        Some(uid) if uid == geteuid() => None,
-        Some(uid) => {
-            let name = User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-            Some(format!("another user's job is on it (PID {}, {name})", holder.pid))
-        }
-        None => Some(format!("a job that cannot be seen from here is on it (PID {})", holder.pid)),
-    });
+    let foreign =
+        meter.gpu_processes().unwrap_or_default().into_iter().find_map(|gpu_process| match owner(gpu_process.pid) {
+            Some(uid) if uid == geteuid() => None,
+            Some(uid) => {
+                let name = User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
+                Some(format!("another user's job is on it (PID {}, {name})", gpu_process.pid))
+            }
+            None => Some(format!("a job that cannot be seen from here is on it (PID {})", gpu_process.pid)),
+        });
     reasons.extend(foreign);
     reasons
 }
@@ -58,7 +59,7 @@ pub fn owner(pid: u32) -> Option<Uid> {
 }
 
 /// What must stay free for the jobs on a device, learnt from how their use moves while the probe runs.
-pub struct Room {
+pub struct Headroom {
     /// When the probe began.
     pub free: Option<Bytes>,
     total: Option<Bytes>,
@@ -66,13 +67,13 @@ pub struct Room {
     highest_use: Bytes,
 }
 
-impl Room {
+impl Headroom {
     pub fn survey(meter: &Meter) -> Self {
         let memory = meter.memory();
         let (free, total) = (memory.map(|it| it.free), memory.map(|it| it.total));
-        let mut room = Self { free, total, shared: false, highest_use: Bytes::ZERO };
-        room.look(meter);
-        room
+        let mut headroom = Self { free, total, shared: false, highest_use: Bytes::ZERO };
+        headroom.look(meter);
+        headroom
     }
 
     /// An allowance that suits a large GPU, cut down for a small one, where contexts and libraries cost less.
@@ -91,7 +92,8 @@ impl Room {
     }
 
     fn look(&mut self, meter: &Meter) -> Option<Memory> {
-        self.shared |= meter.holders().unwrap_or_default().iter().any(|holder| holder.pid != process::id());
+        self.shared |=
+            meter.gpu_processes().unwrap_or_default().iter().any(|gpu_process| gpu_process.pid != process::id());
         let memory = meter.memory()?;
         self.shared |= memory.used > IDLE_USE;
         self.highest_use = self.highest_use.max(memory.used);
@@ -121,7 +123,7 @@ mod tests {
 
     fn fits(shared: bool, highest_use: u64, used: u64) -> bool {
         let memory = Memory { total: Bytes::gib(80), used: Bytes::gib(used), free: Bytes::gib(80 - used) };
-        Room { free: None, total: None, shared, highest_use: Bytes::gib(highest_use) }
+        Headroom { free: None, total: None, shared, highest_use: Bytes::gib(highest_use) }
             .fits(memory, Bytes::gib(2))
             .is_ok()
     }

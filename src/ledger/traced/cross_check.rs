@@ -22,7 +22,7 @@ pub struct Activity {
 }
 
 #[derive(Default)]
-pub struct Trust {
+pub struct CrossCheck {
     /// The oldest reading that is still to be judged, and the newest.
     waiting: Option<Reading>,
     latest: Option<Reading>,
@@ -34,7 +34,7 @@ pub struct Trust {
     pub broken: bool,
 }
 
-impl Trust {
+impl CrossCheck {
     pub fn is_trusted(&self) -> bool {
         !self.broken && !self.lapsed
     }
@@ -80,27 +80,27 @@ mod tests {
 
     const LEDGER: Bytes = Bytes::mib(500);
 
-    fn judged(trust: &mut Trust, at: u64, nvml: u64, activity: &Activity) -> Bytes {
-        trust.read(Time::millis(at), Time::millis(at + 1), Some(Bytes::mib(nvml)));
-        trust.judge(Time::millis(at + 100), false, activity, LEDGER, false);
-        trust.total(LEDGER)
+    fn judged(cross_check: &mut CrossCheck, at: u64, nvml: u64, activity: &Activity) -> Bytes {
+        cross_check.read(Time::millis(at), Time::millis(at + 1), Some(Bytes::mib(nvml)));
+        cross_check.judge(Time::millis(at + 100), false, activity, LEDGER, false);
+        cross_check.total(LEDGER)
     }
 
     #[test]
     fn a_reading_near_a_driver_call_changes_nothing() {
-        let mut trust = Trust::default();
+        let mut cross_check = CrossCheck::default();
         let busy = Activity { under_way: vec![1], latest: Time::ZERO };
-        assert_eq!(judged(&mut trust, 1000, 4596, &busy), LEDGER);
+        assert_eq!(judged(&mut cross_check, 1000, 4596, &busy), LEDGER);
         let recent = Activity { under_way: Vec::new(), latest: Time::millis(2020) };
-        assert_eq!(judged(&mut trust, 2000, 4596, &recent), LEDGER);
-        assert_eq!(judged(&mut trust, 3000, 510, &recent), Bytes::mib(510));
+        assert_eq!(judged(&mut cross_check, 2000, 4596, &recent), LEDGER);
+        assert_eq!(judged(&mut cross_check, 3000, 510, &recent), Bytes::mib(510));
     }
 
     #[test]
     fn only_a_lasting_shortfall_hands_the_total_to_nvml() {
-        let (mut trust, quiet) = (Trust::default(), Activity::default());
-        assert_eq!(judged(&mut trust, 1000, 400, &quiet), LEDGER);
-        assert_eq!(judged(&mut trust, 2500, 400, &quiet), Bytes::mib(400));
-        assert!(!trust.is_trusted());
+        let (mut cross_check, quiet) = (CrossCheck::default(), Activity::default());
+        assert_eq!(judged(&mut cross_check, 1000, 400, &quiet), LEDGER);
+        assert_eq!(judged(&mut cross_check, 2500, 400, &quiet), Bytes::mib(400));
+        assert!(!cross_check.is_trusted());
     }
 }

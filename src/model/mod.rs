@@ -2,6 +2,7 @@
 
 pub mod bands;
 pub mod event;
+pub mod pools;
 pub mod record;
 pub mod text;
 pub mod topic;

@@ -17,6 +17,7 @@ pub fn shift(record: &mut Record, to: impl Fn(Time) -> Time) {
         Record::Detail(detail) | Record::Peak(detail) => {
             shift(&mut detail.sample.time);
             detail.lines.iter_mut().flat_map(|line| &mut line.blocks).for_each(|block| shift(&mut block.born));
+            detail.references.iter_mut().for_each(|references| shift(&mut references.time));
             if let Some(release) = &mut detail.release {
                 shift(&mut release.time);
                 release.survivors.iter_mut().for_each(|survivor| shift(&mut survivor.born));

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Sample;
+use super::{References, Sample};
 use crate::model::{
     bands::Band,
     text::file_name,
@@ -19,6 +19,8 @@ pub struct Detail {
     pub owners: Vec<Owner>,
     /// Largest first. GPU: live `model` and `workspace` bytes. Host: net growth of RSS, an estimate.
     pub lines: Vec<Line>,
+    /// GPU: who holds `model` and `workspace`. `None` until the job has been inspected, and in a peak.
+    pub references: Option<References>,
     pub pools: Vec<Pool>,
     /// What libraries hold inside a framework's pool: part of the `libraries` band.
     pub cublas_workspaces: Bytes,
@@ -27,6 +29,12 @@ pub struct Detail {
     pub release: Option<Release>,
     /// Host: this process's share of pages that it has in common with others, for sums over a tree.
     pub pss: Option<Bytes>,
+    /// Host: `pss` and `private` were worked out from cheaper figures, not read.
+    pub pss_estimated: bool,
+    /// Host: the resident pages that no other process shares.
+    pub private: Option<Bytes>,
+    /// Host, for a forked process: the pages that it once shared with its parent, and has since copied.
+    pub copied: Option<Bytes>,
     /// Host: the kernel's high-water mark of RSS.
     pub high_water: Option<Bytes>,
 }
@@ -109,17 +117,6 @@ pub enum Allocator {
     Jax,
     /// The driver's own pool, behind `cudaMallocAsync`.
     Driver,
-}
-
-impl Allocator {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::PyTorch => "PyTorch",
-            Self::CuPy => "CuPy",
-            Self::Jax => "JAX",
-            Self::Driver => "cudaMallocAsync",
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,12 +5,13 @@
 
 mod detail;
 mod machine;
+mod references;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{detail::*, machine::*};
+pub use self::{detail::*, machine::*, references::*};
 use crate::model::{
     bands::{BandSet, Bands},
     units::{Bytes, Time},

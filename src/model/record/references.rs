@@ -1,0 +1,124 @@
+//! The result of an inspection: a GPU's live bytes, split by the Python names that keep them alive.
+
+use serde::{Deserialize, Serialize};
+
+use super::Place;
+use crate::model::units::{Bytes, Time};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct References {
+    /// When the job was inspected.
+    pub time: Time,
+    /// Largest first. They add up to `model` plus `workspace` in the detail that carries them: blocks freed since
+    /// the inspection have left their entries, and newer ones are in an `Uninspected` entry.
+    pub entries: Vec<Reference>,
+    /// The job has run on since, so a name may no longer exist.
+    pub ran_on: bool,
+    /// Why the inspection did not see the whole heap.
+    pub cut_short: Option<CutShort>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CutShort {
+    Deadline,
+    MemoryCap,
+}
+
+/// The bytes that one set of names keeps alive. Dropping all of `names` frees them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reference {
+    /// The most direct first. `Native` and `Uninspected` entries have none, nor has an `Ipc` one that Python dropped.
+    pub names: Vec<Name>,
+    /// That of the first name, where there is one.
+    pub kind: ReferenceKind,
+    pub bytes: Bytes,
+    /// How many tensors or arrays, counting those that share memory once.
+    pub tensors: u32,
+    /// `float32[32768, 1024]`: the type and shape of the largest.
+    pub shape: Option<String>,
+    /// They all have that type and shape.
+    pub uniform: bool,
+    /// The line that made most of the bytes.
+    pub place: Option<Place>,
+    /// The owner of most of the bytes, as `Detail::owners` names it: `parameters`, `forward`.
+    pub owner: String,
+    /// The class of the outermost module whose own tensors these are, or were at an earlier inspection.
+    pub module: Option<String>,
+    /// For `Garbage`: how many objects of the first name's class are in cycles.
+    pub objects: u32,
+    /// After the names are dropped, a cycle or other garbage holds the bytes until `gc.collect()`.
+    pub needs_collect: bool,
+    /// That cycle was set aside by `gc.freeze()`, so `gc.unfreeze()` must come first.
+    pub frozen: bool,
+    /// Sent to another process: they go only once that has dropped them too, at `torch.cuda.ipc_collect()`.
+    pub sent: bool,
+    /// For `Native`: names that lead to the bytes too. Dropping them is not enough to free anything.
+    pub also: Vec<Name>,
+    /// Only the locals of a module's forward pass hold them, and that pass was under way.
+    pub in_forward: bool,
+    /// Why they were probably meant to be gone.
+    pub suspicion: Option<Suspicion>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Name {
+    /// A Python expression with siblings folded: `ensemble[*][*].last_seen`, `Out[7]`, `sys.last_value`. For
+    /// `Garbage`, a class. It comes from the job: show it through `text::printable`.
+    pub expression: String,
+    /// How the name leads to the bytes. For `Cache`, the expression is a memoised function, or `Out[…]`.
+    pub kind: ReferenceKind,
+    /// For a local variable: its running function, and that function's thread unless it is the main one.
+    pub function: Option<String>,
+    pub thread: Option<String>,
+    /// What lies between the name and the tensors, where that is not plain: `its closure`, `a view`.
+    pub through: Option<String>,
+}
+
+impl Name {
+    /// As the JSON's `paths` have it: `sessions[*], in serve()`.
+    pub fn path(&self) -> String {
+        match &self.function {
+            Some(function) => format!("{}, in {function}()", self.expression),
+            None => self.expression.clone(),
+        }
+    }
+}
+
+/// From the most direct way of holding bytes to the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReferenceKind {
+    Variable,
+    Local,
+    Cache,
+    Traceback,
+    Autograd,
+    Garbage,
+    Ipc,
+    /// Native code holds them, or no Python name does.
+    #[default]
+    Native,
+    /// Allocated since the inspection, or not reached by one that was cut short.
+    Uninspected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Suspicion {
+    Garbage,
+    /// Parameters whose module is gone, with the gradients and optimizer state that the same names hold.
+    ModuleGone,
+    /// Only tracebacks hold them.
+    Traceback,
+    /// Only a function's cache, or IPython's outputs, hold them.
+    Cache,
+    /// Only another process's claim holds them.
+    Ipc,
+    GraphOutlivedModule,
+    GraphOutlivedStep,
+    GraphGrowing,
+    /// The job has just tried to free memory, and the function that made this `workspace` has returned.
+    OutlivedFunction,
+}

@@ -95,7 +95,7 @@ fn another_users_job_is_a_concern() {
     let nobodys =
         (uid("/proc/self") == 0).then(|| Job::start(std::process::Command::new("sleep").arg("600").uid(65534)));
     if nobodys.is_none() && uid("/proc/1") == uid("/proc/self") {
-        return eprintln!("skipped: every process here is this user's");
+        return crate::support::skip_unsupported("every process here is this user's");
     }
     machine.sandbox.hold(0, nobodys.as_ref().map_or(1, Job::pid), GIB);
     assert_says(&refusal(&mut machine.probe(&ONLY)), "another user's job is on it");

@@ -9,6 +9,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     hash::{DefaultHasher, Hash, Hasher},
+    io::{self, Write},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
@@ -179,6 +180,20 @@ impl Drop for Job {
 pub fn succeeded(output: &Output) -> String {
     assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Use as `return skip("...")` where a test lacks something that `.ci/run` provides. Under `CI=true` it fails instead.
+#[track_caller]
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "CI must not skip this test: {reason}");
+    skip_unsupported(reason);
+}
+
+/// Like [`skip`], where no installation would help: the test needs root, a kernel feature or another processor.
+/// It passes under CI too, and says so past the test harness's capture of output.
+pub fn skip_unsupported(reason: &str) {
+    let line = format!("skipped {}: {reason}\n", thread::current().name().unwrap_or("a test"));
+    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Polls until `check` gives something; panics after a minute.

@@ -1,5 +1,6 @@
 //! Joins the sources to the ledger: for a traced job in a process of its own, and for the live view on a thread.
 
+mod baselines;
 pub mod control;
 mod event_loop;
 pub mod job;

@@ -1,22 +1,21 @@
 //! What the collector writes: the recording, the raw events if asked, and a baseline where there is none.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io::{self, BufWriter, Write},
     path::{self, PathBuf},
 };
 
-use super::Options;
+use super::{Options, baselines::Baselines};
 use crate::{
+    history::History,
     ledger::Ledger,
     model::{
         event::{Event, EventKind},
-        record::{Device, Origin, Record},
+        record::{Origin, Record},
         units::Time,
     },
     os::private_file::create_private,
-    probe::baseline,
     recording::{Writer, runs},
 };
 
@@ -29,8 +28,8 @@ pub struct Recorder {
     ledger: Ledger,
     writer: Option<Writer>,
     events: Option<(PathBuf, EventFile)>,
-    /// Devices for which no baseline is stored.
-    unmeasured: BTreeMap<u32, Device>,
+    baselines: Baselines,
+    history: History,
     records: Vec<Record>,
 }
 
@@ -46,7 +45,8 @@ impl Recorder {
             trouble: None,
             ledger: Ledger::default(),
             events: None,
-            unmeasured: BTreeMap::new(),
+            baselines: Baselines::default(),
+            history: History::default(),
             records: Vec::new(),
         };
         if let Some(path) = &options.events {
@@ -54,6 +54,11 @@ impl Recorder {
             recorder.events = Some((path.clone(), BufWriter::new(zstd::Encoder::new(file, 3)?.auto_finish())));
         }
         Ok(recorder)
+    }
+
+    /// Every record so far, also those that could not be written. It is aged, and so bounded.
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     /// Removes the files of a job that never started.
@@ -77,18 +82,13 @@ impl Recorder {
                 serde_json::to_writer(&mut *file, &event).map_err(io::Error::from).and_then(|()| file.write_all(b"\n"));
             self.note(written);
         }
-        let (time, mut stored) = (event.time, None);
-        match &event.kind {
-            EventKind::Device(device) => {
-                stored = baseline::load(&device.name, &device.driver).map(|baseline| (device.index, baseline));
-                self.unmeasured.extend(stored.is_none().then(|| (device.index, device.clone())));
-            }
-            EventKind::Exit { .. } => self.save_baselines(),
-            _ => {}
+        if matches!(event.kind, EventKind::Exit { .. }) {
+            self.save_baselines();
         }
+        let (time, baseline) = (event.time, self.baselines.load_for(&event.kind));
         self.ledger.apply(event, &mut self.records);
-        if let Some((device, baseline)) = stored {
-            self.apply(Event { time, kind: EventKind::Baseline { device, baseline } });
+        if let Some(kind) = baseline {
+            self.apply(Event { time, kind });
         }
     }
 
@@ -120,24 +120,21 @@ impl Recorder {
         for record in std::mem::take(&mut self.records) {
             let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&record));
             self.note(written);
+            self.history.apply(record);
         }
+        self.history.age();
     }
 
     fn note(&mut self, outcome: io::Result<()>) {
         if let Err(error) = outcome {
+            log::warn!("cannot write the recording: {error}");
             self.trouble.get_or_insert_with(|| error.to_string());
         }
     }
 
-    /// So that watching this GPU model can place a context without a probe.
     fn save_baselines(&mut self) {
-        if self.unmeasured.is_empty() {
-            return;
-        }
-        for (index, measured) in self.ledger.measured_baselines() {
-            let device =
-                self.unmeasured.remove(&index).filter(|device| baseline::load(&device.name, &device.driver).is_none());
-            let _ = device.map(|device| baseline::save(&device.name, &device.driver, measured));
+        if self.baselines.any_missing() {
+            self.baselines.save_missing(self.ledger.measured_baselines());
         }
     }
 }

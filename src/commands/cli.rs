@@ -9,7 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        collect, completions, demo, diff, doctor, help, kernel, probe, record, replay, report, run, serve, watch,
+        collect, completions, demo, diagnostics, diff, doctor, help, kernel, probe, record, replay, report, run, serve,
+        watch,
     },
     model::text::printable,
 };
@@ -59,6 +60,9 @@ enum Command {
 #[must_use]
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    if let Err(error) = diagnostics::start() {
+        let _ = writeln!(io::stderr(), "vramscope: {}", printable(&format!("{error:#}")));
+    }
     let outcome = match cli.command {
         None => watch::run(&cli.watch),
         Some(Command::Run(args)) => run::run(&args),
@@ -76,6 +80,7 @@ pub fn main() -> ExitCode {
         Some(Command::Collect(args)) => collect::run(&args),
     };
     outcome.unwrap_or_else(|error| {
+        log::error!("{error:#}");
         // A reader that has seen enough, as `head` has, is no failure.
         if error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_closed_pipe) {
             return ExitCode::SUCCESS;

@@ -4,6 +4,7 @@ pub mod cli;
 pub mod collect;
 pub mod completions;
 pub mod demo;
+mod diagnostics;
 pub mod diff;
 pub mod doctor;
 mod filters;

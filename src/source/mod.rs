@@ -1,4 +1,6 @@
-//! Reads the machine: the driver, `/proc` and PyTorch's counters. All of it read-only, and none of it attributed.
+//! Raw readings, with nothing yet attributed: from the driver, `/proc`, PyTorch's counters and the tracer's rings.
+//!
+//! Watching only reads. `rings` also writes: it installs the tracer's file, and answers through each ring.
 
 pub mod gpu;
 mod host;

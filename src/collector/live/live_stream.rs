@@ -1,7 +1,5 @@
 //! Turns the watcher's events and the runs' records into one stream, on one timeline.
 
-use std::collections::BTreeMap;
-
 use super::{
     hints::Hints,
     merge::{Feed, Merge},
@@ -9,14 +7,14 @@ use super::{
     shift::shift,
 };
 use crate::{
+    collector::baselines::Baselines,
     ledger::Ledger,
     model::{
-        event::{Baseline, Event, EventKind},
-        record::{Device, Origin, Record},
+        event::{Event, EventKind},
+        record::{Origin, Record},
         topic,
         units::Time,
     },
-    probe::baseline,
     source::Filter,
 };
 
@@ -32,7 +30,7 @@ pub struct LiveStream {
     started: Time,
     /// How long after that the watcher's clock starts.
     lead: Time,
-    baselines: BTreeMap<u32, (Device, Option<Baseline>)>,
+    baselines: Baselines,
     baselines_due: Time,
     /// The topics of each run's standing notices.
     run_notices: Vec<(u32, String)>,
@@ -50,29 +48,20 @@ impl LiveStream {
 
     pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>, out: &mut Vec<Record>) {
         for event in events {
-            let time = event.time;
-            let device = if let EventKind::Device(device) = &event.kind { Some(device.clone()) } else { None };
+            let (time, baseline) = (event.time, self.baselines.load_for(&event.kind));
+            if let EventKind::Baseline { device, .. } = event.kind {
+                self.hints.has_baseline(device);
+            }
             self.through_ledger(out, |ledger, made| ledger.apply(event, made));
-            if let Some(device) = device {
-                let index = device.index;
-                self.baselines.insert(index, (device, None));
-                self.load_baseline(index, time, out);
+            if let Some(kind) = baseline {
+                self.add_events([Event { time, kind }], out);
             }
         }
     }
 
     pub fn load_baselines(&mut self, now: Time, out: &mut Vec<Record>) {
-        for index in self.baselines.keys().copied().collect::<Vec<_>>() {
-            self.load_baseline(index, now, out);
-        }
-    }
-
-    fn load_baseline(&mut self, device: u32, time: Time, out: &mut Vec<Record>) {
-        let Some((Device { name, driver, .. }, known)) = self.baselines.get_mut(&device) else { return };
-        if let Some(baseline) = baseline::load(name, driver).filter(|&stored| known.replace(stored) != Some(stored)) {
-            self.hints.has_baseline(device);
-            let event = Event { time, kind: EventKind::Baseline { device, baseline } };
-            self.through_ledger(out, |ledger, made| ledger.apply(event, made));
+        for kind in self.baselines.reload() {
+            self.add_events([Event { time: now, kind }], out);
         }
     }
 
@@ -99,7 +88,7 @@ impl LiveStream {
                 Record::Start(_) | Record::Tick(_) | Record::End(_) => {}
                 // The oldest run tells the devices' story from before we watched.
                 Record::Device(ref device) => {
-                    let is_new = self.filter.takes_gpu(device.index) && !self.baselines.contains_key(&device.index);
+                    let is_new = self.filter.takes_gpu(device.index) && !self.baselines.has_device(device.index);
                     out.extend(is_new.then_some(record));
                 }
                 Record::Load(load) => {

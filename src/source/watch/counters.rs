@@ -12,6 +12,7 @@ use crate::{
         event::{Counters, Event, EventKind, GpuProcess},
         units::Time,
     },
+    os::lock::try_lock,
     source::{
         host::resident::has_memory,
         pytorch::{Placing, Pools},
@@ -79,7 +80,7 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     let Some(shared) = watch.table().entries.get(&pid).and_then(|entry| entry.counter_search.pools.clone()) else {
         return false;
     };
-    let Ok(mut pools) = shared.try_lock() else { return false };
+    let Some(mut pools) = try_lock(&shared) else { return false };
     let there = pools.refresh(watch.clock.now());
     // An exit takes the counters away before the driver lets go. The last ones still tell what was held.
     if !there && !has_memory(pid) {
@@ -114,9 +115,9 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     resized
 }
 
-/// Sends what glances have seen, each with its own time.
+/// Sends the readings that were taken between full ticks, each with its own time.
 pub fn send_buffered(watch: &Watch, pid: u32, shared: &SharedPools) {
-    let Ok(mut pools) = shared.try_lock() else { return };
+    let Some(mut pools) = try_lock(shared) else { return };
     let buffered = pools.take_buffered();
     let mut table = watch.table();
     let Some(Entry { counter_search, .. }) =

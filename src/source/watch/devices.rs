@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     model::units::Time,
-    os::{clock::Clock, lock::lock},
+    os::{
+        clock::Clock,
+        lock::{lock, try_lock},
+    },
     source::gpu,
 };
 
@@ -27,14 +30,22 @@ pub struct Stopwatch(AtomicU64);
 impl Stopwatch {
     pub fn time<T>(&self, clock: Clock, work: impl FnOnce() -> T) -> T {
         self.0.store(clock.now().0.max(1), Ordering::Relaxed);
-        let outcome = work();
-        self.0.store(0, Ordering::Relaxed);
-        outcome
+        let _stop = StopOnDrop(self);
+        work()
     }
 
     pub fn is_overdue(&self, now: Time) -> bool {
         let began = Time(self.0.load(Ordering::Relaxed));
         began > Time::ZERO && now > began + PATIENCE
+    }
+}
+
+/// Stops the stopwatch after a panic too, which would otherwise read as a call that never returned.
+struct StopOnDrop<'a>(&'a Stopwatch);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.0.store(0, Ordering::Relaxed);
     }
 }
 
@@ -49,7 +60,7 @@ impl<T> Guarded<T> {
     /// Does nothing if another thread is at it, unless told to `wait` and that thread is not hung.
     fn with<R>(&self, clock: Clock, wait: bool, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let waits = wait && !self.stopwatch.is_overdue(clock.now());
-        let mut state = if waits { lock(&self.state) } else { self.state.try_lock().ok()? };
+        let mut state = if waits { lock(&self.state) } else { try_lock(&self.state)? };
         Some(self.stopwatch.time(clock, || work(&mut state)))
     }
 }
@@ -137,5 +148,20 @@ impl Devices {
             format!("GPU {} is not answering, so its data is stale. `dmesg` may say why.", hung.join(", "))
         };
         watch.sink.notice(topic::STALE, &text);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    #[test]
+    fn a_panic_under_the_lock_leaves_the_device_readable_and_not_hung() {
+        let (guarded, clock) = (Guarded::<u32>::default(), Clock::start());
+        assert!(catch_unwind(AssertUnwindSafe(|| guarded.with(clock, false, |_| panic!("on purpose")))).is_err());
+        assert!(!guarded.stopwatch.is_overdue(Time::seconds(60)));
+        assert_eq!(guarded.with(clock, false, |state| *state + 1), Some(1));
     }
 }

@@ -7,31 +7,39 @@ use std::{
 };
 
 use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn, table::Polled};
-use crate::model::units::Time;
+use crate::{model::units::Time, os::lock::try_lock};
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
 
-/// Starts a sampler, and another whenever the last is stuck. The new one steps round the lock that the old one holds.
+/// Starts a sampler, and replaces it whenever it is stuck or has panicked.
+///
+/// A stuck sampler holds one device's lock. Its replacement skips that device, and reads everything else.
 pub fn supervise(watch: &Arc<Watch>) {
+    // Returns the only lasting reference to the sampler's stopwatch. Dropping it tells that sampler to end.
     let start = || {
-        let stopwatch_owner = Arc::new(Stopwatch::default());
-        let held = Arc::downgrade(&stopwatch_owner);
-        spawn("sampler", watch, move |watch| sample(watch, &held));
-        stopwatch_owner
+        let stopwatch = Arc::new(Stopwatch::default());
+        let theirs = Arc::downgrade(&stopwatch);
+        spawn("sampler", watch, move |watch| sample(watch, &theirs));
+        stopwatch
     };
-    let mut stopwatch_owner = start();
+    let mut stopwatch = start();
     while watch.sink.is_open() {
         thread::sleep(WATCHDOG_ROUND);
         watch.devices.report_hangs(watch);
-        if stopwatch_owner.is_overdue(watch.clock.now()) {
-            stopwatch_owner = start();
+        let is_gone = Arc::weak_count(&stopwatch) == 0;
+        if is_gone || stopwatch.is_overdue(watch.clock.now()) {
+            log::warn!(
+                "replacing the sampler, which {}",
+                if is_gone { "panicked or never started" } else { "is stuck" }
+            );
+            stopwatch = start();
         }
     }
 }
 
-/// Ticks until the watcher is dropped, or the watchdog gives the post to another.
-fn sample(watch: &Watch, stopwatch_owner: &Weak<Stopwatch>) {
-    while let Some(stopwatch) = stopwatch_owner.upgrade().filter(|_| watch.sink.is_open()) {
+/// Ticks until the watcher is dropped, or the watchdog replaces this thread.
+fn sample(watch: &Watch, stopwatch: &Weak<Stopwatch>) {
+    while let Some(stopwatch) = stopwatch.upgrade().filter(|_| watch.sink.is_open()) {
         let began = watch.clock.now();
         let polled = stopwatch.time(watch.clock, || tick(watch, began));
         let woken = rest(watch, began);
@@ -67,7 +75,7 @@ fn tick(watch: &Watch, now: Time) -> Polled {
 /// These touch almost none, and leave the sending to the end.
 fn poll_counters_only(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
     let read_counters =
-        |now| pools.iter().all(|(_, pools)| pools.try_lock().is_ok_and(|mut pools| pools.read_counters(now)));
+        |now| pools.iter().all(|(_, pools)| try_lock(pools).is_some_and(|mut pools| pools.read_counters(now)));
     let began = now;
     while watch.pace.soon(now) < *due && read_counters(now) {
         now = rest(watch, now);

@@ -39,6 +39,7 @@ impl EventSink {
     pub fn notice(&self, topic: &str, text: &str) {
         let mut notices = lock(&self.notices);
         if notices.get(topic).map_or("", String::as_str) != text {
+            log::info!("notice {topic:?}: {text:?}");
             notices.insert(topic.into(), text.into());
             self.send([EventKind::Notice { topic: topic.into(), text: text.into() }]);
         }

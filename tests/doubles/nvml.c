@@ -232,3 +232,12 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle handle, unsigned slot, Handle *ou
     *out = handle | (Handle)(slot + 1) << 16;
     return number(handle, "mig_slots") >> slot & 1 ? OK : NOT_FOUND;
 }
+
+/* PyTorch refuses an NVML that lacks these. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, Handle *out) {
+    unsigned index;
+    return sscanf(bus, "%*x:%x", &index) == 1 ? nvmlDeviceGetHandleByIndex_v2(index, out) : INVALID_ARGUMENT;
+}
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }

@@ -16,7 +16,7 @@ mod report;
 mod source;
 mod tensorrt;
 mod tui;
-#[allow(dead_code, reason = "the tracer uses the writing half")]
+#[allow(dead_code, unused_imports, reason = "the tracer uses the writing half")]
 mod wire;
 
 pub use commands::cli::main;

@@ -1,16 +1,19 @@
 //! The collector's loop: merges the rings with the machine's readings, in order of time.
 
 use std::{
-    collections::BTreeSet,
-    mem,
+    collections::BTreeMap,
+    fs, iter, mem,
     sync::mpsc::{Receiver, Sender},
     time::Duration,
 };
 
 use super::{
     control::{Channel, Reply},
+    inspections::{Due, Inspections, main_thread_time},
     job::Ending,
     recorder::Recorder,
+    requests::{self, Answer, Caller},
+    waiting::{Waiter, Waiting},
 };
 use crate::{
     model::{
@@ -21,12 +24,13 @@ use crate::{
     os::clock::Clock,
     source::{
         Filter, Watcher,
-        rings::{Drained, Rings},
+        rings::{Drained, RequestState, Rings},
     },
+    wire::Request,
 };
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
-/// Under the tracer's own limits: it waits 2 s for a mark, and gives up on a collector that is silent for 1 s.
+/// With the wait for other processes' answers, this is within `wire::MARK_WAIT`.
 const READING_LIMIT: Duration = Duration::from_millis(900);
 /// How long the job's children may take to follow it out, and its parent to say how it ended.
 const GRACE: Time = Time::seconds(1);
@@ -36,6 +40,7 @@ pub enum Message {
     Events(Vec<Event>),
     /// How the job ended, unless its parent is gone too.
     JobEnded(Option<Ending>),
+    Request(Caller),
 }
 
 enum JobState {
@@ -58,8 +63,13 @@ pub struct Collector {
     watcher: Watcher,
     recorder: Recorder,
     drained: Drained,
-    /// The processes that the ledger knows.
-    known: BTreeSet<u32>,
+    /// The processes that the ledger knows, with their parents.
+    known: BTreeMap<u32, Option<u32>>,
+    inspections: Inspections,
+    callers: Vec<Caller>,
+    waiting: Vec<Waiting>,
+    /// Processes that left a request unanswered, with its sequence number. Marks do not wait for them again.
+    stuck: BTreeMap<u32, u64>,
 }
 
 impl Collector {
@@ -71,10 +81,14 @@ impl Collector {
         recorder: Recorder,
         sender: Sender<Message>,
     ) -> Self {
+        let forward = sender.clone();
+        if let Err(error) = requests::listen(rings.name(), move |caller| drop(forward.send(Message::Request(caller)))) {
+            log::warn!("this run cannot be asked for anything: {error}");
+        }
         let watcher = Watcher::start(Filter::default(), interval, clock, move |events| {
             let _ = sender.send(Message::Events(events));
         });
-        let (drained, known) = Default::default();
+        let (drained, known, inspections, callers, waiting, stuck) = Default::default();
         Self {
             clock,
             job,
@@ -86,6 +100,10 @@ impl Collector {
             recorder,
             drained,
             known,
+            inspections,
+            callers,
+            waiting,
+            stuck,
         }
     }
 
@@ -100,6 +118,7 @@ impl Collector {
             self.receive(messages.recv_timeout(BETWEEN_LOOKS).into_iter());
             let now = self.clock.now();
             self.turn(messages);
+            self.inspect_when_due(now);
             self.recorder.tick(now);
             match self.state {
                 JobState::Dead(time, exit) if self.ended.is_some() || now - time > GRACE => {
@@ -124,19 +143,85 @@ impl Collector {
 
     fn turn(&mut self, messages: &Receiver<Message>) {
         self.gather(messages);
-        let marks = mem::take(&mut self.drained.marks);
-        if !marks.is_empty() {
-            self.watcher.read_now(&marks.iter().map(|mark| mark.pid).collect::<Vec<_>>(), READING_LIMIT);
-            self.gather(messages);
+        // Asking waits for the events so far to be applied: they say who has changed, and who is whose child.
+        let (marks, callers) = (mem::take(&mut self.drained.marks), mem::take(&mut self.callers));
+        self.apply_drained();
+        let now = self.clock.now();
+        self.stuck.retain(|&pid, &mut sequence| self.rings.request_state(pid, sequence) == RequestState::Waiting);
+        for mark in marks {
+            // The caller of a mark has just inspected itself.
+            let caller = mark.pid;
+            let others = self.inspections.changed().filter(|pid| *pid != caller && !self.stuck.contains_key(pid));
+            self.waiting.push(Waiting::ask(Waiter::Mark(mark), Request::Inspect, others, &self.rings, now));
         }
+        for caller in callers {
+            let requests::Request::Inspect { pid } = caller.request;
+            let pids = self.family_of(pid);
+            let waiter = Waiter::Caller(caller, pids.clone());
+            self.waiting.push(Waiting::ask(waiter, Request::Inspect, pids.into_iter(), &self.rings, now));
+        }
+        let over: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.is_over(&self.rings, now)).collect();
+        if !over.is_empty() {
+            let pids = over.iter().flat_map(|waiting| match &waiting.waiter {
+                Waiter::Mark(mark) => vec![mark.pid],
+                Waiter::Caller(_, pids) => pids.clone(),
+            });
+            self.watcher.read_now(&pids.collect::<Vec<_>>(), READING_LIMIT);
+            self.gather(messages);
+            self.apply_drained();
+            over.into_iter().for_each(|waiting| self.finish(waiting, self.clock.now()));
+        }
+    }
+
+    fn finish(&mut self, waiting: Waiting, now: Time) {
+        self.stuck.extend(waiting.unanswered(&self.rings));
+        let mut failures = waiting.failures(&self.rings);
+        match waiting.waiter {
+            Waiter::Mark(mark) => {
+                self.apply(Event { time: now, kind: mark.kind.clone() });
+                self.recorder.write();
+                self.rings.acknowledge(&mark);
+            }
+            Waiter::Caller(caller, pids) => {
+                self.recorder.flush(now);
+                failures.extend(
+                    self.recorder.trouble.iter().map(|trouble| format!("the recording cannot be written: {trouble}")),
+                );
+                let length = fs::metadata(&self.recorder.path).map_or(0, |file| file.len());
+                caller.answer(&Answer { pids, failures, recording: self.recorder.path.clone().into(), length });
+            }
+        }
+    }
+
+    /// For a process that has died while its marks waited.
+    fn record_marks_of(&mut self, pid: u32, time: Time) {
+        let is_its_mark = |waiting: &mut Waiting| matches!(&waiting.waiter, Waiter::Mark(mark) if mark.pid == pid);
+        for waiting in self.waiting.extract_if(.., is_its_mark).collect::<Vec<_>>() {
+            self.finish(waiting, time);
+        }
+    }
+
+    /// A process and its descendants.
+    fn family_of(&self, pid: u32) -> Vec<u32> {
+        let line = |start: u32| iter::successors(Some(start), |pid| *self.known.get(pid)?).take(self.known.len());
+        self.known.keys().copied().filter(|&known| line(known).any(|ancestor| ancestor == pid)).collect()
+    }
+
+    fn inspect_when_due(&mut self, now: Time) {
+        for (pid, due) in self.inspections.due(now, main_thread_time) {
+            match due {
+                Due::Inspection => drop(self.rings.ask(pid, Request::Inspect)),
+                Due::RanOn => {
+                    self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace: Trace::RanOn } })
+                }
+            }
+        }
+    }
+
+    fn apply_drained(&mut self) {
         self.drained.events.sort_by_key(|event| event.time);
         for event in mem::take(&mut self.drained.events) {
             self.apply(event);
-        }
-        for mark in marks {
-            self.apply(Event { time: self.clock.now(), kind: mark.kind.clone() });
-            self.recorder.write();
-            self.rings.acknowledge(&mark);
         }
     }
 
@@ -154,7 +239,7 @@ impl Collector {
             // A description is stamped later than the first events of the process that it describes.
             self.apply_early(|kind| matches!(kind, EventKind::Process(process) if arrived.contains(&process.pid)));
         }
-        for pid in arrived.into_iter().filter(|pid| !self.known.contains(pid)).collect::<Vec<_>>() {
+        for pid in arrived.into_iter().filter(|pid| !self.known.contains_key(pid)).collect::<Vec<_>>() {
             let command =
                 if pid == self.job.pid { self.job.command.clone() } else { "(gone before it could be named)".into() };
             let process = Box::new(Process { pid, command, ..Process::default() });
@@ -173,6 +258,7 @@ impl Collector {
                     let kind = unseen.map(|bytes| EventKind::HighWater { pid: self.job.pid, bytes });
                     self.drained.events.extend(kind.map(|kind| Event { time: self.clock.now(), kind }));
                 }
+                Message::Request(caller) => self.callers.push(caller),
                 Message::Events(events) => {
                     for event in events {
                         // The watcher may have met a traced process on its own, but the rings says when that is over.
@@ -203,12 +289,15 @@ impl Collector {
 
     fn apply(&mut self, event: Event) {
         match &event.kind {
-            EventKind::Process(process) if self.known.insert(process.pid) => {
+            EventKind::Process(process) if self.known.insert(process.pid, process.parent).is_none() => {
                 // A fork changes the parent's share of the pages that the two now have in common.
                 process.parent.inspect(|&parent| self.watcher.survey_soon(parent));
             }
             &EventKind::Exit { pid, exit } => {
+                self.record_marks_of(pid, event.time);
                 self.known.remove(&pid);
+                self.inspections.forget(pid);
+                self.stuck.remove(&pid);
                 self.watcher.forget(pid);
                 if pid == self.job.pid && matches!(self.state, JobState::Running | JobState::Dead(..)) {
                     if matches!(self.state, JobState::Running) {
@@ -221,6 +310,7 @@ impl Collector {
                 self.high_water = self.high_water.max(mappings.high_water.unwrap_or_default());
             }
             EventKind::Trace { pid, trace: Trace::HostCost { .. }, .. } => self.watcher.survey_soon(*pid),
+            EventKind::Trace { pid, trace, .. } => self.inspections.observe(*pid, trace, event.time),
             _ => {}
         }
         self.recorder.apply(event);

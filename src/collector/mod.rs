@@ -3,10 +3,13 @@
 mod baselines;
 pub mod control;
 mod event_loop;
+mod inspections;
 pub mod job;
 pub mod live;
 mod options;
 mod recorder;
+pub mod requests;
 mod start;
+mod waiting;
 
 pub use self::{options::Options, start::serve};

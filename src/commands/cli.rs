@@ -9,8 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        collect, completions, demo, diagnostics, diff, doctor, help, kernel, probe, record, replay, report, run, serve,
-        watch,
+        collect, completions, demo, diagnostics, diff, doctor, help, inspect, kernel, probe, record, replay, report,
+        run, serve, watch,
     },
     model::text::printable,
 };
@@ -30,6 +30,8 @@ pub struct Cli {
 enum Command {
     /// Trace a job: every band measured, exact peaks, source lines
     Run(run::Args),
+    /// Ask a traced job who holds its GPU memory, by name
+    Inspect(inspect::Args),
     /// Measure what a context and each CUDA library cost
     Probe(probe::Args),
     /// Watch with no screen, into a recording
@@ -66,6 +68,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         None => watch::run(&cli.watch),
         Some(Command::Run(args)) => run::run(&args),
+        Some(Command::Inspect(args)) => inspect::run(&args),
         Some(Command::Probe(args)) => probe::run(&args),
         Some(Command::Record(args)) => record::run(&args),
         Some(Command::Replay(args)) => replay::run(&args),

@@ -9,6 +9,7 @@ pub mod diff;
 pub mod doctor;
 mod filters;
 pub mod help;
+pub mod inspect;
 pub mod kernel;
 mod once;
 pub mod probe;

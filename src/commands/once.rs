@@ -20,11 +20,15 @@ pub fn run(filters: &Filters, json: bool, mut recorder: Option<Writer>) -> anyho
     if let Some(mistake) = history.notices.get(topic::FILTER) {
         bail!(NoSuchGpu(mistake.clone()));
     }
+    print(&history, json)
+}
+
+pub fn print(history: &History, json: bool) -> anyhow::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     if json {
-        write!(out, "{}", report::json_text(&report::json(&history, &history.scene_now())))?;
+        write!(out, "{}", report::json_text(&report::json(history, &history.scene_now())))?;
     } else {
-        write!(out, "{}", report::once_text(&history))?;
+        write!(out, "{}", report::once_text(history))?;
     }
     Ok(out.flush()?)
 }

@@ -24,7 +24,8 @@ pub struct PoolRow {
 
 pub enum Libraries {
     /// The object that calls the CUDA runtime starts with `caller`, and some object on the stack with `above`.
-    Named { caller: &'static str, above: &'static str },
+    /// The objects that hold the framework's own kernels start with `kernels`.
+    Named { caller: &'static str, above: &'static str, kernels: &'static str },
     /// Whoever calls the driver's stream-ordered allocator.
     Any,
 }
@@ -54,7 +55,7 @@ pub const POOLS: [PoolRow; 4] = [
         name: "PyTorch",
         free_owner: "PyTorch pool",
         used_owner: "PyTorch, blocks not seen",
-        libraries: Libraries::Named { caller: "libc10_cuda", above: "" },
+        libraries: Libraries::Named { caller: "libc10_cuda", above: "", kernels: "libtorch" },
         usage: Usage::Blocks,
         release: "torch.cuda.empty_cache()",
         can_release: true,
@@ -67,7 +68,7 @@ pub const POOLS: [PoolRow; 4] = [
         free_owner: "CuPy pool",
         used_owner: "CuPy arrays",
         // CuPy's modules go by their package, since their own file names say nothing.
-        libraries: Libraries::Named { caller: "cupy", above: "cupy/cuda/memory." },
+        libraries: Libraries::Named { caller: "cupy", above: "cupy/cuda/memory.", kernels: "cupy" },
         usage: Usage::Counters { key: "cupy", growth: Growth::OnDemand },
         release: "cupy.get_default_memory_pool().free_all_blocks()",
         can_release: true,
@@ -79,7 +80,7 @@ pub const POOLS: [PoolRow; 4] = [
         name: "JAX",
         free_owner: "JAX pool",
         used_owner: "JAX arrays",
-        libraries: Libraries::Named { caller: "xla_cuda_plugin", above: "" },
+        libraries: Libraries::Named { caller: "xla_cuda_plugin", above: "", kernels: "xla_" },
         usage: Usage::Counters { key: "jax", growth: Growth::AheadOfNeed },
         release: "Starting with XLA_PYTHON_CLIENT_ALLOCATOR=platform",
         can_release: false,

@@ -19,10 +19,9 @@ use crate::{
 };
 
 /// One namespace, in this order. Each file stands alone for the linters; their imports of each other are cut.
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 4] = [
     include_str!("agent/link.py"),
     include_str!("agent/roles.py"),
-    include_str!("agent/holders.py"),
     include_str!("agent/pools.py"),
     include_str!("agent/turns.py"),
 ];

@@ -10,7 +10,7 @@ use std::{
 use crate::{
     channel, harmless, mark,
     python_api::{self, Method, Object},
-    wire::{Control, Kind},
+    wire::{Control, Message},
 };
 
 /// The interpreter is exiting, and the agent takes no more turns.
@@ -52,7 +52,7 @@ unsafe fn serve(argument: Object, work: impl FnOnce(&[u8]) -> u64) -> Object {
 
 unsafe extern "C-unwind" fn send(_: Object, message: Object) -> Object {
     // SAFETY: Python is the caller.
-    unsafe { serve(message, |message| channel::send_text(Kind::Agent, &[], message).into()) }
+    unsafe { serve(message, |line| channel::send(Message::Agent { line }).into()) }
 }
 
 unsafe extern "C-unwind" fn drop_mark(_: Object, name: Object) -> Object {

@@ -13,7 +13,8 @@ pub struct Call {
 #[repr(C)]
 pub struct Call {
     registers: [u64; 8],
-    frame: u64,
+    /// `x8`, which points to the place for a large result.
+    result: u64,
     pub caller: u64,
 }
 
@@ -57,9 +58,9 @@ macro_rules! routed {
                 ".cfi_startproc",
                 "stp x0, x1, [sp, -80]!", ".cfi_adjust_cfa_offset 80",
                 "stp x2, x3, [sp, 16]", "stp x4, x5, [sp, 32]", "stp x6, x7, [sp, 48]",
-                "stp x29, x30, [sp, 64]", ".cfi_rel_offset x30, 72",
+                "stp x8, x30, [sp, 64]", ".cfi_rel_offset x30, 72",
                 "mov x0, sp", "bl {}", "mov x16, x0",
-                "ldp x29, x30, [sp, 64]", ".cfi_restore x30",
+                "ldp x8, x30, [sp, 64]", ".cfi_restore x30",
                 "ldp x2, x3, [sp, 16]", "ldp x4, x5, [sp, 32]", "ldp x6, x7, [sp, 48]",
                 "ldp x0, x1, [sp], 80", ".cfi_adjust_cfa_offset -80",
                 "br x16",

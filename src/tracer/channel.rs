@@ -15,7 +15,7 @@ use std::{
 use crate::{
     arch,
     sys::{self, Descriptor, address},
-    wire::{Kind, RING_WORDS, RawMessage, Ring, SOCKET_VARIABLE},
+    wire::{Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp},
 };
 
 const RING_BYTES: u64 = RING_WORDS as u64 * 8;
@@ -47,6 +47,8 @@ pub struct Local {
 struct Setting {
     /// A `sockaddr_un` in the abstract namespace.
     socket: Vec<u8>,
+    /// What to call the ring's file.
+    file_name: CString,
     local: &'static Local,
     wiped_on_fork: bool,
 }
@@ -94,20 +96,18 @@ pub fn ring() -> Option<Ring<'static>> {
     unsafe { local.ring.load(Acquire).as_ref() }.map(Ring)
 }
 
-pub fn send(kind: Kind, numbers: &[u64]) -> bool {
-    send_text(kind, numbers, &[])
+/// Returns false if the message was dropped, or there is no collector.
+pub fn send(message: Message) -> bool {
+    ring().is_some_and(|ring| ring.write(Stamp { time: sys::now(), thread: sys::thread_id() }, message))
 }
 
-pub fn send_text(kind: Kind, numbers: &[u64], text: &[u8]) -> bool {
-    ring()
-        .is_some_and(|ring| ring.write(&RawMessage { kind, time: sys::now(), thread: sys::thread_id(), numbers, text }))
-}
-
-/// By far the most frequent record: it has its own copy of the writer, with its size known.
-pub fn send_block(time: u64, numbers: [u64; 6]) {
+/// For `Message::Block`, by far the most frequent: the caller gets its own copy of the writer, with the size known.
+#[inline(always)]
+#[allow(clippy::inline_always, reason = "it runs for every block of the pool")]
+pub fn send_often(time: u64, message: Message) {
     if let Some(ring) = ring() {
-        ring.write(&RawMessage { kind: Kind::Block, time, thread: 0, numbers: &numbers, text: &[] });
-        // The collector's core had these lines last. Unless they are fetched early, the job's next lock waits for them.
+        ring.write(Stamp { time, thread: 0 }, message);
+        // The collector's core had these cache lines last. Unless they are fetched early, the job's next lock waits.
         ring.ahead().into_iter().for_each(arch::prefetch_for_writing);
     }
 }
@@ -152,6 +152,7 @@ impl Setting {
             let local = sys::call(arch::MMAP, [0, size, READ_WRITE, PRIVATE_ANONYMOUS, u64::MAX])?;
             Some(Self {
                 socket: [&AF_UNIX.to_ne_bytes()[..], &[0], name].concat(),
+                file_name: CString::new([RING_FILE_PREFIX.as_bytes(), name].concat()).ok()?,
                 local: &*(local as *const Local),
                 wiped_on_fork: sys::call(arch::MADVISE, [local, size, MADV_WIPEONFORK]).is_some(),
             })
@@ -179,7 +180,7 @@ impl Setting {
             }
             // Under Yama, only this lets a collector that is not our ancestor read the main thread's line.
             sys::call(arch::PRCTL, [PR_SET_PTRACER, collector]);
-            let file = sealed_file()?;
+            let file = sealed_file(&self.file_name)?;
             let mapping = sys::call(arch::MMAP, [0, RING_BYTES, READ_WRITE, MAP_SHARED, file.0])?;
             if self.wiped_on_fork {
                 sys::call(arch::MADVISE, [mapping, RING_BYTES, MADV_DONTFORK]);
@@ -191,7 +192,7 @@ impl Setting {
     }
 }
 
-fn sealed_file() -> Option<Descriptor> {
+fn sealed_file(name: &CStr) -> Option<Descriptor> {
     const RLIMIT_FSIZE: u64 = 1;
     const CLOEXEC_SEALABLE: u64 = 3;
     const F_ADD_SEALS: u64 = 1033;
@@ -201,7 +202,7 @@ fn sealed_file() -> Option<Descriptor> {
     unsafe {
         // Growing a file past this limit would kill the job with SIGXFSZ.
         sys::call(arch::GETRLIMIT, [RLIMIT_FSIZE, address(&raw mut limit)]).filter(|_| limit[0] >= RING_BYTES)?;
-        let file = Descriptor(sys::call(arch::MEMFD_CREATE, [address(c"vramscope-ring".as_ptr()), CLOEXEC_SEALABLE])?);
+        let file = Descriptor(sys::call(arch::MEMFD_CREATE, [address(name.as_ptr()), CLOEXEC_SEALABLE])?);
         sys::call(arch::FTRUNCATE, [file.0, RING_BYTES])?;
         sys::call(arch::FCNTL, [file.0, F_ADD_SEALS, SEAL_SHRINK_GROW])?;
         Some(file)

@@ -20,16 +20,15 @@ use crate::{
     harmless, heap, ioctl,
     lookup::{self, Cached},
     native_stack, python_stack, sys, torch,
-    wire::{Kind, Stage, Via},
+    wire::{Message, Stage, Via},
 };
 
 const LIBRARY: &CStr = c"libcuda.so.1";
 const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALIZED: u32 = 3;
 
-/// No entry point takes more, and none takes a float. Passing on what lies past the real ones does no harm.
-type Arguments = [u64; 11];
-type Entry = unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u32;
+/// A call's arguments, padded with zeroes. No role reads past the fifth, and no entry point takes a float.
+type Arguments = [u64; 5];
 
 #[derive(Clone, Copy)]
 enum Role {
@@ -52,51 +51,78 @@ enum Role {
     Wait,
 }
 
+struct Entry {
+    /// Ends in NUL.
+    name: &'static str,
+    role: Role,
+    hook: fn() -> u64,
+}
+
+/// Declares each entry point with its own arguments, and makes two hooks for it: one that is exported under the
+/// driver's name, and one that `dlsym` and `cuGetProcAddress` hand out.
 macro_rules! entry_points {
-    ($($role:expr => $($name:ident)+;)+) => {
+    ($($role:expr => $($name:ident($($argument:ident)+))+;)+) => {
         #[allow(non_camel_case_types)]
         enum Index { $($($name,)+)+ }
 
-        const ENTRIES: &[(&str, Role, Entry)] = &[
-            $($((concat!(stringify!($name), "\0"), $role, hook::<{ Index::$name as usize }, false>),)+)+
-        ];
+        const ENTRIES: &[Entry] = &[$($(
+            Entry { name: concat!(stringify!($name), "\0"), role: $role, hook: || $name::hook::<false> as *const () as u64 },
+        )+)+];
 
         $($(
-            #[unsafe(no_mangle)]
-            unsafe extern "C-unwind" fn $name(
-                a0: u64, a1: u64, a2: u64, a3: u64, a4: u64, a5: u64, a6: u64, a7: u64, a8: u64, a9: u64, a10: u64,
-            ) -> u32 {
-                // SAFETY: the job's own arguments.
-                unsafe { hook::<{ Index::$name as usize }, true>(a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10) }
+            #[allow(non_snake_case, clippy::too_many_arguments)]
+            mod $name {
+                #[unsafe(no_mangle)]
+                unsafe extern "C-unwind" fn $name($($argument: u64),+) -> u32 {
+                    // SAFETY: the job's own arguments.
+                    unsafe { hook::<true>($($argument),+) }
+                }
+
+                pub unsafe extern "C-unwind" fn hook<const EXPORTED: bool>($($argument: u64),+) -> u32 {
+                    // SAFETY: the job's own arguments go to the function that they were meant for.
+                    let call = |target| unsafe {
+                        std::mem::transmute::<u64, unsafe extern "C-unwind" fn($($argument: u64),+) -> u32>(target)($($argument),+)
+                    };
+                    // SAFETY: these are the arguments of that entry point.
+                    unsafe { super::intercept::<{ super::Index::$name as usize }, EXPORTED>(&[$($argument),+], call) }
+                }
             }
         )+)+
     };
 }
 
 entry_points! {
-    Role::FindEntry => cuGetProcAddress cuGetProcAddress_v2;
-    Role::Init => cuInit;
-    Role::MakeContext(1) => cuDevicePrimaryCtxRetain;
-    Role::MakeContext(2) => cuCtxCreate_v2;
-    Role::MakeContext(3) => cuCtxCreate_v4;
-    Role::MakeContext(4) => cuCtxCreate_v3;
-    Role::EndContext => cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset_v2 cuCtxDestroy_v2;
-    Role::Load => cuModuleLoad cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuModuleUnload
-        cuLibraryLoadData cuLibraryLoadFromFile cuLibraryUnload;
-    Role::UseKernel(0) => cuLaunchKernel cuLaunchKernel_ptsz;
-    Role::UseKernel(1) => cuLaunchKernelEx cuLaunchKernelEx_ptsz cuKernelGetFunction cuLibraryGetModule;
-    Role::UseKernel(2) => cuModuleGetFunction cuLibraryGetKernel;
-    Role::Allocate(Via::Plain) => cuMemAlloc_v2;
-    Role::Allocate(Via::Pooled) => cuMemAllocAsync cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync
-        cuMemAllocFromPoolAsync_ptsz;
-    Role::Allocate(Via::Handle) => cuMemCreate;
-    Role::AllocatePitch => cuMemAllocPitch_v2;
-    Role::Release => cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz cuMemRelease;
-    Role::Map => cuMemMap;
-    Role::Unmap => cuMemUnmap;
-    Role::Upload => cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz;
-    Role::Copy => cuMemcpy cuMemcpy_ptds cuMemcpyAsync cuMemcpyAsync_ptsz;
-    Role::Wait => cuGraphLaunch cuGraphLaunch_ptsz cuStreamSynchronize cuStreamSynchronize_ptsz;
+    Role::FindEntry => cuGetProcAddress(name out version flags) cuGetProcAddress_v2(name out version flags status);
+    Role::Init => cuInit(flags);
+    Role::MakeContext(1) => cuDevicePrimaryCtxRetain(out device);
+    Role::MakeContext(2) => cuCtxCreate_v2(out flags device);
+    Role::MakeContext(3) => cuCtxCreate_v4(out parameters flags device);
+    Role::MakeContext(4) => cuCtxCreate_v3(out parameters count flags device);
+    Role::EndContext => cuDevicePrimaryCtxRelease_v2(device) cuDevicePrimaryCtxReset_v2(device) cuCtxDestroy_v2(context);
+    Role::Load => cuModuleLoad(out path) cuModuleLoadData(out image) cuModuleLoadDataEx(out image count options values)
+        cuModuleLoadFatBinary(out image) cuModuleUnload(module) cuLibraryUnload(library)
+        cuLibraryLoadData(out image jit_options jit_values jit_count options values count)
+        cuLibraryLoadFromFile(out path jit_options jit_values jit_count options values count);
+    Role::UseKernel(0) => cuLaunchKernel(kernel grid_x grid_y grid_z block_x block_y block_z shared stream values extra)
+        cuLaunchKernel_ptsz(kernel grid_x grid_y grid_z block_x block_y block_z shared stream values extra);
+    Role::UseKernel(1) => cuLaunchKernelEx(config kernel values extra) cuLaunchKernelEx_ptsz(config kernel values extra)
+        cuKernelGetFunction(out kernel) cuLibraryGetModule(out library);
+    Role::UseKernel(2) => cuModuleGetFunction(out module name) cuLibraryGetKernel(out library name);
+    Role::Allocate(Via::Plain) => cuMemAlloc_v2(out size);
+    Role::Allocate(Via::Pooled) => cuMemAllocAsync(out size stream) cuMemAllocAsync_ptsz(out size stream)
+        cuMemAllocFromPoolAsync(out size pool stream) cuMemAllocFromPoolAsync_ptsz(out size pool stream);
+    Role::Allocate(Via::Handle) => cuMemCreate(out size properties flags);
+    Role::AllocatePitch => cuMemAllocPitch_v2(out pitch width height element);
+    Role::Release => cuMemFree_v2(address) cuMemFreeAsync(address stream) cuMemFreeAsync_ptsz(address stream)
+        cuMemRelease(handle);
+    Role::Map => cuMemMap(address size offset handle flags);
+    Role::Unmap => cuMemUnmap(address size);
+    Role::Upload => cuMemcpyHtoD_v2(to from size) cuMemcpyHtoD_v2_ptds(to from size)
+        cuMemcpyHtoDAsync_v2(to from size stream) cuMemcpyHtoDAsync_v2_ptsz(to from size stream);
+    Role::Copy => cuMemcpy(to from size) cuMemcpy_ptds(to from size) cuMemcpyAsync(to from size stream)
+        cuMemcpyAsync_ptsz(to from size stream);
+    Role::Wait => cuGraphLaunch(graph stream) cuGraphLaunch_ptsz(graph stream) cuStreamSynchronize(stream)
+        cuStreamSynchronize_ptsz(stream);
 }
 
 /// Each entry point's address in the driver itself.
@@ -107,11 +133,11 @@ static NEXT: [Cached; ENTRIES.len()] = [const { Cached::new() }; ENTRIES.len()];
 thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
 
 fn name(index: usize) -> &'static CStr {
-    CStr::from_bytes_until_nul(ENTRIES[index].0.as_bytes()).unwrap_or_default()
+    CStr::from_bytes_until_nul(ENTRIES[index].name.as_bytes()).unwrap_or_default()
 }
 
 pub fn is_hooked(wanted: &CStr) -> bool {
-    ENTRIES.iter().any(|entry| entry.0.as_bytes() == wanted.to_bytes_with_nul())
+    ENTRIES.iter().any(|entry| entry.name.as_bytes() == wanted.to_bytes_with_nul())
 }
 
 pub fn is_loaded() -> bool {
@@ -135,40 +161,29 @@ pub fn is_loaded() -> bool {
 /// Our hook for a function of the driver, or else the function.
 pub fn swap(address: u64) -> u64 {
     let index = (address != 0 && is_loaded()).then(|| IN_DRIVER.iter().position(|slot| slot.load(Relaxed) == address));
-    index.flatten().map_or(address, |index| ENTRIES[index].2 as usize as u64)
+    index.flatten().map_or(address, |index| (ENTRIES[index].hook)())
 }
 
-#[allow(clippy::too_many_arguments, reason = "the most that an entry point takes")]
-unsafe extern "C-unwind" fn hook<const INDEX: usize, const EXPORTED: bool>(
-    a0: u64,
-    a1: u64,
-    a2: u64,
-    a3: u64,
-    a4: u64,
-    a5: u64,
-    a6: u64,
-    a7: u64,
-    a8: u64,
-    a9: u64,
-    a10: u64,
-) -> u32 {
-    if let (Role::UseKernel(kernel), false) = (const { ENTRIES[INDEX].1 }, EXPORTED) {
-        // Nearly every call is a launch of a kernel that is loaded already, so that path is short and ends in a jump.
-        if channel::has_seen(mix(INDEX as u64, [a0, a1, a2][kernel])) {
+/// `call` calls the function at an address with the job's arguments.
+///
+/// # Safety
+/// `given` are the arguments of a call to the entry point at `INDEX`.
+#[inline(always)]
+#[allow(clippy::inline_always, reason = "the short path must end in a jump")]
+unsafe fn intercept<const INDEX: usize, const EXPORTED: bool>(given: &[u64], call: impl Fn(u64) -> u32) -> u32 {
+    if let (Role::UseKernel(kernel), false) = (const { ENTRIES[INDEX].role }, EXPORTED) {
+        // Nearly every call is a launch of a kernel that is loaded already, so that path is kept short.
+        if channel::has_seen(mix(INDEX as u64, given[kernel])) {
             agent::tick_if_due();
-            // SAFETY: the job's own arguments go to the function that this hook was handed out for.
-            return unsafe {
-                mem::transmute::<u64, Entry>(IN_DRIVER[INDEX].load(Relaxed))(
-                    a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10,
-                )
-            };
+            return call(IN_DRIVER[INDEX].load(Relaxed));
         }
     }
-    // SAFETY: the job's own arguments.
-    unsafe { pass_on(INDEX, EXPORTED, &[a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10]) }
+    let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    // SAFETY: the caller's promise.
+    unsafe { pass_on(INDEX, EXPORTED, &arguments, &call) }
 }
 
-unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments) -> u32 {
+unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments, call: &dyn Fn(u64) -> u32) -> u32 {
     let in_driver = || Some(IN_DRIVER[index].load(Relaxed)).filter(|&address| address != 0);
     let target = if exported {
         NEXT[index].get(|| lookup::symbol(sys::RTLD_NEXT, name(index)).or_else(|| is_loaded().then(in_driver)?))
@@ -176,13 +191,11 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments) -> u32 {
         in_driver()
     };
     let Some(target) = target else { return NOT_INITIALIZED };
-    let role = ENTRIES[index].1;
+    let role = ENTRIES[index].role;
     // An interposer that sits between two of our hooks would have its call counted twice.
     let outermost = !INSIDE.replace(true);
     let heap_before = outermost.then(|| harmless(|| before(index, role, arguments))).flatten().flatten();
-    let [a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10] = *arguments;
-    // SAFETY: the job's own arguments go to the function that they were meant for.
-    let status = unsafe { mem::transmute::<u64, Entry>(target)(a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10) };
+    let status = call(target);
     if outermost {
         INSIDE.set(false);
         harmless(|| {
@@ -213,11 +226,11 @@ fn before(index: usize, role: Role, arguments: &Arguments) -> Option<(Stage, u64
         // These go first: once the driver has them back, another thread may be given the same address.
         Role::Release => {
             torch::forget_workspace(arguments[0]);
-            send(Kind::Release, &arguments[..1]);
+            send(Message::Release { address: arguments[0] });
             return None;
         }
         Role::Unmap => {
-            send(Kind::Unmap, &arguments[..2]);
+            send(Message::Unmap { address: arguments[0], size: arguments[1] });
             return None;
         }
         _ => return None,
@@ -239,7 +252,7 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
             // SAFETY: `cuMemCreate` has accepted these properties: a type, handle types, a location's type and id.
             let location = (via == Via::Handle).then(|| unsafe { *(third as *const [u32; 4]) });
             let ordinal = match location {
-                Some([_, _, 1, device]) => device.into(),
+                Some([_, _, 1, device]) => device,
                 Some(_) => return,
                 None => current_device(),
             };
@@ -249,31 +262,31 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
             let width = if status == 0 { result(second) } else { third };
             allocated(Via::Plain, (status == 0).then(|| result(first)), width.saturating_mul(fourth), current_device());
         }
-        (Role::MakeContext(device), OUT_OF_MEMORY) => refused_inside(u64::from(arguments[device] as u32)),
+        (Role::MakeContext(device), OUT_OF_MEMORY) => refused_inside(arguments[device] as u32),
         (Role::Load | Role::UseKernel(_), OUT_OF_MEMORY) => refused_inside(current_device()),
-        (Role::Map, 0) => drop(send(Kind::Map, &[first, second, fourth])),
-        (Role::Upload, 0) => drop(send(Kind::Upload, &[first, third])),
-        (Role::Copy, 0) => drop(send(Kind::Upload, &[first, third, second])),
+        (Role::Map, 0) => drop(send(Message::Map { address: first, size: second, handle: fourth })),
+        (Role::Upload, 0) => drop(send(Message::Upload { address: first, size: third, source: 0 })),
+        (Role::Copy, 0) => drop(send(Message::Upload { address: first, size: third, source: second })),
         (Role::UseKernel(_) | Role::Wait, _) => agent::tick(sys::now()),
         _ => {}
     }
 }
 
 /// A call that names no size has failed for want of memory: only the kernel's side knows how much.
-fn refused_inside(ordinal: u64) {
+fn refused_inside(ordinal: u32) {
     if let Some(size) = ioctl::take_refused() {
         allocated(Via::Plain, None, size, ordinal);
     }
 }
 
-fn allocated(via: Via, address: Option<u64>, size: u64, ordinal: u64) {
+fn allocated(via: Via, address: Option<u64>, size: u64, ordinal: u32) {
     let stack = python_stack::capture();
     let Some(address) = address else {
-        send(Kind::Refused, &[size, ordinal, stack, 0]);
+        send(Message::Refused { size, ordinal, stack, by_pytorch: false });
         return;
     };
     let depth = if via == Via::Pooled { native_stack::SHALLOW } else { native_stack::DEEP };
-    native_stack::send_with_callers(Kind::Buffer, &[via as u64, address, size, ordinal, stack], depth);
+    native_stack::with_callers(depth, |callers| send(Message::Buffer { via, address, size, ordinal, stack, callers }));
     agent::tick(sys::now());
 }
 
@@ -287,9 +300,9 @@ fn ask<T: Default>(query: &Cached, name: &CStr, argument: u32) -> Option<T> {
     (status == 0).then_some(answer)
 }
 
-fn current_device() -> u64 {
+fn current_device() -> u32 {
     static QUERY: Cached = Cached::new();
-    ask::<u32>(&QUERY, c"cuCtxGetDevice", 0).unwrap_or(0).into()
+    ask::<u32>(&QUERY, c"cuCtxGetDevice", 0).unwrap_or(0)
 }
 
 /// CUDA numbers devices in its own order, which `CUDA_VISIBLE_DEVICES` changes again: only UUIDs match NVML's.
@@ -297,9 +310,9 @@ fn name_devices() {
     static COUNT: Cached = Cached::new();
     static UUID: Cached = Cached::new();
     for ordinal in 0..ask::<u32>(&COUNT, c"cuDeviceGetCount", 0).unwrap_or(0) {
-        channel::once(mix(Kind::Ordinal as u64, u64::from(ordinal) << 32), || {
+        channel::once(mix(u64::MAX, u64::from(ordinal) << 32), || {
             ask::<[u8; 16]>(&UUID, c"cuDeviceGetUuid", ordinal)
-                .is_some_and(|uuid| channel::send_text(Kind::Ordinal, &[ordinal.into()], &uuid))
+                .is_some_and(|uuid| send(Message::Ordinal { ordinal, uuid: &uuid }))
         });
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     channel, sys,
-    wire::{Kind, Stage},
+    wire::{Message, Stage},
 };
 
 unsafe extern "C" {
@@ -28,7 +28,7 @@ pub fn anonymous_bytes() -> Option<u64> {
 
 pub fn report_change(stage: Stage, before: u64) {
     if let Some(after) = anonymous_bytes().filter(|&after| after != before) {
-        channel::send(Kind::HostCost, &[stage as u64, after.wrapping_sub(before)]);
+        channel::send(Message::HostCost { stage, change: after.wrapping_sub(before) as i64 });
     }
 }
 
@@ -53,7 +53,7 @@ pub fn report_arenas() {
         let status = malloc_info(0, stream);
         if fclose(stream) == 0 && status == 0 {
             let report = String::from_utf8_lossy(slice::from_raw_parts(text.cast(), length));
-            channel::send(Kind::Malloc, &[kept_by_a_trim(&report)]);
+            channel::send(Message::Malloc { kept: kept_by_a_trim(&report) });
         }
         sys::free(text.cast());
     }

@@ -7,12 +7,12 @@ use std::{cell::Cell, ffi::c_int, mem, slice};
 
 use crate::{
     agent, arch,
-    channel::{self, send, send_text},
+    channel::{self, send},
     cpython::mix,
     harmless,
     lookup::{self, Cached},
     native_stack, python_stack, sys,
-    wire::Kind,
+    wire::Message,
 };
 
 const ALLOCATE_MEMORY: u64 = 0x27;
@@ -38,7 +38,7 @@ unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64
     let is_drivers = request >> 8 & 0xff == u64::from(b'F') && request >> 30 & 3 == 3 && argument != 0;
     let counted = is_drivers && matches!(number, ALLOCATE_MEMORY | FREE | ALLOCATE | VIDEO_HEAP);
     if counted {
-        harmless(|| send(Kind::Enter, &[]));
+        harmless(|| send(Message::Enter {}));
     }
     // SAFETY: the job's own arguments go to the function that they were meant for.
     let result = unsafe { next(descriptor, request, argument) };
@@ -47,7 +47,7 @@ unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: u64, argument: u64
             // SAFETY: the kernel has just read and written this many bytes there.
             let fields = (result == 0).then(|| unsafe { Fields::at(argument, request >> 16 & 0x3fff) });
             if fields.and_then(|fields| report(descriptor, request, fields)).is_none() && counted {
-                send(Kind::Leave, &[]);
+                send(Message::Leave {});
             }
         });
     }
@@ -75,8 +75,12 @@ impl Fields<'_> {
         Self(if address == 0 { &[] } else { unsafe { slice::from_raw_parts(address as *const u8, length as usize) } })
     }
 
+    fn handle(self, offset: usize) -> Option<u32> {
+        self.0.get(offset..)?.first_chunk().map(|bytes| u32::from_ne_bytes(*bytes))
+    }
+
     fn int(self, offset: usize) -> Option<u64> {
-        self.0.get(offset..)?.first_chunk().map(|bytes| u64::from(u32::from_ne_bytes(*bytes)))
+        self.handle(offset).map(u64::from)
     }
 
     fn long(self, offset: usize) -> Option<u64> {
@@ -94,13 +98,13 @@ fn report(descriptor: c_int, request: u64, fields: Fields) -> Option<()> {
         (ALLOCATE, 32 | 40 | 48) => allocate(fields),
         (ALLOCATE_MEMORY, 48 | 56) => {
             fields.succeeded(40)?;
-            allocated(fields, fields.int(8)?, fields.long(32)?.wrapping_add(1), fields.int(12)? != GPU_MEMORY)
+            allocated(fields, fields.handle(8)?, fields.long(32)?.wrapping_add(1), fields.int(12)? != GPU_MEMORY)
         }
         (FREE, 16) => fields.succeeded(12).and_then(|()| freed(fields, 8)),
         (VIDEO_HEAP, 184) => video_heap(fields),
         (CONTROL, 32) => control(descriptor, request, fields).and(None),
         (ALLOCATE | ALLOCATE_MEMORY | FREE | VIDEO_HEAP, _) => {
-            channel::once(request, || send(Kind::UnknownLayout, &[request]));
+            channel::once(request, || send(Message::UnknownLayout { request }));
             None
         }
         _ => None,
@@ -125,10 +129,14 @@ fn allocate(fields: Fields) -> Option<()> {
         return None;
     }
     if class == DEVICE {
-        send(Kind::DeviceHandle, &[fields.int(0)?, fields.int(8)?, parameters.int(0)?]);
+        send(Message::DeviceHandle {
+            root: fields.handle(0)?,
+            handle: fields.handle(8)?,
+            instance: parameters.handle(0)?,
+        });
         return None;
     }
-    allocated(fields, fields.int(8)?, parameters.long(64)?, false)
+    allocated(fields, fields.handle(8)?, parameters.long(64)?, false)
 }
 
 fn video_heap(fields: Fields) -> Option<()> {
@@ -138,7 +146,7 @@ fn video_heap(fields: Fields) -> Option<()> {
     fields.succeeded(20)?;
     match fields.int(8)? {
         2 if fields.int(52)? & VIRTUAL_ONLY == 0 && fields.int(56)? & ELSEWHERE == 0 => {
-            allocated(fields, fields.int(44)?, fields.long(88)?, false)
+            allocated(fields, fields.handle(44)?, fields.long(88)?, false)
         }
         3 => freed(fields, 44),
         _ => None,
@@ -161,19 +169,21 @@ fn control(descriptor: c_int, request: u64, fields: Fields) -> Option<bool> {
         let mut query = [root << 32 | root, UUID_FROM_GPU_ID, sys::address(&raw mut answer), answer.len() as u64];
         // SAFETY: a read-only query, in the layout of the call that has just succeeded, with room for its answer.
         let answered = unsafe { next(descriptor, request, sys::address(&raw mut query)) } == 0 && query[3] >> 32 == 0;
-        answered && send_text(Kind::GpuUuid, &[instance], &answer[8..48])
+        answered && send(Message::GpuUuid { instance: instance as u32, uuid: &answer[8..48] })
     }))
 }
 
-fn allocated(fields: Fields, handle: u64, size: u64, pinned: bool) -> Option<()> {
-    let lead = [fields.int(0)?, fields.int(4)?, handle, size, u64::from(pinned), python_stack::capture()];
-    native_stack::send_with_callers(Kind::Allocate, &lead, native_stack::DEEP);
+fn allocated(fields: Fields, handle: u32, size: u64, pinned: bool) -> Option<()> {
+    let (root, parent, stack) = (fields.handle(0)?, fields.handle(4)?, python_stack::capture());
+    native_stack::with_callers(native_stack::DEEP, |callers| {
+        send(Message::Allocate { root, parent, handle, size, pinned, stack, callers })
+    });
     agent::driver_changed();
     Some(())
 }
 
 fn freed(fields: Fields, handle: usize) -> Option<()> {
-    send(Kind::Free, &[fields.int(0)?, fields.int(handle)?]);
+    send(Message::Free { root: fields.handle(0)?, handle: fields.handle(handle)? });
     agent::driver_changed();
     Some(())
 }

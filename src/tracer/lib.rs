@@ -20,7 +20,7 @@ mod python_api;
 mod python_stack;
 mod sys;
 mod torch;
-#[allow(dead_code, reason = "the collector uses the reading half")]
+#[allow(dead_code, unused_imports, reason = "the collector uses the reading half")]
 #[path = "../wire/mod.rs"]
 mod wire;
 
@@ -54,7 +54,7 @@ extern "C" fn in_forked_child() {
 }
 
 extern "C" fn on_exit() {
-    harmless(|| channel::send(wire::Kind::Leaving, &[]));
+    harmless(|| channel::send(wire::Message::Leaving {}));
 }
 
 #[unsafe(no_mangle)]

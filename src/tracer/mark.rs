@@ -4,10 +4,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::{
     channel, heap, sys,
-    wire::{Control, Kind},
+    wire::{Control, MARK_WAIT, Message},
 };
 
-const LONGEST_WAIT: u64 = 2_000_000_000;
 /// A collector that has not looked at the ring for this long is dead or stopped.
 const SILENCE: u64 = 1_000_000_000;
 const LONGEST_NAME: usize = 256;
@@ -17,12 +16,12 @@ pub fn drop_and_wait(name: &[u8]) -> bool {
     let (Some(ring), Some(local)) = (channel::ring(), channel::local()) else { return false };
     heap::report_arenas();
     let (sequence, start) = (local.marks.fetch_add(1, Relaxed) + 1, sys::now());
-    if !channel::send_text(Kind::Mark, &[sequence], &name[..name.len().min(LONGEST_NAME)]) {
+    if !channel::send(Message::Mark { sequence, name: &name[..name.len().min(LONGEST_NAME)] }) {
         return false;
     }
     while ring.control(Control::Marked).load(Acquire) < sequence {
         let now = sys::now();
-        if now - start > LONGEST_WAIT || now.saturating_sub(ring.control(Control::Heartbeat).load(Relaxed)) > SILENCE {
+        if now - start > MARK_WAIT || now.saturating_sub(ring.control(Control::Heartbeat).load(Relaxed)) > SILENCE {
             return false;
         }
         sys::sleep(500_000);

@@ -6,13 +6,12 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use crate::{channel, cpython::mix, wire::Kind};
+use crate::{channel, cpython::mix, wire::Message};
 
 /// Enough to reach the outermost CUDA library.
 pub const DEEP: usize = 96;
 /// Enough to see past the CUDA runtime, for calls that come too often to afford more.
 pub const SHALLOW: usize = 12;
-const MOST_LEAD: usize = 8;
 
 #[repr(C)]
 struct Object {
@@ -37,7 +36,7 @@ struct Segment {
 
 #[repr(C)]
 struct Walk {
-    numbers: [u64; MOST_LEAD + DEEP],
+    addresses: [u64; DEEP],
     length: usize,
     limit: usize,
 }
@@ -48,11 +47,10 @@ unsafe extern "C" {
     fn dl_iterate_phdr(each: extern "C" fn(&Object, usize, &mut u64) -> c_int, loads: &mut u64) -> c_int;
 }
 
-/// Sends `lead`, followed by up to `depth` return addresses of this thread.
-pub fn send_with_callers(kind: Kind, lead: &[u64], depth: usize) {
+/// Hands `send` up to `depth` return addresses of this thread, once the objects that they lie in have been described.
+pub fn with_callers(depth: usize, send: impl FnOnce(&[u64]) -> bool) {
     let Some(local) = channel::local().filter(|_| channel::ring().is_some()) else { return };
-    let mut walk = Walk { numbers: [0; MOST_LEAD + DEEP], length: lead.len(), limit: lead.len() + depth };
-    walk.numbers[..lead.len()].copy_from_slice(lead);
+    let mut walk = Walk { addresses: [0; DEEP], length: 0, limit: depth };
     let mut loads = 0;
     // SAFETY: the callbacks have the C signatures that these functions expect.
     unsafe {
@@ -60,12 +58,12 @@ pub fn send_with_callers(kind: Kind, lead: &[u64], depth: usize) {
         dl_iterate_phdr(note_object, &mut loads);
     }
     local.objects_listed.store(loads, Relaxed);
-    channel::send(kind, &walk.numbers[..walk.length]);
+    send(&walk.addresses[..walk.length]);
 }
 
 extern "C" fn note_frame(context: *mut c_void, walk: &mut Walk) -> c_int {
     const END_OF_STACK: c_int = 5;
-    let Some(slot) = walk.numbers.get_mut(walk.length).filter(|_| walk.length < walk.limit) else {
+    let Some(slot) = walk.addresses.get_mut(walk.length).filter(|_| walk.length < walk.limit) else {
         return END_OF_STACK;
     };
     // SAFETY: the unwinder gave us this context.
@@ -87,6 +85,6 @@ extern "C" fn note_object(object: &Object, _size: usize, loads: &mut u64) -> c_i
     let start = loaded().map(|segment| segment.address).min().unwrap_or(0).wrapping_add(object.bias);
     let end = loaded().map(|segment| segment.address + segment.size).max().unwrap_or(0).wrapping_add(object.bias);
     let id = name.to_bytes().iter().fold(mix(start, end << 1), |id, &byte| mix(id, byte.into()));
-    channel::once(id, || channel::send_text(Kind::Object, &[start, end, object.bias], name.to_bytes()));
+    channel::once(id, || channel::send(Message::Object { start, end, bias: object.bias, path: name.to_bytes() }));
     0
 }

@@ -13,7 +13,7 @@ use crate::{
     cpython::{Frame, Interpreter, MOST_FRAMES, Memory, mix},
     lookup, python_api,
     sys::{self, RTLD_DEFAULT, address},
-    wire::Kind,
+    wire::Message,
 };
 
 struct Python {
@@ -27,19 +27,28 @@ static PYTHON: OnceLock<Python> = OnceLock::new();
 static LAST_THREAD: AtomicU64 = AtomicU64::new(0);
 static CAPTURES: AtomicU64 = AtomicU64::new(1);
 
-/// The calling thread's own frames, which cannot change while it is in here.
-struct Own;
+/// This process's memory, read directly.
+pub struct Own(());
+
+impl Own {
+    /// # Safety
+    /// Every address read through it is in a live Python object: one that the calling thread's own frames lead to,
+    /// which cannot change while it is in the tracer, or any that is reached with the GIL held.
+    pub const unsafe fn new() -> Self {
+        Self(())
+    }
+}
 
 impl Memory for Own {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
-        // SAFETY: the address is a field of a live object that a frame of this thread keeps alive.
+        // SAFETY: the promise made to `new`.
         (address >= 4096)
             .then(|| unsafe { into.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, into.len()) })
     }
 }
 
-/// Another thread's frames, read through the kernel so that a stale address is an error and no crash.
-struct Checked(u64);
+/// The memory of the process with this PID, read through the kernel so that a stale address is an error and no crash.
+pub struct Checked(pub u64);
 
 impl Memory for Checked {
     fn read(&self, from: u64, into: &mut [u8]) -> Option<()> {
@@ -57,8 +66,10 @@ pub fn announce() {
     if PYTHON.get().is_none() {
         let Some(minor) = python_api::minor_version() else { return };
         let types = lookup::symbol(RTLD_DEFAULT, c"PyCode_Type").zip(lookup::symbol(RTLD_DEFAULT, c"PyFloat_Type"));
+        // SAFETY: only the two types are read, and they are static.
+        let memory = unsafe { Own::new() };
         let readable =
-            types.and_then(|(code, float)| Interpreter::new(minor, code).filter(|python| python.fits(&Own, float)));
+            types.and_then(|(code, float)| Interpreter::new(minor, code).filter(|python| python.fits(&memory, float)));
         PYTHON.get_or_init(|| Python { minor, readable });
     }
     announce_after_fork();
@@ -70,15 +81,16 @@ pub fn announce_after_fork() {
     let thread = python_api::running().map_or(0, python_api::Api::this_thread);
     let on_main_thread = thread != 0 && sys::thread_id() == sys::process_id();
     if (on_main_thread || python.readable.is_none()) && !local.python_announced.swap(true, Relaxed) {
-        let [thread, code_type] = python.readable.map_or([0, 0], |readable| [thread, readable.code_type]);
-        channel::send(Kind::Python, &[python.minor, thread, code_type]);
+        let [main_thread, code_type] = python.readable.map_or([0, 0], |readable| [thread, readable.code_type]);
+        channel::send(Message::Python { minor: python.minor as u32, main_thread, code_type });
     }
 }
 
 fn own_stack() -> Option<(u64, u64)> {
     let python = PYTHON.get()?.readable.as_ref()?;
     let thread = Some(python_api::running()?.this_thread()).filter(|&thread| thread != 0)?;
-    Some((thread, identify(python, &Own, thread)?))
+    // SAFETY: this is the calling thread's own state.
+    Some((thread, identify(python, &unsafe { Own::new() }, thread)?))
 }
 
 /// Zero where there is no Python stack.
@@ -109,12 +121,11 @@ fn identify(python: &Interpreter, memory: &impl Memory, thread: u64) -> Option<u
 
 #[cold]
 fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) -> bool {
-    let mut ids = Vec::with_capacity(MOST_FRAMES + 1);
-    ids.push(id);
+    let mut ids = Vec::with_capacity(MOST_FRAMES);
     let describe_frame = |frame: Frame| {
         python.source(memory, frame).is_some_and(|source| {
             let text = format!("{}\0{}", source.file, source.function);
-            channel::send_text(Kind::Frame, &[frame.id, source.line.into()], text.as_bytes())
+            channel::send(Message::Frame { id: frame.id, line: source.line, place: text.as_bytes() })
         })
     };
     let mut whole = true;
@@ -122,5 +133,5 @@ fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) ->
         whole &= channel::once(frame.id, || describe_frame(frame));
         ids.push(frame.id);
     });
-    whole && channel::send(Kind::Stack, &ids)
+    whole && channel::send(Message::Stack { id, frames: &ids })
 }

@@ -12,17 +12,18 @@ use crate::{
     channel, harmless,
     lookup::{self, Cached},
     python_stack, sys,
-    wire::Kind,
+    wire::Message,
 };
 
 routed!(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, on_block);
 routed!(_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE, on_refusal);
+routed!(_ZN5torch24GetNewRefCountedSentDataEPvN3c106DeviceE, on_sent);
 routed!(cublasSetWorkspace_v2, on_workspace);
 routed!(cublasLtMatmul, on_matmul);
 
 /// The ordinal of a `c10::Device` that is a CUDA device.
-fn ordinal(device: u64) -> Option<u64> {
-    (device & 0xff == 1).then_some(device >> 8 & 0xff)
+fn ordinal(device: u64) -> Option<u32> {
+    (device & 0xff == 1).then_some(device as u32 >> 8 & 0xff)
 }
 
 fn on_autograd_thread() -> bool {
@@ -36,7 +37,7 @@ fn stack(backward: bool) -> u64 {
     if backward { python_stack::capture_for_backward() } else { python_stack::capture() }
 }
 
-fn in_c10(original: &Cached, name: &CStr, caller: u64) -> u64 {
+fn in_pytorch(original: &Cached, name: &CStr, caller: u64) -> u64 {
     let find = || lookup::symbol(sys::RTLD_NEXT, name).or_else(|| lookup::dependency(name, caller));
     original.get(find).unwrap_or(lookup::nothing as *const () as u64)
 }
@@ -52,14 +53,17 @@ unsafe extern "C" fn on_block(call: *const Call) -> u64 {
             let (now, taken) = (sys::roughly_now(), size as i64 > 0);
             let backward = taken && on_autograd_thread();
             let stack = if taken { stack(backward) } else { 0 };
-            channel::send_block(now, [address, size, allocated, ordinal, stack, backward.into()]);
+            channel::send_often(
+                now,
+                Message::Block { address, size: size as i64, allocated, ordinal, stack, backward },
+            );
             if !taken {
                 forget_workspace(address);
             }
             agent::tick(now);
         });
     }
-    in_c10(&ORIGINAL, c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", caller)
+    in_pytorch(&ORIGINAL, c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", caller)
 }
 
 unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
@@ -68,17 +72,28 @@ unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
     let (size, device, caller) = unsafe { (Call::argument(call, 0), Call::argument(call, 3), (*call).caller) };
     if let Some(ordinal) = ordinal(device) {
         harmless(|| {
-            channel::send(Kind::Refused, &[size, ordinal, stack(on_autograd_thread()), 1]);
+            channel::send(Message::Refused { size, ordinal, stack: stack(on_autograd_thread()), by_pytorch: true });
             agent::request();
         });
     }
-    in_c10(&ORIGINAL, c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", caller)
+    in_pytorch(&ORIGINAL, c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", caller)
+}
+
+/// PyTorch calls this when it shares a storage with another process.
+unsafe extern "C" fn on_sent(call: *const Call) -> u64 {
+    static ORIGINAL: Cached = Cached::new();
+    // On x86-64, the place for the result comes before the arguments.
+    let index = usize::from(cfg!(target_arch = "x86_64"));
+    // SAFETY: the function takes an address and a device.
+    let (address, caller) = unsafe { (Call::argument(call, index), (*call).caller) };
+    harmless(|| channel::send(Message::Sent { address }));
+    in_pytorch(&ORIGINAL, c"_ZN5torch24GetNewRefCountedSentDataEPvN3c106DeviceE", caller)
 }
 
 fn note_workspace(address: u64) {
     let Some(known) = channel::local().map(|local| &local.workspaces) else { return };
     if known.iter().all(|slot| slot.load(Relaxed) != address)
-        && harmless(|| channel::send(Kind::Workspace, &[address])) == Some(true)
+        && harmless(|| channel::send(Message::Workspace { address })) == Some(true)
     {
         known.iter().find(|slot| slot.load(Relaxed) == 0).inspect(|slot| slot.store(address, Relaxed));
     }

@@ -52,9 +52,7 @@ fn any_event() -> impl Strategy<Value = EventKind> {
             11 => Trace::Give { address, allocated: size, ordinal },
             12 => Trace::Workspace { address },
             13 => Trace::Agent(Agent::Role { role: Role::Gradients, addresses: vec![address] }),
-            14 => Trace::Agent(
-                [Agent::RolesBegin, Agent::RolesWhole, Agent::Step, Agent::BlocksEnd][slot as usize % 4].clone(),
-            ),
+            14 => Trace::Agent([Agent::Step, Agent::BlocksEnd][slot as usize % 2].clone()),
             15 => Trace::Agent(Agent::Pool { allocator: Allocator::Jax, ordinal, size, used: Bytes(address) }),
             16 => Trace::Dropped { plentiful: 1, vital: u64::from(slot == 0) },
             17 => Trace::HostCost { start_up: slot > 2, change: size.0 as i64 },

@@ -18,15 +18,19 @@ pub struct Block {
     pub born: Time,
     /// Its place in the order of all allocations on this GPU.
     pub serial: u64,
-    /// The agent has given it a role since it last began listing them.
+    /// The agent has given it a role since the last inspection.
     pub listed: bool,
+    /// It was shared with another process.
+    pub sent: bool,
+    /// Some of it was copied from the host, as an input is.
+    pub uploaded: bool,
     /// For a buffer outside any framework.
     pub uploads: Option<Box<Uploads>>,
 }
 
 impl Block {
     pub fn new(size: Bytes, pool: PoolKind, owner: Owner, site: SiteId, born: Time) -> Self {
-        Self { size, pool, owner, site, born, serial: 0, listed: false, uploads: None }
+        Self { size, pool, owner, site, born, serial: 0, listed: false, sent: false, uploaded: false, uploads: None }
     }
 }
 
@@ -67,7 +71,7 @@ impl Uploads {
 pub struct Blocks {
     live: BTreeMap<u64, Block>,
     pub tally: Tally,
-    by_pool: [Bytes; PoolKind::ALL.len()],
+    by_pool: [Bytes; PoolKind::COUNT],
     pub serial: u64,
 }
 
@@ -76,7 +80,7 @@ impl Blocks {
         self.serial += 1;
         block.serial = self.serial;
         self.tally.add(&block.owner, block.site, block.size);
-        self.by_pool[block.pool as usize] += block.size;
+        self.by_pool[block.pool.index()] += block.size;
         if let Some(stale) = self.live.insert(address, block) {
             self.discount(&stale);
         }
@@ -88,11 +92,11 @@ impl Blocks {
 
     fn discount(&mut self, block: &Block) {
         self.tally.remove(&block.owner, block.site, block.size);
-        self.by_pool[block.pool as usize] -= block.size;
+        self.by_pool[block.pool.index()] -= block.size;
     }
 
     pub fn in_pool(&self, pool: PoolKind) -> Bytes {
-        self.by_pool[pool as usize]
+        self.by_pool[pool.index()]
     }
 
     /// The start of the block that holds `address`.

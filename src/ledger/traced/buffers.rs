@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Scope, Traced,
+    account::Account,
     blocks::{Block, Uploads},
     charges::{self, User},
     gpu::Gpu,
@@ -14,6 +15,7 @@ use super::{
 use crate::model::{
     bands::Band,
     event::{Callers, StackId, Via},
+    pools::Growth,
     units::Bytes,
 };
 
@@ -42,8 +44,9 @@ impl Traced {
     }
 
     pub(super) fn buffer(&mut self, via: Via, address: u64, size: Bytes, request: BufferRequest, scope: &mut Scope) {
-        // JAX asks for less and less until it is granted.
-        let granted = if request.user == User::Framework(PoolKind::Jax) { Bytes(u64::MAX) } else { size };
+        let settles_for_less =
+            matches!(request.user, User::Framework(pool) if pool.growth() == Some(Growth::AheadOfNeed));
+        let granted = if settles_for_less { Bytes(u64::MAX) } else { size };
         self.granted(granted, false, scope);
         if via == Via::Handle {
             self.unmapped.insert(address, request);
@@ -66,7 +69,7 @@ impl Traced {
         BufferRequest { device, user, site }: BufferRequest,
         scope: &mut Scope,
     ) {
-        let pool = if via == Via::Pooled { PoolKind::Async } else { PoolKind::Direct };
+        let pool = if via == Via::Pooled { PoolKind::ASYNC } else { PoolKind::Direct };
         let block = |owner| Block::new(size, pool, owner, site, scope.time);
         let block = match user {
             User::Framework(_) if via == Via::Pooled => block(self.sites.owner(site)),
@@ -78,49 +81,56 @@ impl Traced {
                 Block { uploads: Some(Box::new(Uploads::by(name))), ..block(owner) }
             }
             User::Framework(pool) => {
-                let gpu = self.gpu(device);
-                gpu.pools.add_segment(address, Segment { size, pool, mapped: via == Via::Handle });
-                gpu.observe(scope);
-                if pool == PoolKind::PyTorch && !self.blocks_reported {
+                let segment = Segment { size, pool, mapped: via == Via::Handle };
+                self.gpu(device).grow(scope, |account| account.pools.add_segment(address, segment));
+                if pool == PoolKind::PYTORCH && !self.blocks_reported {
                     self.first_segment.get_or_insert(scope.time);
                 }
                 return;
             }
         };
-        let gpu = self.gpu(device);
-        gpu.blocks.insert(address, block);
-        gpu.observe(scope);
+        self.gpu(device).grow(scope, |account| account.blocks.insert(address, block));
     }
 
     /// Removes every buffer and segment that starts in the range.
     pub(super) fn release(&mut self, address: u64, size: Bytes, scope: &mut Scope) {
         for gpu in self.gpus.values_mut() {
-            let inside = gpu.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool != PoolKind::PyTorch);
+            let inside = gpu.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool != PoolKind::PYTORCH);
             let starts: Vec<u64> = inside.map(|(start, ..)| start).collect();
-            if !starts.is_empty() || gpu.pools.covers(address) {
-                gpu.before_change();
-                for start in starts {
-                    gpu.blocks.remove(start);
-                }
-                gpu.pools.remove_segments(address, size);
-                gpu.observe(scope);
+            if !starts.is_empty() || gpu.pools.covering(address).is_some() {
+                gpu.change(scope, |account| {
+                    for start in starts {
+                        account.blocks.remove(start);
+                    }
+                    account.pools.remove_segments(address, size);
+                });
             }
         }
     }
 
     pub(super) fn upload(&mut self, address: u64, size: Bytes, source: Option<u64>, scope: &mut Scope) {
-        let on_device =
-            |source| self.gpus.values().any(|gpu| gpu.blocks.holding(source).is_some() || gpu.pools.covers(source));
+        let on_device = |source| {
+            self.gpus.values().any(|gpu| gpu.blocks.holding(source).is_some() || gpu.pools.covering(source).is_some())
+        };
         if source.is_some_and(on_device) {
             return;
         }
         let Some((gpu, start)) = self.block_holding(address) else { return };
-        let Some(Block { uploads: Some(uploads), size: whole, owner, .. }) = gpu.blocks.get_mut(start) else { return };
-        let weights = uploads.add(address, size, *whole);
-        if owner.estimated && weights != (owner.band == Band::Model) {
-            let owner = Owner::of_buffer(uploads.user.as_ref(), weights);
-            gpu.set_owner(start, &owner, true);
-            gpu.observe(scope);
+        gpu.change(scope, |account| {
+            let Some(block) = account.blocks.get_mut(start) else { return };
+            block.uploaded = true;
+            let Some(uploads) = &mut block.uploads else { return };
+            let weights = uploads.add(address, size, block.size);
+            if block.owner.estimated && weights != (block.owner.band == Band::Model) {
+                let owner = Owner::of_buffer(uploads.user.as_ref(), weights);
+                account.set_owner(start, &owner, true);
+            }
+        });
+    }
+
+    pub(super) fn note_sent(&mut self, address: u64, scope: &mut Scope) {
+        if let Some((gpu, start)) = self.block_holding(address) {
+            gpu.change(scope, |account| account.blocks.get_mut(start).into_iter().for_each(|block| block.sent = true));
         }
     }
 
@@ -128,10 +138,10 @@ impl Traced {
         self.blocks_reported = true;
         self.granted(block.size, true, scope);
         let (device, lost) = (self.device_at(ordinal, scope.machine), self.lost.is_some());
-        let gpu = self.gpu(device);
-        gpu.blocks.insert(address, block);
-        count_unseen(gpu, allocated, lost);
-        gpu.observe(scope);
+        self.gpu(device).grow(scope, |account| {
+            account.blocks.insert(address, block);
+            count_unseen(account, allocated, lost);
+        });
     }
 
     pub(super) fn give(&mut self, address: u64, allocated: Bytes, ordinal: u32, scope: &mut Scope) {
@@ -139,18 +149,17 @@ impl Traced {
         self.lost.iter_mut().for_each(|lost| drop(lost.blocks.remove(&address)));
         // A forked child frees blocks that it never had.
         let Some(gpu) = self.gpus.get_mut(&device) else { return };
-        gpu.before_change();
-        gpu.blocks.remove(address);
-        count_unseen(gpu, allocated, lost);
-        gpu.observe(scope);
+        gpu.change(scope, |account| {
+            account.blocks.remove(address);
+            count_unseen(account, allocated, lost);
+        });
     }
 
     pub(super) fn lend_to_cublas(&mut self, address: u64, scope: &mut Scope) {
         let Some((gpu, start)) = self.block_holding(address) else { return };
         // A program's own buffer may be its scratch space as well, and only PyTorch has a call that frees these.
         if gpu.blocks.get(start).is_some_and(|block| block.uploads.is_none() && block.owner.band != Band::Libraries) {
-            gpu.set_owner(start, &Owner::CUBLAS_WORKSPACE, true);
-            gpu.observe(scope);
+            gpu.change(scope, |account| account.set_owner(start, &Owner::CUBLAS_WORKSPACE, true));
         }
     }
 
@@ -158,13 +167,13 @@ impl Traced {
     pub(super) fn lose_track(&mut self, scope: &mut Scope) {
         let lost = self.lost.get_or_insert_default();
         for gpu in self.gpus.values_mut() {
-            gpu.before_change();
-            let held = gpu.blocks.in_pool(PoolKind::PyTorch);
-            for start in gpu.blocks.starts_of(|block| block.pool == PoolKind::PyTorch) {
-                lost.blocks.extend(gpu.blocks.remove(start).map(|block| (start, block)));
-            }
-            gpu.pools.account(PoolKind::PyTorch).unseen += held;
-            gpu.observe(scope);
+            gpu.change(scope, |account| {
+                let held = account.blocks.in_pool(PoolKind::PYTORCH);
+                for start in account.blocks.starts_of(|block| block.pool == PoolKind::PYTORCH) {
+                    lost.blocks.extend(account.blocks.remove(start).map(|block| (start, block)));
+                }
+                account.pools.account(PoolKind::PYTORCH).unseen += held;
+            });
         }
     }
 
@@ -174,7 +183,7 @@ impl Traced {
 }
 
 /// PyTorch's own total says how much is in blocks that we missed.
-fn count_unseen(gpu: &mut Gpu, allocated: Bytes, lost: bool) {
-    let seen = gpu.blocks.in_pool(PoolKind::PyTorch);
-    gpu.pools.account(PoolKind::PyTorch).unseen = if lost { allocated - seen } else { Bytes::ZERO };
+fn count_unseen(account: &mut Account, allocated: Bytes, lost: bool) {
+    let seen = account.blocks.in_pool(PoolKind::PYTORCH);
+    account.pools.account(PoolKind::PYTORCH).unseen = if lost { allocated - seen } else { Bytes::ZERO };
 }

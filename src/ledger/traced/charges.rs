@@ -1,7 +1,12 @@
 //! The rules that tell from a native stack who pays for an allocation.
 
 use super::owners::{Name, Owner, PoolKind};
-use crate::model::{bands::Band, event::Callers, record::owner};
+use crate::model::{
+    bands::Band,
+    event::Callers,
+    pools::{Libraries, POOLS, PoolRow},
+    record::owner,
+};
 
 /// Who asked for a buffer.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,16 +69,18 @@ fn caller(callers: &Callers) -> &str {
 }
 
 fn framework(callers: &Callers) -> Option<PoolKind> {
-    let object = caller(callers);
-    if object.starts_with("libc10_cuda") {
-        Some(PoolKind::PyTorch)
-    } else if object.starts_with("xla_cuda_plugin") {
-        Some(PoolKind::Jax)
-    } else {
-        // CuPy's modules go by their package, since their own names say nothing.
-        (object.starts_with("cupy") && callers.objects.iter().any(|object| object.starts_with("cupy/cuda/memory.")))
-            .then_some(PoolKind::CuPy)
-    }
+    let is_calling = |row: &&PoolRow| match row.libraries {
+        Libraries::Named { caller: direct, above, .. } => {
+            caller(callers).starts_with(direct) && callers.objects.iter().any(|object| object.starts_with(above))
+        }
+        Libraries::Any => false,
+    };
+    POOLS.iter().find(is_calling).map(|row| PoolKind::Of(row.allocator))
+}
+
+/// Whether an object is a framework's own, so that the kernels that it loads belong to no library.
+fn is_frameworks(object: &str) -> bool {
+    POOLS.iter().any(|row| matches!(row.libraries, Libraries::Named { kernels, .. } if object.starts_with(kernels)))
 }
 
 pub fn user(callers: &Callers) -> User {
@@ -110,7 +117,7 @@ pub fn charge(callers: &Callers) -> Charge {
     }
     if asks_for_memory(callers) && !entry.contains("Host") && !entry.contains("Managed") {
         return match user(callers) {
-            _ if entry.contains("Async") || entry.contains("Pool") => Charge::Pool(PoolKind::Async),
+            _ if entry.contains("Async") || entry.contains("Pool") => Charge::Pool(PoolKind::ASYNC),
             User::Framework(pool) => Charge::Pool(pool),
             User::Library(name) => library(name),
             User::Program(_) => Charge::Pool(PoolKind::Direct),
@@ -124,11 +131,7 @@ pub fn charge(callers: &Callers) -> Charge {
         _ if !entry.is_empty() && !loads.iter().any(|prefix| entry.starts_with(prefix)) => {
             context("other driver state")
         }
-        (None, object)
-            if object.is_empty() || ["libtorch", "cupy", "xla_"].iter().any(|own| object.starts_with(own)) =>
-        {
-            library(Name::Known(owner::KERNELS))
-        }
+        (None, object) if object.is_empty() || is_frameworks(object) => library(Name::Known(owner::KERNELS)),
         (None, object) => library(Name::File(object.into())),
     }
 }

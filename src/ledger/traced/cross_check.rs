@@ -21,6 +21,23 @@ pub struct Activity {
     pub latest: Time,
 }
 
+/// Which figure gives the total.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Verdict {
+    /// The ledger cannot be believed.
+    pub falls_back: bool,
+    /// NVML's figure, while that is the total.
+    nvml: Option<Bytes>,
+    /// What NVML counts beyond the ledger.
+    residual: Bytes,
+}
+
+impl Verdict {
+    pub fn total(self, ledger: Bytes) -> Bytes {
+        self.nvml.unwrap_or(ledger + self.residual)
+    }
+}
+
 #[derive(Default)]
 pub struct CrossCheck {
     /// The oldest reading that is still to be judged, and the newest.
@@ -30,20 +47,14 @@ pub struct CrossCheck {
     wrong_since: Option<Time>,
     /// The ledger has disagreed for too long.
     lapsed: bool,
-    /// The ledger cannot be whole: calls were dropped, or not understood.
-    pub broken: bool,
 }
 
 impl CrossCheck {
-    pub fn is_trusted(&self) -> bool {
-        !self.broken && !self.lapsed
-    }
-
-    pub fn total(&self, ledger: Bytes) -> Bytes {
-        match self.latest {
-            Some(reading) if !self.is_trusted() => reading.bytes.unwrap_or_default(),
-            _ => ledger + self.residual,
-        }
+    /// `broken` says that the ledger cannot be whole: calls were dropped, or not understood.
+    pub fn verdict(&self, broken: bool) -> Verdict {
+        let falls_back = broken || self.lapsed;
+        let nvml = self.latest.filter(|_| falls_back).map(|reading| reading.bytes.unwrap_or_default());
+        Verdict { falls_back, nvml, residual: self.residual }
     }
 
     pub fn read(&mut self, began: Time, ended: Time, bytes: Option<Bytes>) {
@@ -83,7 +94,7 @@ mod tests {
     fn judged(cross_check: &mut CrossCheck, at: u64, nvml: u64, activity: &Activity) -> Bytes {
         cross_check.read(Time::millis(at), Time::millis(at + 1), Some(Bytes::mib(nvml)));
         cross_check.judge(Time::millis(at + 100), false, activity, LEDGER, false);
-        cross_check.total(LEDGER)
+        cross_check.verdict(false).total(LEDGER)
     }
 
     #[test]
@@ -101,6 +112,6 @@ mod tests {
         let (mut cross_check, quiet) = (CrossCheck::default(), Activity::default());
         assert_eq!(judged(&mut cross_check, 1000, 400, &quiet), LEDGER);
         assert_eq!(judged(&mut cross_check, 2500, 400, &quiet), Bytes::mib(400));
-        assert!(!cross_check.is_trusted());
+        assert!(cross_check.verdict(false).falls_back);
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::{
     Scope,
     charges::Charge,
-    owners::{Name, Owner, PoolKind},
+    owners::{Name, Owner},
 };
 use crate::model::{
     bands::Band,
@@ -13,8 +13,8 @@ use crate::model::{
     units::{Bytes, Time},
 };
 
-/// Frees that follow each other this closely are one emptying of a cache.
-const ONE_GO: Time = Time::millis(200);
+/// Frees that follow each other this closely are one call that empties a cache.
+const ONE_CALL: Time = Time::millis(200);
 
 #[derive(Default)]
 pub struct Labels {
@@ -44,7 +44,7 @@ impl Labels {
             self.started.retain(|(started_on, _)| *started_on != device);
             self.emptying.remove(&device);
             scope.label(scope.time, device, "context destroyed".to_owned());
-        } else if matches!(charge, Charge::Pool(PoolKind::PyTorch | PoolKind::CuPy | PoolKind::Async)) {
+        } else if matches!(charge, Charge::Pool(pool) if pool.can_release()) {
             let (_, latest, bytes) = self.emptying.entry(device).or_insert((scope.time, scope.time, Bytes::ZERO));
             *latest = scope.time;
             *bytes += size;
@@ -53,7 +53,7 @@ impl Labels {
 
     pub fn write(&mut self, at_once: bool, scope: &mut Scope) {
         let now = scope.time;
-        for (device, (first, _, bytes)) in self.emptying.extract_if(.., |_, go| at_once || now - go.1 >= ONE_GO) {
+        for (device, (first, _, bytes)) in self.emptying.extract_if(.., |_, go| at_once || now - go.1 >= ONE_CALL) {
             scope.label(first, device, format!("cache emptied, {bytes}"));
         }
     }

@@ -1,5 +1,7 @@
 //! One traced process: takes each of the tracer's events to the part of the account that it concerns.
 
+mod account;
+mod agent;
 mod blocks;
 mod buffers;
 mod charges;
@@ -11,9 +13,11 @@ mod owners;
 mod peaks;
 mod physical;
 mod pools;
+mod references;
 mod releases;
 mod roles;
 mod sites;
+mod suspicion;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -60,11 +64,12 @@ impl Scope<'_> {
     }
 }
 
-/// Once Python shuts down it frees everything, which says nothing of the job: details end there, and samples go on.
+/// Python's shutdown frees everything, which says nothing of the job. So details stop there, and only samples go on.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
     #[default]
     Running,
+    /// The shutdown is about to start, and one last detail is due.
     Ending,
     ShuttingDown,
 }
@@ -97,17 +102,20 @@ pub struct Traced {
     blocks_reported: bool,
     ledger_broken: bool,
     phase: Phase,
+    /// The size of PyTorch's pool of page-locked memory, where only an inspection can tell how much is in use.
+    pinned_pool: Option<Bytes>,
 }
 
 impl Traced {
     pub fn concerns_host(trace: &Trace) -> bool {
-        use Agent::{Cell, HostParameters, PinnedCache};
+        use Agent::{Cell, PinnedCache};
         matches!(
             trace,
             Trace::HostCost { .. }
                 | Trace::Running { .. }
                 | Trace::Malloc { .. }
-                | Trace::Agent(HostParameters(_) | PinnedCache(_) | Cell { .. })
+                | Trace::Inspection(_)
+                | Trace::Agent(PinnedCache(_) | Cell { .. })
         )
     }
 
@@ -148,7 +156,7 @@ impl Traced {
                 let owner = if backward { Owner::BACKWARD } else { self.sites.owner(site) };
                 self.take(
                     address,
-                    Block::new(size, PoolKind::PyTorch, owner, site, scope.time),
+                    Block::new(size, PoolKind::PYTORCH, owner, site, scope.time),
                     allocated,
                     ordinal,
                     scope,
@@ -159,6 +167,18 @@ impl Traced {
             Trace::HostCost { start_up, change } => self.host.cost(start_up, change),
             Trace::Running { stack } => self.host.running(self.sites.of(stack)),
             Trace::Malloc { kept } => self.host.inside.malloc_kept = Some(kept),
+            Trace::Sent { address } => self.note_sent(address, scope),
+            Trace::TriedToFree => {
+                self.gpus.values_mut().for_each(|gpu| gpu.inspected.tried_to_free = Some(gpu.blocks.serial))
+            }
+            Trace::RanOn => {
+                for gpu in self.gpus.values_mut() {
+                    gpu.inspected.ran_on = true;
+                    gpu.touch(scope);
+                }
+            }
+            Trace::InspectionBegin => self.gpus.values_mut().for_each(|gpu| gpu.inspected.begun = gpu.blocks.serial),
+            Trace::Inspection(inspection) => self.take_inspection(&inspection, scope),
             Trace::Agent(message) => self.agent(message, scope),
             Trace::Mark(name) => {
                 self.finish_contexts(true, scope);
@@ -181,11 +201,7 @@ impl Traced {
     pub fn listed(&mut self, device: u32, gpu_process: Option<&GpuProcess>, began: Time, time: Time) {
         // A device that gives no figure leaves the ledger as the only account.
         if gpu_process.is_none_or(|gpu_process| gpu_process.bytes.is_some()) {
-            let gpu = self.gpu(device);
-            if !gpu.cross_check.is_trusted() {
-                gpu.before_change();
-            }
-            gpu.cross_check.read(began, time, gpu_process.and_then(|gpu_process| gpu_process.bytes));
+            self.gpu(device).cross_check.read(began, time, gpu_process.and_then(|gpu_process| gpu_process.bytes));
         }
     }
 
@@ -197,17 +213,13 @@ impl Traced {
         let unreported =
             !self.blocks_reported && self.first_segment.is_some_and(|time| scope.time - time > Time::seconds(1));
         for gpu in self.gpus.values_mut() {
-            if unreported && gpu.pools.account(PoolKind::PyTorch).unseen == Bytes::ZERO {
-                gpu.before_change();
-                gpu.pools.account(PoolKind::PyTorch).unseen = Bytes(u64::MAX);
-                gpu.observe(scope);
+            if unreported && gpu.pools.unseen(PoolKind::PYTORCH) == Bytes::ZERO {
+                gpu.change(scope, |account| account.pools.account(PoolKind::PYTORCH).unseen = Bytes(u64::MAX));
             }
             let writes_details = self.phase != Phase::ShuttingDown;
-            if let Some((time, bytes)) =
-                gpu.releases.confirm(scope.time, at_once, &gpu.blocks).filter(|_| writes_details)
-            {
+            if let Some((time, bytes)) = gpu.confirm_release(scope.time, at_once).filter(|_| writes_details) {
                 scope.label(time, gpu.index, format!("released {bytes}"));
-                scope.downsamplers.entry(Memory::Gpu(gpu.index)).or_default().touch();
+                gpu.touch(scope);
             }
             gpu.write(urgency, writes_details, &self.sites, scope);
         }
@@ -236,7 +248,7 @@ impl Traced {
     pub fn baselines(&self, driver_mapped: Bytes) -> Vec<(u32, Baseline)> {
         let all = driver_mapped + self.host.inside.start_up_heap + self.host.inside.context_pinned;
         let host = Bytes(all.0 / self.first_contexts.len().max(1) as u64);
-        let trusted = |device: &u32| self.gpus.get(device).is_some_and(|gpu| gpu.cross_check.is_trusted());
+        let trusted = |device: &u32| self.gpus.get(device).is_some_and(|gpu| gpu.is_trusted());
         self.first_contexts
             .iter()
             .filter(|(device, _)| trusted(device))
@@ -244,21 +256,19 @@ impl Traced {
             .collect()
     }
 
+    /// Holds each GPU's ledger against NVML's latest figure.
     fn judge(&mut self, at_once: bool, scope: &mut Scope) {
         for gpu in self.gpus.values_mut() {
             let (ledger, misses_buffers) = (gpu.ledger_total(), gpu.misses_buffers());
-            let before = (gpu.cross_check.is_trusted(), gpu.cross_check.total(ledger));
-            gpu.before_change();
-            gpu.baseline = scope.machine.baseline(gpu.index);
             gpu.cross_check.judge(scope.time, at_once, &self.activity, ledger, misses_buffers);
-            let trusted = gpu.cross_check.is_trusted();
-            if trusted != before.0 {
-                let text =
-                    if trusted { String::new() } else { fallback("the driver's calls do not add up to NVML's figure") };
-                scope.notice("ledger", &text);
+            let (verdict, baseline) = (gpu.cross_check.verdict(self.ledger_broken), scope.machine.baseline(gpu.index));
+            if verdict.falls_back != gpu.verdict.falls_back && !self.ledger_broken {
+                let text = verdict.falls_back.then(|| fallback("the driver's calls do not add up to NVML's figure"));
+                scope.notice("ledger", &text.unwrap_or_default());
             }
-            if !trusted || before != (trusted, gpu.cross_check.total(ledger)) {
-                gpu.observe(scope);
+            // The baseline counts only in place of the ledger.
+            if verdict != gpu.verdict || verdict.falls_back && baseline != gpu.baseline {
+                gpu.change(scope, |account| (account.verdict, account.baseline) = (verdict, baseline));
             }
         }
     }
@@ -266,10 +276,7 @@ impl Traced {
     fn distrust(&mut self, reason: &str, scope: &mut Scope) {
         if !std::mem::replace(&mut self.ledger_broken, true) {
             scope.notice("ledger", &fallback(reason));
-            for gpu in self.gpus.values_mut() {
-                gpu.before_change();
-                gpu.cross_check.broken = true;
-            }
+            self.judge(false, scope);
         }
     }
 
@@ -297,9 +304,7 @@ impl Traced {
     }
 
     fn gpu(&mut self, device: u32) -> &mut Gpu {
-        let gpu = self.gpus.entry(device).or_insert_with(|| Gpu::new(device));
-        gpu.cross_check.broken |= self.ledger_broken;
-        gpu
+        self.gpus.entry(device).or_insert_with(|| Gpu::new(device))
     }
 
     fn device_at(&self, ordinal: u32, machine: &Machine) -> u32 {

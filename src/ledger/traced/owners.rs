@@ -2,7 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use crate::model::{bands::Band, event::Role, record::Allocator};
+use crate::model::{
+    bands::Band,
+    event::Role,
+    pools::{Growth, POOLS, PoolRow, Usage},
+    record::Allocator,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Name {
@@ -65,35 +70,50 @@ impl Owner {
 /// Where the driver's blocks are cut up further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PoolKind {
-    PyTorch,
-    CuPy,
-    Jax,
-    Async,
+    /// A row of the table of pools.
+    Of(Allocator),
     /// The driver's blocks behind plain buffers, which it rounds up and packs together.
     Direct,
 }
 
 impl PoolKind {
-    pub const ALL: [Self; 5] = [Self::PyTorch, Self::CuPy, Self::Jax, Self::Async, Self::Direct];
+    pub const COUNT: usize = POOLS.len() + 1;
+    /// The pool that `Trace::Take` and `Trace::Give` are about.
+    pub const PYTORCH: Self = Self::Of(Allocator::PyTorch);
+    pub const ASYNC: Self = Self::Of(Allocator::Driver);
 
-    pub fn allocator(self) -> Option<Allocator> {
+    pub fn all() -> impl Iterator<Item = Self> {
+        POOLS.iter().map(|row| Self::Of(row.allocator)).chain([Self::Direct])
+    }
+
+    pub const fn index(self) -> usize {
         match self {
-            Self::PyTorch => Some(Allocator::PyTorch),
-            Self::CuPy => Some(Allocator::CuPy),
-            Self::Jax => Some(Allocator::Jax),
-            Self::Async => Some(Allocator::Driver),
+            Self::Of(allocator) => allocator as usize,
+            Self::Direct => POOLS.len(),
+        }
+    }
+
+    pub fn row(self) -> Option<&'static PoolRow> {
+        match self {
+            Self::Of(allocator) => Some(allocator.row()),
             Self::Direct => None,
         }
     }
 
+    /// For a pool that is known by its counters, not its blocks: how it grows.
+    pub fn growth(self) -> Option<Growth> {
+        match self.row()?.usage {
+            Usage::Counters { growth, .. } => Some(growth),
+            Usage::Blocks => None,
+        }
+    }
+
+    pub fn can_release(self) -> bool {
+        self.row().is_some_and(|row| row.can_release)
+    }
+
     /// The owners of its free bytes, and of bytes in use that no known block accounts for.
     pub fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::PyTorch => ("PyTorch pool", "PyTorch, blocks not seen"),
-            Self::CuPy => ("CuPy pool", "CuPy arrays"),
-            Self::Jax => ("JAX pool", "JAX arrays"),
-            Self::Async => ("cudaMallocAsync pool", "cudaMallocAsync"),
-            Self::Direct => ("rounding by the driver", "buffers"),
-        }
+        self.row().map_or(("rounding by the driver", "buffers"), |row| (row.free_owner, row.used_owner))
     }
 }

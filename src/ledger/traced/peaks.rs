@@ -1,8 +1,9 @@
 //! Keeps what one GPU's peaks were made of, and amends that when a role is learnt late.
 
-use super::{blocks::Block, owners::Owner, tally::Tally};
+use super::{blocks::Block, owners::Owner, sites::Sites, tally::Tally};
+use crate::ledger::builder::BreakdownBuilder;
 use crate::model::{
-    record::Sample,
+    record::{Detail, Sample, Series},
     units::{Bytes, Time},
 };
 
@@ -13,6 +14,14 @@ pub struct Frozen {
     pub tally: Tally,
     /// Of the latest allocation.
     pub serial: u64,
+}
+
+impl Frozen {
+    pub fn detail(&self, time: Time, series: Series, sites: &Sites) -> Detail {
+        let mut builder = BreakdownBuilder::of(self.total);
+        self.tally.claim(&mut builder);
+        Detail { lines: self.tally.lines(sites), ..builder.into_detail(time, series) }
+    }
 }
 
 #[derive(Default)]

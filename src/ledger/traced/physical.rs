@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use super::{
     Scope, Traced,
     charges::{self, Charge},
-    gpu::Gpu,
-    owners::{Owner, PoolKind},
+    owners::Owner,
     pools::Pools,
     sites::SiteId,
 };
@@ -70,9 +69,7 @@ impl Traced {
                 };
                 let site = self.sites.of(stack);
                 let charge = self.charge_for((root, handle), device, thread, size, site, &callers, scope);
-                let gpu = self.gpu(device);
-                gpu.charge(&charge, size);
-                gpu.observe(scope);
+                self.gpu(device).grow(scope, |account| account.charge(&charge, size));
                 self.labels.note_allocation(device, &charge, scope);
                 self.physical.live.insert((root, handle), Allocation { parent, size, device: Some(device), charge });
             }
@@ -110,7 +107,7 @@ impl Traced {
         self.finish_context(device, scope);
         let replaces = size >= SMALLEST_STACK && !charges::asks_for_memory(callers);
         if self.physical.replacing.take_if(|freed| replaces && *freed == (device, thread)).is_some() {
-            self.gpu(device).stack_site = site;
+            self.gpu(device).change(scope, |account| account.stack_site = site);
             return Charge::Owner(Owner::STACK);
         }
         charges::charge(callers)
@@ -122,12 +119,14 @@ impl Traced {
         let Some(block) = self.physical.live.get_mut(&handle).filter(|block| block.size >= SMALLEST_STACK) else {
             return;
         };
-        let gpu = self.gpus.entry(device).or_insert_with(|| Gpu::new(device));
         block.charge = Charge::Owner(Owner::STACK);
-        gpu.outside.transfer(&Owner::BASE, &Owner::STACK, SiteId::default(), block.size);
-        gpu.first_stack = gpu.outside.held_by(&Owner::STACK);
-        self.first_contexts.entry(device).or_insert(gpu.outside.band(Band::Context));
-        gpu.observe(scope);
+        let size = block.size;
+        let context = self.gpu(device).change(scope, |account| {
+            account.outside.transfer(&Owner::BASE, &Owner::STACK, SiteId::default(), size);
+            account.first_stack = account.outside.held_by(&Owner::STACK);
+            account.outside.band(Band::Context)
+        });
+        self.first_contexts.entry(device).or_insert(context);
     }
 
     pub(super) fn finish_contexts(&mut self, at_once: bool, scope: &mut Scope) {
@@ -162,19 +161,21 @@ impl Traced {
                 self.physical.replacing = Some((device, thread));
             }
             let gpu = self.gpu(device);
-            gpu.discharge(&charge, size);
-            let gone = gpu.ledger_total() == Bytes::ZERO;
-            if gone {
-                // Destroying a context frees its buffers with no call for each.
-                for start in gpu.blocks.starts_of(|_| true) {
-                    gpu.blocks.remove(start);
+            let gone = gpu.change(scope, |account| {
+                account.discharge(&charge, size);
+                let gone = account.ledger_total() == Bytes::ZERO;
+                if gone {
+                    // Destroying a context frees its buffers with no call for each.
+                    for start in account.blocks.starts_of(|_| true) {
+                        account.blocks.remove(start);
+                    }
+                    account.pools = Pools::default();
                 }
-                gpu.pools = Pools::default();
-            }
-            if matches!(charge, Charge::Pool(PoolKind::PyTorch | PoolKind::CuPy)) {
+                gone
+            });
+            if matches!(charge, Charge::Pool(pool) if pool.can_release()) {
                 gpu.releases.cache_emptied();
             }
-            gpu.observe(scope);
             self.labels.note_free(device, &charge, size, gone, scope);
         }
     }

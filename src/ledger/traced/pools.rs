@@ -8,9 +8,9 @@ use super::{
     sites::{SiteId, Sites},
     tally::by_line,
 };
-use crate::model::{bands::Band, record::Pool, units::Bytes};
+use crate::model::{bands::Band, pools::Growth, record::Pool, units::Bytes};
 
-/// JAX takes most of the device in one piece unless told not to; growing pools start far smaller.
+/// A pool that takes most of the device does so in one piece. One that grows starts far smaller.
 const PREALLOCATED_FROM: Bytes = Bytes::gib(1);
 
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub struct Segment {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Account {
+pub struct PoolAccount {
     /// By the driver's `ioctl` calls.
     pub physical: Bytes,
     /// By its entry points.
@@ -32,23 +32,27 @@ pub struct Account {
     stale: bool,
     /// Bytes in use whose blocks we have not seen.
     pub unseen: Bytes,
+    /// For a pool known by its counters: its free bytes when its arrays were last listed, and how much of them whole
+    /// segments made up.
+    releasable: Option<(Bytes, Bytes)>,
 }
 
 #[derive(Default)]
 pub struct Pools {
-    accounts: [Account; PoolKind::ALL.len()],
+    accounts: [PoolAccount; PoolKind::COUNT],
     segments: BTreeMap<u64, Segment>,
     pub graphs: Vec<(u64, Bytes)>,
-    /// CuPy's free bytes when its blocks were last listed, and how much of them whole segments made up.
-    cupy_releasable: Option<(Bytes, Bytes)>,
 }
 
 impl Pools {
-    pub fn account(&mut self, pool: PoolKind) -> &mut Account {
-        &mut self.accounts[pool as usize]
+    pub fn account(&mut self, pool: PoolKind) -> &mut PoolAccount {
+        &mut self.accounts[pool.index()]
     }
 
-    /// CuPy grows its pool for an array; JAX grows it far ahead of need. Both shrink it only by what is free.
+    pub fn unseen(&self, pool: PoolKind) -> Bytes {
+        self.accounts[pool.index()].unseen
+    }
+
     pub fn add_segment(&mut self, address: u64, segment: Segment) {
         self.remove_segments(address, Bytes(1));
         let account = self.account(segment.pool);
@@ -57,16 +61,19 @@ impl Pools {
         self.segments.insert(address, segment);
     }
 
+    /// A pool gives back only what is free.
     pub fn remove_segments(&mut self, address: u64, size: Bytes) {
         for (_, segment) in self.segments.extract_if(address..address.saturating_add(size.0), |_, _| true) {
-            let account = &mut self.accounts[segment.pool as usize];
+            let account = &mut self.accounts[segment.pool.index()];
             account.segments -= segment.size;
             account.counted_free -= segment.size;
         }
     }
 
-    pub fn covers(&self, address: u64) -> bool {
-        self.segments.range(..=address).next_back().is_some_and(|(&start, segment)| address - start < segment.size.0)
+    /// The pool that has a segment at this address.
+    pub fn covering(&self, address: u64) -> Option<PoolKind> {
+        let (&start, segment) = self.segments.range(..=address).next_back()?;
+        (address - start < segment.size.0).then_some(segment.pool)
     }
 
     pub fn set_counters(&mut self, pool: PoolKind, size: Bytes, used: Bytes) {
@@ -76,16 +83,16 @@ impl Pools {
         account.unseen = used;
     }
 
-    pub fn set_cupy_blocks(&mut self, addresses: &[u64]) {
-        let mut sorted = addresses.to_vec();
-        sorted.sort_unstable();
+    /// Takes the live arrays of a pool that is known by its counters. If they account for all that is in use, they
+    /// tell which segments its release call would return.
+    pub fn set_arrays(&mut self, pool: PoolKind, arrays: &BTreeMap<u64, Bytes>) {
         let is_free = |(start, segment): &(u64, Segment)| {
-            sorted
-                .get(sorted.partition_point(|address| address < start))
-                .is_none_or(|next| next - start >= segment.size.0)
+            arrays.range(*start..start.saturating_add(segment.size.0)).next().is_none()
         };
-        let whole = self.segments_of(PoolKind::CuPy).filter(is_free).map(|(_, segment)| segment.size).sum();
-        self.cupy_releasable = Some((self.accounts[PoolKind::CuPy as usize].counted_free, whole));
+        let whole = self.segments_of(pool).filter(is_free).map(|(_, segment)| segment.size).sum();
+        let account = self.account(pool);
+        let all_seen = arrays.values().copied().sum::<Bytes>() == account.unseen;
+        account.releasable = all_seen.then_some((account.counted_free, whole));
     }
 
     fn segments_of(&self, pool: PoolKind) -> impl Iterator<Item = (u64, Segment)> {
@@ -94,19 +101,21 @@ impl Pools {
 
     /// Without the driver's ledger, a pool is as large as its segments, or else as its blocks.
     pub fn size(&self, pool: PoolKind, blocks: &Blocks, trusted: bool) -> Bytes {
-        let account = &self.accounts[pool as usize];
+        let account = &self.accounts[pool.index()];
         if trusted { account.physical } else { account.segments.max(blocks.in_pool(pool)) }
     }
 
     /// The parts of a pool that no known block accounts for: in use, then free.
     pub fn remainder(&self, pool: PoolKind, blocks: &Blocks, trusted: bool) -> [(Owner, Bytes); 2] {
-        let account = &self.accounts[pool as usize];
+        let account = &self.accounts[pool.index()];
         let rest = self.size(pool, blocks, trusted) - blocks.in_pool(pool);
-        let (free, estimated) = match pool {
-            PoolKind::CuPy => (account.counted_free.min(rest), account.stale),
-            PoolKind::Jax if account.stale || account.counted_free == Bytes::ZERO => (rest - account.unseen, true),
-            PoolKind::Jax => (account.counted_free.min(rest), false),
-            _ => (rest - account.unseen, account.unseen > Bytes::ZERO),
+        let (free, estimated) = match pool.growth() {
+            Some(Growth::OnDemand) => (account.counted_free.min(rest), account.stale),
+            Some(Growth::AheadOfNeed) if account.stale || account.counted_free == Bytes::ZERO => {
+                (rest - account.unseen, true)
+            }
+            Some(Growth::AheadOfNeed) => (account.counted_free.min(rest), false),
+            None => (rest - account.unseen, account.unseen > Bytes::ZERO),
         };
         let (free_name, used_name) = pool.names();
         [
@@ -119,31 +128,32 @@ impl Pools {
         let describe = |kind: PoolKind| {
             let size = Some(self.size(kind, blocks, trusted)).filter(|&size| size > Bytes::ZERO)?;
             let [_, (owner, free)] = self.remainder(kind, blocks, trusted);
-            let mut pool = Pool { allocator: kind.allocator()?, size, free, ..Pool::default() };
-            match kind {
-                PoolKind::PyTorch if !owner.estimated => self.describe_pytorch(&mut pool, blocks, sites),
-                PoolKind::CuPy => {
-                    let listed = self.cupy_releasable.filter(|&(free_then, _)| free_then == free && !owner.estimated);
-                    pool.releasable = listed.map(|(_, whole)| whole.min(free));
-                    pool.fragmented = pool.releasable.map_or(Bytes::ZERO, |whole| free - whole);
-                }
-                PoolKind::Jax => {
-                    let first = self.segments_of(kind).map(|(_, segment)| segment.size).max().unwrap_or_default();
-                    pool.preallocated = first >= PREALLOCATED_FROM && first.0 >= size.0 / 10 * 9;
-                    // It has no release call.
-                    pool.releasable = Some(Bytes::ZERO);
-                }
-                _ => {}
+            let row = kind.row()?;
+            let mut pool = Pool { allocator: row.allocator, size, free, ..Pool::default() };
+            if row.preallocation_remedy.is_some() {
+                let largest = self.segments_of(kind).map(|(_, segment)| segment.size).max().unwrap_or_default();
+                pool.preallocated = largest >= PREALLOCATED_FROM && largest.0 >= size.0 / 10 * 9;
+            }
+            if !row.can_release {
+                pool.releasable = Some(Bytes::ZERO);
+            } else if owner.estimated {
+                // What would come back is not known.
+            } else if kind.growth().is_some() {
+                let listed = self.accounts[kind.index()].releasable.filter(|&(free_then, _)| free_then == free);
+                pool.releasable = listed.map(|(_, whole)| whole.min(free));
+                pool.fragmented = pool.releasable.map_or(Bytes::ZERO, |whole| free - whole);
+            } else if self.segments_of(kind).next().is_some() {
+                self.describe_segments(kind, &mut pool, blocks, sites);
             }
             Some(pool)
         };
-        PoolKind::ALL.into_iter().filter_map(describe).collect()
+        PoolKind::all().filter_map(describe).collect()
     }
 
-    /// `empty_cache` returns each segment, or page of an expandable one, that has no live block and no live graph.
-    fn describe_pytorch(&self, pool: &mut Pool, blocks: &Blocks, sites: &Sites) {
-        let (mut releasable, mut pins) = (Bytes::ZERO, Vec::<(SiteId, Bytes)>::new());
-        for (start, segment) in self.segments_of(PoolKind::PyTorch) {
+    /// A release call returns each segment, or page of an expandable one, that has no live block and no live graph.
+    fn describe_segments(&self, kind: PoolKind, pool: &mut Pool, blocks: &Blocks, sites: &Sites) {
+        let (mut releasable, mut shared) = (Bytes::ZERO, Vec::<(SiteId, Bytes)>::new());
+        for (start, segment) in self.segments_of(kind) {
             pool.expandable |= segment.mapped;
             if self.graphs.iter().any(|&(from, size)| (from..from.saturating_add(size.0)).contains(&start)) {
                 continue;
@@ -151,12 +161,12 @@ impl Pools {
             let inside = || blocks.overlapping(start, segment.size);
             match inside().max_by_key(|(_, _, overlap)| *overlap) {
                 None => releasable += segment.size,
-                Some((_, block, _)) => pins.push((block.site, segment.size - inside().map(|part| part.2).sum())),
+                Some((_, block, _)) => shared.push((block.site, segment.size - inside().map(|part| part.2).sum())),
             }
         }
         pool.releasable = Some(releasable.min(pool.free));
-        pool.fragmented = pins.iter().map(|(_, free)| *free).sum();
-        let pinning = by_line(sites, pins.into_iter()).into_iter().next();
-        pool.fragmented_by = pinning.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);
+        pool.fragmented = shared.iter().map(|(_, free)| *free).sum();
+        let largest = by_line(sites, shared.into_iter()).into_iter().next();
+        pool.fragmented_by = largest.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);
     }
 }

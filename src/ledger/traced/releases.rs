@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
-
 use super::{blocks::Blocks, sites::Sites, tally::largest};
 use crate::model::{
     bands::Band,
@@ -67,39 +65,22 @@ impl Releases {
         Some((fall.time, fall.from - fall.to))
     }
 
-    pub fn describe(&self, blocks: &Blocks, sites: &Sites, holders: &FxHashMap<u64, (u64, String)>) -> Option<Release> {
+    pub fn describe(&self, blocks: &Blocks, sites: &Sites) -> Option<Release> {
         let fall = self.latest?;
         // A job that has gone on allocating still needs its model.
         let working = blocks.serial - fall.serial > STILL_WORKING;
         let mut groups = BTreeMap::<_, (Bytes, Time)>::new();
-        for (start, block) in blocks.iter().filter(|(_, block)| block.serial <= fall.serial) {
+        for (_, block) in blocks.iter().filter(|(_, block)| block.serial <= fall.serial) {
             if block.owner.band == Band::Workspace || block.owner.band == Band::Model && fall.clears_out && !working {
-                let holder = holders.get(&start).filter(|(serial, _)| *serial == block.serial);
-                let key = (sites.line(block.site), holder.map(|(_, name)| without_index(name)));
-                let (bytes, born) = groups.entry(key).or_insert((Bytes::ZERO, block.born));
+                let (bytes, born) = groups.entry(sites.line(block.site)).or_insert((Bytes::ZERO, block.born));
                 *bytes += block.size;
                 *born = block.born.min(*born);
             }
         }
         let outlived = Some(groups.values().map(|(bytes, _)| *bytes).sum()).filter(|&bytes| bytes > Bytes::ZERO)?;
-        let survivors =
-            largest(groups, MOST_SURVIVORS, |(_, (bytes, _))| *bytes).map(|((place, holder), (bytes, born))| {
-                Survivor {
-                    place: place.map(|place| sites.shown(place)),
-                    bytes,
-                    born,
-                    holder: holder.map(str::to_owned),
-                }
-            });
+        let survivors = largest(groups, MOST_SURVIVORS, |(_, (bytes, _))| *bytes).map(|(place, (bytes, born))| {
+            Survivor { place: place.map(|place| sites.shown(place)), bytes, born, holder: None }
+        });
         Some(Release { time: fall.time, bytes: fall.from - fall.to, outlived, survivors: survivors.collect() })
-    }
-}
-
-/// The items of one list are one holder. IPython's `Out[n]` are not: each is cleared on its own.
-fn without_index(name: &str) -> &str {
-    let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
-    match index {
-        Some((list, index)) if list != "Out" && index.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') => list,
-        _ => name,
     }
 }

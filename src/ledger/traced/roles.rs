@@ -1,130 +1,94 @@
-//! What the Python agent says: roles, holders and the counters of other pools.
+//! Which blocks are parameters, buffers, gradients and optimizer state, by an inspection or by the agent's word.
 
-use super::{
-    Phase, Scope, Traced,
-    blocks::Block,
-    owners::{Owner, PoolKind},
-    sites::SiteId,
-};
+use rustc_hash::FxHashSet;
+
+use super::{Phase, Scope, Traced, blocks::Block, gpu::Change, owners::Owner};
+use crate::ledger::Urgency;
 use crate::model::{
     bands::Band,
-    event::{Agent, Role},
-    record::Allocator,
+    event::{Inspection, Role},
     units::Bytes,
 };
 
 impl Traced {
-    pub(super) fn agent(&mut self, message: Agent, scope: &mut Scope) {
-        match message {
-            Agent::RolesBegin => self.each_block(|_| true, |block| block.listed = false),
-            Agent::Role { role, addresses } => self.give_role(role, &addresses),
-            Agent::RolesWhole => self.withdraw_unlisted_roles(),
-            Agent::Step => self.guess_gradients(),
-            Agent::HostParameters(bytes) => self.host.inside.parameters = bytes,
-            Agent::PinnedCache(bytes) => self.host.inside.pinned_cache = bytes,
-            Agent::Pool { allocator, ordinal, size, used } => {
-                let pool = if allocator == Allocator::Jax { PoolKind::Jax } else { PoolKind::CuPy };
-                let device = self.device_at(ordinal, scope.machine);
-                if let Some(gpu) = self.gpus.get_mut(&device) {
-                    gpu.before_change();
-                    gpu.pools.set_counters(pool, size, used);
-                }
-            }
-            Agent::CuPyBlocks { ordinal, addresses } => {
-                let device = self.device_at(ordinal, scope.machine);
-                self.gpus.get_mut(&device).into_iter().for_each(|gpu| gpu.pools.set_cupy_blocks(&addresses));
-            }
-            Agent::GraphPools(segments) => {
-                self.gpus.values_mut().for_each(|gpu| gpu.pools.graphs.clone_from(&segments));
-            }
-            Agent::Blocks { ordinal, blocks } => self.find_again(ordinal, blocks, scope),
-            Agent::BlocksEnd => {
-                self.lost = None;
-                for gpu in self.gpus.values_mut() {
-                    gpu.before_change();
-                    gpu.pools.account(PoolKind::PyTorch).unseen = Bytes::ZERO;
-                }
-                self.say_drops(scope);
-            }
-            Agent::HoldersBegin => self.gpus.values_mut().for_each(|gpu| gpu.holders.clear()),
-            Agent::Holder { addresses, name } => {
-                for address in addresses {
-                    let Some((gpu, start)) = self.block_holding(address) else { continue };
-                    let serial = gpu.blocks.get(start).map_or(0, |block| block.serial);
-                    gpu.holders.entry(start).or_insert_with(|| (serial, name.clone()));
-                }
-                return;
-            }
-            Agent::Cell { number, file } => self.sites.name_cell(file, number),
-            Agent::Ending => self.phase = Phase::Ending,
-            Agent::Trouble { part, error } => scope.notice(
-                &format!("agent {part}"),
-                &format!("the Python agent's {part} failed with {error}, so some owners may be missing"),
-            ),
-            Agent::UnknownPython { minor } => scope.notice(
-                "python",
-                &format!("this build of Python 3.{minor} is not one whose frames can be read, so there are no lines"),
-            ),
+    pub(super) fn take_inspection(&mut self, inspection: &Inspection, scope: &mut Scope) {
+        self.host.inside.parameters = inspection.host_parameters;
+        if let Some(pool) = self.pinned_pool.take().filter(|_| inspection.cut_short.is_none()) {
+            self.host.inside.pinned_cache = pool - inspection.pinned;
         }
-        self.gpus.values_mut().for_each(|gpu| gpu.observe(scope));
-    }
-
-    fn each_block(&mut self, wanted: impl Fn(&Block) -> bool, change: impl Fn(&mut Block)) {
         for gpu in self.gpus.values_mut() {
-            for start in gpu.blocks.starts_of(&wanted) {
-                gpu.blocks.get_mut(start).into_iter().for_each(&change);
-            }
+            let (mut inspected, now) = (std::mem::take(&mut gpu.inspected), scope.time);
+            gpu.change(scope, |account| {
+                for storages in inspection.holdings.iter().flat_map(|holding| &holding.storages) {
+                    let Some(role) = storages.role else { continue };
+                    give_role(
+                        account,
+                        role,
+                        storages.ranges.iter().map(|(address, _)| *address),
+                        &mut self.gradient_sizes,
+                    );
+                }
+                if inspection.cut_short.is_none() {
+                    withdraw_unlisted_roles(account, inspected.begun);
+                }
+                inspected.take(inspection, now, account, &self.sites);
+            });
+            gpu.inspected = inspected;
+            // At once, while the references still describe every live block.
+            gpu.write(Urgency::Now, self.phase != Phase::ShuttingDown, &self.sites, scope);
         }
     }
 
-    fn give_role(&mut self, role: Role, addresses: &[u64]) {
-        let owner = Owner::of(role);
-        for &address in addresses {
-            let Some((gpu, start)) = self.block_holding(address) else { continue };
-            gpu.set_owner(start, &owner, true);
-            let Some(block) = gpu.blocks.get_mut(start) else { continue };
-            block.listed = true;
-            let size = block.size;
+    pub(super) fn take_listed_role(&mut self, role: Role, addresses: &[u64], scope: &mut Scope) {
+        for gpu in self.gpus.values_mut() {
+            gpu.change(scope, |account| give_role(account, role, addresses.iter().copied(), &mut self.gradient_sizes));
             if role == Role::Gradients {
-                self.gradient_sizes.insert(size);
-            }
-        }
-    }
-
-    /// A guess that the agent has not confirmed was wrong all along; a role that it gave before has only ended.
-    fn withdraw_unlisted_roles(&mut self) {
-        let unlisted = |block: &Block| {
-            block.owner.band == Band::Model && !block.listed && block.uploads.is_none() && block.owner != Owner::BUCKETS
-        };
-        for gpu in self.gpus.values_mut() {
-            for start in gpu.blocks.starts_of(unlisted) {
-                let guessed = gpu.blocks.get(start).is_some_and(|block| block.owner.estimated);
-                gpu.set_owner(start, &Owner::TENSORS, guessed);
+                gpu.inspected.note_step(gpu.blocks.serial);
             }
         }
     }
 
     /// What the backward pass has left alive at a step, in the size of a known gradient, is taken for one.
-    fn guess_gradients(&mut self) {
+    pub(super) fn guess_gradients(&mut self, scope: &mut Scope) {
+        let likely = |block: &Block| block.owner == Owner::BACKWARD && self.gradient_sizes.contains(&block.size);
         for gpu in self.gpus.values_mut() {
-            let likely = |block: &Block| block.owner == Owner::BACKWARD && self.gradient_sizes.contains(&block.size);
-            for start in gpu.blocks.starts_of(likely) {
-                gpu.set_owner(start, &Owner::GRADIENTS.guessed(), true);
-            }
+            gpu.change(scope, |account| {
+                for start in account.blocks.starts_of(likely) {
+                    account.set_owner(start, &Owner::GRADIENTS.guessed(), true);
+                }
+            });
+            gpu.inspected.note_step(gpu.blocks.serial);
         }
     }
+}
 
-    fn find_again(&mut self, ordinal: u32, blocks: Vec<(u64, Bytes)>, scope: &Scope) {
-        let device = self.device_at(ordinal, scope.machine);
-        let (Some(gpu), Some(lost)) = (self.gpus.get_mut(&device), &mut self.lost) else { return };
-        gpu.before_change();
-        for (address, size) in blocks {
-            if gpu.blocks.get(address).is_none() {
-                let known = lost.blocks.remove(&address).filter(|block| block.size == size);
-                let unknown = || Block::new(size, PoolKind::PyTorch, Owner::TENSORS, SiteId::default(), scope.time);
-                gpu.blocks.insert(address, known.unwrap_or_else(unknown));
-                gpu.pools.account(PoolKind::PyTorch).unseen -= size;
-            }
+fn give_role(
+    account: &mut Change,
+    role: Role,
+    addresses: impl Iterator<Item = u64>,
+    gradient_sizes: &mut FxHashSet<Bytes>,
+) {
+    let owner = Owner::of(role);
+    for address in addresses {
+        let Some(start) = account.blocks.holding(address) else { continue };
+        account.set_owner(start, &owner, true);
+        let Some(block) = account.blocks.get_mut(start) else { continue };
+        block.listed = true;
+        gradient_sizes.extend((role == Role::Gradients).then_some(block.size));
+    }
+}
+
+/// Takes out of `model` each block up to `serial` that nothing has given a role since the last inspection.
+///
+/// A guess that was never confirmed was wrong all along, so it is mended in the peaks too. A role that was
+/// confirmed before has only ended.
+fn withdraw_unlisted_roles(account: &mut Change, serial: u64) {
+    for start in account.blocks.starts_of(|block| block.serial <= serial) {
+        let Some(block) = account.blocks.get_mut(start) else { continue };
+        let listed = std::mem::take(&mut block.listed);
+        if block.owner.band == Band::Model && !listed && block.uploads.is_none() && block.owner != Owner::BUCKETS {
+            let guessed = block.owner.estimated;
+            account.set_owner(start, &Owner::TENSORS, guessed);
         }
     }
 }

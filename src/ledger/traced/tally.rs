@@ -73,6 +73,11 @@ impl Tally {
         self.sums.iter().map(|[all, _]| *all).sum()
     }
 
+    /// The total, less estimates.
+    pub fn measured(&self) -> Bytes {
+        self.sums.iter().map(|[all, estimated]| *all - *estimated).sum()
+    }
+
     pub fn held_by(&self, wanted: &Owner) -> Bytes {
         self.entries.iter().filter(|((owner, _), _)| owner == wanted).map(|(_, &bytes)| bytes).sum()
     }

@@ -1,10 +1,11 @@
 //! What sources tell the ledger: raw readings, with nothing yet attributed.
 
+mod inspection;
 mod trace;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::trace::*;
+pub use self::{inspection::*, trace::*};
 use crate::model::{
     record::{Device, Exit, Process},
     units::{Bytes, Time},

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Inspection;
 use crate::model::{
     record::{Allocator, Place},
     units::Bytes,
@@ -93,9 +94,20 @@ pub enum Trace {
     Malloc {
         kept: Bytes,
     },
+    /// The block at this address was shared with another process.
+    Sent {
+        address: u64,
+    },
+    /// The job called `gc.collect()`, or emptied a cache.
+    TriedToFree,
+    /// The main thread has run since the last inspection, so names may have changed though no memory has.
+    RanOn,
+    /// The job is paused for an inspection.
+    InspectionBegin,
+    Inspection(Box<Inspection>),
     Agent(Agent),
     Mark(String),
-    /// The ring was full. `vital` records are the driver's; the others are pool blocks and their stacks.
+    /// The ring was full. `vital` messages are the driver's; the others are pool blocks and their stacks.
     Dropped {
         plentiful: u64,
         vital: u64,
@@ -166,28 +178,21 @@ pub enum Role {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Agent {
-    RolesBegin,
-    /// The blocks that hold these addresses have this role.
+    /// The blocks that hold these addresses have this role. Gradients are listed only as an optimizer is about to step.
     Role {
         role: Role,
         addresses: Vec<u64>,
     },
-    /// A block that was given no role since `RolesBegin` has none.
-    RolesWhole,
     /// An optimizer is about to step, and there was no time to list its gradients.
     Step,
-    HostParameters(Bytes),
     PinnedCache(Bytes),
+    /// The size of PyTorch's pool of page-locked memory, where its count of the bytes in use cannot be believed.
+    PinnedPool(Bytes),
     Pool {
         allocator: Allocator,
         ordinal: u32,
         size: Bytes,
         used: Bytes,
-    },
-    /// Every live block of CuPy's pool.
-    CuPyBlocks {
-        ordinal: u32,
-        addresses: Vec<u64>,
     },
     /// The segments of live graphs' private pools.
     GraphPools(Vec<(u64, Bytes)>),
@@ -197,11 +202,6 @@ pub enum Agent {
         blocks: Vec<(u64, Bytes)>,
     },
     BlocksEnd,
-    HoldersBegin,
-    Holder {
-        addresses: Vec<u64>,
-        name: String,
-    },
     /// The file name under which IPython compiled a cell.
     Cell {
         number: u32,

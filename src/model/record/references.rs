@@ -29,7 +29,8 @@ pub enum CutShort {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reference {
-    /// The most direct first. `Native` and `Uninspected` entries have none, nor has an `Ipc` one that Python dropped.
+    /// The most direct first. `Native` and `Uninspected` entries have none, nor has an `Ipc` one.
+    /// Past the 200 largest, entries are summed by kind, and those sums have none either.
     pub names: Vec<Name>,
     /// That of the first name, where there is one.
     pub kind: ReferenceKind,

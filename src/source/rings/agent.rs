@@ -10,23 +10,18 @@ pub fn parse(message: &str) -> Option<Agent> {
     let (word, rest) = split(message);
     let (first, after) = split(rest);
     Some(match (word, first) {
-        ("roles", "begin") => Agent::RolesBegin,
-        ("roles", "whole") => Agent::RolesWhole,
         ("role", _) => Agent::Role { role: role(first)?, addresses: numbers(after)? },
         ("step", _) => Agent::Step,
-        ("host-parameters", _) => Agent::HostParameters(Bytes(first.parse().ok()?)),
+        ("pinned-pool", _) => Agent::PinnedPool(Bytes(first.parse().ok()?)),
         ("pinned-cache", _) => Agent::PinnedCache(Bytes(first.parse().ok()?)),
-        ("pool", "cupy" | "jax") => {
+        ("pool", _) => {
             let [ordinal, size, used] = numbers(after)?.try_into().ok()?;
-            let allocator = if first == "jax" { Allocator::Jax } else { Allocator::CuPy };
+            let allocator = Allocator::with_key(first)?;
             Agent::Pool { allocator, ordinal: ordinal as u32, size: Bytes(size), used: Bytes(used) }
         }
-        ("cupy-blocks", _) => Agent::CuPyBlocks { ordinal: first.parse().ok()?, addresses: numbers(after)? },
         ("graph-pools", _) => Agent::GraphPools(ranges(rest)?),
         ("blocks", _) => Agent::Blocks { ordinal: first.parse().ok()?, blocks: ranges(after)? },
         ("blocks-end", _) => Agent::BlocksEnd,
-        ("holders", "begin") => Agent::HoldersBegin,
-        ("holder", _) => Agent::Holder { addresses: numbers(first)?, name: after.into() },
         ("cell", _) => Agent::Cell { number: first.parse().ok()?, file: after.into() },
         ("ending", _) => Agent::Ending,
         ("trouble", _) => Agent::Trouble { part: first.into(), error: after.into() },
@@ -43,14 +38,12 @@ fn role(name: &str) -> Option<Role> {
         "parameters" => Role::Parameters,
         "buffers" => Role::Buffers,
         "gradients" => Role::Gradients,
-        "optimizer" => Role::OptimizerState,
-        "kv" => Role::KvCache,
         _ => return None,
     })
 }
 
 fn numbers(text: &str) -> Option<Vec<u64>> {
-    text.split([' ', ',']).filter(|word| !word.is_empty()).map(|word| word.parse().ok()).collect()
+    text.split(' ').filter(|word| !word.is_empty()).map(|word| word.parse().ok()).collect()
 }
 
 fn ranges(text: &str) -> Option<Vec<(u64, Bytes)>> {

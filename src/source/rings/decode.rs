@@ -1,9 +1,10 @@
-//! From a ring's records to events. The job can write anything there, so a record that makes no sense is skipped.
+//! From a ring's messages to events. The job can write anything there, so a message that makes no sense gives `None`.
 
 use rustc_hash::FxHashMap;
 
 use super::{
     agent,
+    inspection::{Assembler, place_of},
     main_thread::MainThread,
     symbols::{Files, Objects},
 };
@@ -14,14 +15,16 @@ use crate::{
         text::gpu_uuid,
         units::Bytes,
     },
-    wire::{self, Kind, RawMessage, Stage},
+    wire::{self, Message, Outcome, Stage},
 };
 
-/// What a record means beyond its events.
+/// What a message means beyond its events.
 pub enum Decoded {
     Nothing,
     Mark { sequence: u64, name: String },
     Leaving,
+    Listening,
+    Answer { sequence: u64, outcome: Outcome },
 }
 
 pub struct Decoder {
@@ -29,55 +32,70 @@ pub struct Decoder {
     objects: Objects,
     frames: FxHashMap<u64, Place>,
     is_python: bool,
+    inspection: Assembler,
     pub main_thread: Option<MainThread>,
 }
 
 impl Decoder {
     pub fn new(pid: u32) -> Self {
-        Self { pid, objects: Objects::new(pid), frames: FxHashMap::default(), is_python: false, main_thread: None }
+        Self {
+            pid,
+            objects: Objects::new(pid),
+            frames: FxHashMap::default(),
+            is_python: false,
+            inspection: Assembler::default(),
+            main_thread: None,
+        }
     }
 
-    pub fn decode(&mut self, record: &RawMessage, files: &mut Files, out: &mut Vec<Trace>) -> Option<Decoded> {
-        let text = || String::from_utf8_lossy(record.text).into_owned();
-        match (record.kind, record.numbers) {
-            (Kind::Object, &[start, end, bias]) => self.objects.add(start..end, bias, record.text),
-            (Kind::Frame, &[id, line]) => {
-                let (file, function) =
-                    text().split_once('\0').map(|(file, function)| (file.into(), function.into()))?;
-                self.frames.insert(id, Place { file, line: line as u32, function });
-            }
-            (Kind::Stack, [id, frames @ ..]) => {
+    pub fn is_inspecting(&self) -> bool {
+        self.inspection.is_under_way()
+    }
+
+    pub fn decode(&mut self, message: Message, files: &mut Files, out: &mut Vec<Trace>) -> Option<Decoded> {
+        match message {
+            Message::Object { start, end, bias, path } => self.objects.add(start..end, bias, path),
+            Message::Frame { id, line, place } => drop(self.frames.insert(id, Place { line, ..place_of(place)? })),
+            Message::Stack { id, frames } => {
                 let frames = frames.iter().filter_map(|frame| self.frames.get(frame).cloned()).collect();
-                out.push(Trace::Stack { id: *id, frames });
+                out.push(Trace::Stack { id, frames });
             }
-            (Kind::Python, &[minor, thread, code_type]) => {
+            Message::Python { minor, main_thread, code_type } => {
                 self.is_python = true;
-                self.main_thread = MainThread::new(self.pid, minor, thread, code_type);
+                self.main_thread = MainThread::new(self.pid, minor.into(), main_thread, code_type);
                 if self.main_thread.is_none() {
-                    out.push(Trace::Agent(Agent::UnknownPython { minor: minor as u32 }));
+                    out.push(Trace::Agent(Agent::UnknownPython { minor }));
                 }
             }
-            (Kind::Allocate, &[root, parent, handle, size, pinned, stack, ref addresses @ ..]) => {
-                let (stack, callers) =
-                    (self.stack(stack, addresses, files, out), self.objects.callers(addresses, files));
-                let [root, parent, handle] = [root, parent, handle].map(|handle| handle as u32);
-                let (size, pinned) = (Bytes(size), pinned != 0);
+            Message::Allocate { root, parent, handle, size, pinned, stack, callers } => {
+                let (stack, callers) = (self.stack(stack, callers, files, out), self.objects.callers(callers, files));
+                let size = Bytes(size);
                 out.push(Trace::Driver(Driver::Allocate { root, parent, handle, size, pinned, stack, callers }));
             }
-            (Kind::Buffer, &[via, address, size, ordinal, stack, ref addresses @ ..]) => {
-                let via = match wire::Via::from_number(via)? {
+            Message::Buffer { via, address, size, ordinal, stack, callers } => {
+                let via = match via {
                     wire::Via::Plain => Via::Plain,
                     wire::Via::Pooled => Via::Pooled,
                     wire::Via::Handle => Via::Handle,
                 };
-                let (stack, callers) =
-                    (self.stack(stack, addresses, files, out), self.objects.callers(addresses, files));
-                out.push(Trace::Buffer { via, address, size: Bytes(size), ordinal: ordinal as u32, stack, callers });
+                let (stack, callers) = (self.stack(stack, callers, files, out), self.objects.callers(callers, files));
+                out.push(Trace::Buffer { via, address, size: Bytes(size), ordinal, stack, callers });
             }
-            (Kind::Agent, []) => out.push(Trace::Agent(agent::parse(&text())?)),
-            (Kind::Mark, &[sequence]) => return Some(Decoded::Mark { sequence, name: text() }),
-            (Kind::Leaving, []) => return Some(Decoded::Leaving),
-            _ => out.push(plain(record).or_else(|| driver(record).map(Trace::Driver))?),
+            Message::Agent { line } => out.push(Trace::Agent(agent::parse(&String::from_utf8_lossy(line))?)),
+            Message::Mark { sequence, name } => {
+                return Some(Decoded::Mark { sequence, name: String::from_utf8_lossy(name).into_owned() });
+            }
+            Message::Leaving {} => return Some(Decoded::Leaving),
+            Message::Listening {} => return Some(Decoded::Listening),
+            Message::Answer { sequence, outcome } => {
+                // An inspection that failed halfway has no end of its own.
+                self.inspection = Assembler::default();
+                return Some(Decoded::Answer { sequence, outcome });
+            }
+            _ => match plain(message).or_else(|| driver(message).map(Trace::Driver)) {
+                Some(trace) => out.push(trace),
+                None => self.inspection.add(message, out)?,
+            },
         }
         Some(Decoded::Nothing)
     }
@@ -88,46 +106,41 @@ impl Decoder {
     }
 }
 
-fn plain(record: &RawMessage) -> Option<Trace> {
-    Some(match (record.kind, record.numbers) {
-        (Kind::Block, &[address, size, allocated, ordinal, stack, backward]) => {
-            let (allocated, ordinal) = (Bytes(allocated), ordinal as u32);
-            if size as i64 > 0 {
-                Trace::Take { address, size: Bytes(size), allocated, ordinal, stack, backward: backward != 0 }
-            } else {
-                Trace::Give { address, allocated, ordinal }
-            }
+fn plain(message: Message) -> Option<Trace> {
+    Some(match message {
+        Message::Block { address, size, allocated, ordinal, stack, backward } if size > 0 => {
+            Trace::Take { address, size: Bytes(size as u64), allocated: Bytes(allocated), ordinal, stack, backward }
         }
-        (Kind::Workspace, &[address]) => Trace::Workspace { address },
-        (Kind::Ordinal, &[ordinal]) => {
-            Trace::Ordinal { ordinal: ordinal as u32, uuid: gpu_uuid(*record.text.first_chunk()?) }
+        Message::Block { address, allocated, ordinal, .. } => {
+            Trace::Give { address, allocated: Bytes(allocated), ordinal }
         }
-        (Kind::Release, &[address]) => Trace::Release { address },
-        (Kind::Map, &[address, size, handle]) => Trace::Map { address, size: Bytes(size), handle },
-        (Kind::Unmap, &[address, size]) => Trace::Unmap { address, size: Bytes(size) },
-        (Kind::Upload, &[address, size, ref source @ ..]) => {
-            Trace::Upload { address, size: Bytes(size), source: source.first().copied() }
+        Message::Workspace { address } => Trace::Workspace { address },
+        Message::Sent { address } => Trace::Sent { address },
+        Message::Ordinal { ordinal, uuid } => Trace::Ordinal { ordinal, uuid: gpu_uuid(*uuid.first_chunk()?) },
+        Message::Release { address } => Trace::Release { address },
+        Message::Map { address, size, handle } => Trace::Map { address, size: Bytes(size), handle },
+        Message::Unmap { address, size } => Trace::Unmap { address, size: Bytes(size) },
+        Message::Upload { address, size, source } => {
+            Trace::Upload { address, size: Bytes(size), source: (source != 0).then_some(source) }
         }
-        (Kind::Refused, &[size, ordinal, stack, by_pytorch]) => {
-            Trace::Refused { size: Bytes(size), ordinal: ordinal as u32, stack, by_pytorch: by_pytorch != 0 }
+        Message::Refused { size, ordinal, stack, by_pytorch } => {
+            Trace::Refused { size: Bytes(size), ordinal, stack, by_pytorch }
         }
-        (Kind::HostCost, &[stage, change]) => {
-            Trace::HostCost { start_up: Stage::from_number(stage)? == Stage::StartUp, change: change as i64 }
-        }
-        (Kind::Malloc, &[kept]) => Trace::Malloc { kept: Bytes(kept) },
+        Message::HostCost { stage, change } => Trace::HostCost { start_up: stage == Stage::StartUp, change },
+        Message::Malloc { kept } => Trace::Malloc { kept: Bytes(kept) },
+        Message::TriedToFree {} => Trace::TriedToFree,
         _ => return None,
     })
 }
 
-fn driver(record: &RawMessage) -> Option<Driver> {
-    let number = |index: usize| record.numbers.get(index).map(|&number| number as u32);
-    Some(match record.kind {
-        Kind::Enter => Driver::Enter,
-        Kind::Leave => Driver::Leave,
-        Kind::Free => Driver::Free { root: number(0)?, handle: number(1)? },
-        Kind::DeviceHandle => Driver::DeviceHandle { root: number(0)?, handle: number(1)?, instance: number(2)? },
-        Kind::GpuUuid => Driver::GpuUuid { instance: number(0)?, uuid: str::from_utf8(record.text).ok()?.into() },
-        Kind::UnknownLayout => Driver::UnknownLayout { request: *record.numbers.first()? },
+fn driver(message: Message) -> Option<Driver> {
+    Some(match message {
+        Message::Enter {} => Driver::Enter,
+        Message::Leave {} => Driver::Leave,
+        Message::Free { root, handle } => Driver::Free { root, handle },
+        Message::DeviceHandle { root, handle, instance } => Driver::DeviceHandle { root, handle, instance },
+        Message::GpuUuid { instance, uuid } => Driver::GpuUuid { instance, uuid: str::from_utf8(uuid).ok()?.into() },
+        Message::UnknownLayout { request } => Driver::UnknownLayout { request },
         _ => return None,
     })
 }

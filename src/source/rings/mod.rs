@@ -1,7 +1,9 @@
-//! The collector's end of the tracer: takes each process's ring, and turns its records into events.
+//! The collector's end of the tracer: takes each process's ring, and turns its messages into events.
 
 mod agent;
 mod decode;
+mod drainer;
+mod inspection;
 mod library;
 mod listener;
 mod main_thread;
@@ -12,11 +14,11 @@ mod tests;
 
 use std::{collections::BTreeMap, io};
 
+use self::{drainer::Drainer, process::TracedProcess, symbols::Files};
 pub use self::{
     library::{Preload, tracer_loads},
-    process::PendingMark,
+    process::{PendingMark, RequestState},
 };
-use self::{listener::RingListener, process::TracedProcess, symbols::Files};
 use crate::{
     model::{
         event::{Event, EventKind, Trace},
@@ -24,9 +26,10 @@ use crate::{
         units::Bytes,
     },
     os::clock::Clock,
+    wire::Request,
 };
 
-/// What a look at the rings found.
+/// What one pass over the rings found.
 #[derive(Default)]
 pub struct Drained {
     /// Processes that are to be described before `events` are applied: new ones, and those that run a new program.
@@ -38,19 +41,19 @@ pub struct Drained {
 /// The traced processes of one run.
 pub struct Rings {
     clock: Clock,
-    listener: RingListener,
+    drainer: Drainer,
     processes: BTreeMap<u32, TracedProcess>,
     files: Files,
 }
 
 impl Rings {
     pub fn open(clock: Clock) -> io::Result<Self> {
-        Ok(Self { clock, listener: RingListener::open()?, processes: BTreeMap::new(), files: Files::default() })
+        Ok(Self { clock, drainer: Drainer::start()?, processes: BTreeMap::new(), files: Files::default() })
     }
 
     /// What the tracer is to connect to.
     pub fn name(&self) -> &str {
-        self.listener.name()
+        self.drainer.name()
     }
 
     /// Keeps track of the job's first process, whether or not the tracer gets into it.
@@ -63,14 +66,14 @@ impl Rings {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.processes.is_empty() && self.listener.is_idle()
+        self.processes.is_empty() && self.drainer.is_idle()
     }
 
     /// Takes in new processes and reads every ring. A process that has gone gives its `Exit`, with no status.
     pub fn drain(&mut self, drained: &mut Drained) {
         // Deaths first: whatever connects after this under a dead one's PID is a new process.
         let dead = process::dead_among(self.processes.values());
-        for (pid, ring) in self.listener.arrivals() {
+        for (pid, ring) in self.drainer.arrivals() {
             let process = self.processes.entry(pid).or_insert_with(|| TracedProcess::new(pid, self.clock.now(), false));
             process.attach(ring, self.clock, &mut self.files, drained);
         }
@@ -95,6 +98,15 @@ impl Rings {
         let traces = self.processes.get_mut(&pid).map(|process| process.sample_line(resident)).unwrap_or_default();
         let event = |trace: Trace| Event { time: self.clock.now(), kind: EventKind::Trace { pid, thread: pid, trace } };
         traces.into_iter().map(event).collect()
+    }
+
+    /// Asks a process's request thread, and returns the sequence number of the request. `None` if it has no such thread.
+    pub fn ask(&self, pid: u32, request: Request) -> Option<u64> {
+        self.processes.get(&pid)?.ask(request)
+    }
+
+    pub fn request_state(&self, pid: u32, sequence: u64) -> RequestState {
+        self.processes.get(&pid).map_or(RequestState::Gone, |process| process.request_state(sequence))
     }
 
     /// Lets the mark's caller go on.

@@ -4,7 +4,10 @@ use std::{
     fs,
     os::fd::{AsFd, FromRawFd, OwnedFd},
     path::PathBuf,
-    sync::atomic::Ordering::{Relaxed, Release},
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, Release},
+    },
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::{
     Drained,
     decode::{Decoded, Decoder},
-    listener::SharedRing,
+    drainer::BufferedRing,
     symbols::Files,
 };
 use crate::{
@@ -20,9 +23,9 @@ use crate::{
         event::{Event, EventKind, Trace},
         units::{Bytes, Time},
     },
-    os::clock::{Clock, monotonic_ns},
+    os::clock::Clock,
     source::{OomCounter, oom_kills},
-    wire::Control,
+    wire::{self, Control, MARK_WAIT, Outcome, Request},
 };
 
 /// A process that dies younger than this, having said nothing, gets no row: a shell script starts thousands.
@@ -30,7 +33,7 @@ const WORTH_A_ROW: Time = Time::millis(100);
 /// By this age a program that takes the tracer has connected.
 const OVERDUE: Time = Time::seconds(2);
 /// The tracer waits this long for a mark to be recorded.
-const MARK_AWAITED: Time = Time::seconds(2);
+const MARK_AWAITED: Time = Time(MARK_WAIT / 1_000);
 
 /// A mark whose caller waits for fresh readings to be taken.
 pub struct PendingMark {
@@ -39,11 +42,26 @@ pub struct PendingMark {
     sequence: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RequestState {
+    /// The job has not taken it up: it is stopped, or another of its threads holds Python's lock.
+    Waiting,
+    Inspecting,
+    Answered(Outcome),
+    /// The process has exited, or runs another program.
+    Gone,
+}
+
 struct Attachment {
-    ring: SharedRing,
+    ring: Arc<BufferedRing>,
     decoder: Decoder,
     /// The counts of drops that have been reported.
     dropped: [u64; 2],
+    undecodable: u64,
+    /// It has a thread that answers requests.
+    listening: bool,
+    /// The sequence number and outcome of its latest answer.
+    answer: (u64, Outcome),
 }
 
 #[allow(clippy::struct_excessive_bools, reason = "independent facts")]
@@ -93,11 +111,18 @@ impl TracedProcess {
     }
 
     /// A second ring under one PID means that the process has called `exec`.
-    pub fn attach(&mut self, ring: Option<SharedRing>, clock: Clock, files: &mut Files, drained: &mut Drained) {
+    pub fn attach(&mut self, ring: Option<Arc<BufferedRing>>, clock: Clock, files: &mut Files, drained: &mut Drained) {
         self.read(true, clock, files, drained);
         self.program = self.current_program();
         self.checked = clock.now();
-        self.attachment = ring.map(|ring| Attachment { ring, decoder: Decoder::new(self.pid), dropped: [0; 2] });
+        self.attachment = ring.map(|ring| Attachment {
+            ring,
+            decoder: Decoder::new(self.pid),
+            dropped: [0; 2],
+            undecodable: 0,
+            listening: false,
+            answer: (0, Outcome::Done),
+        });
         if self.announced {
             drained.arrived.push(self.pid);
             self.push(self.latest, if self.attachment.is_some() { Trace::Attached } else { Trace::Detached }, drained);
@@ -157,15 +182,16 @@ impl TracedProcess {
     }
 
     fn read(&mut self, writers_gone: bool, clock: Clock, files: &mut Files, drained: &mut Drained) {
-        self.beat();
-        let Some(Attachment { ring, decoder, dropped }) = &mut self.attachment else { return };
-        let (pid, ring, now) = (self.pid, ring.ring(), clock.now());
+        let Some(Attachment { ring, decoder, dropped, undecodable, listening, answer }) = &mut self.attachment else {
+            return;
+        };
+        let (pid, words, ring, now) = (self.pid, ring.take(writers_gone), ring.ring(), clock.now());
         let (mut events, mut marks, mut traces) = (Vec::new(), Vec::new(), Vec::new());
-        let mut time = self.latest;
-        ring.drain(writers_gone, |record| {
-            time = clock.at(record.time).min(clock.now()).max(time);
-            let kind = |trace| EventKind::Trace { pid, thread: record.thread as u32, trace };
-            let decoded = decoder.decode(record, files, &mut traces);
+        let (mut time, undecodable_before) = (self.latest, *undecodable);
+        for (stamp, message) in wire::decode_all(&words) {
+            time = clock.at(stamp.time).min(now).max(time);
+            let kind = |trace| EventKind::Trace { pid, thread: stamp.thread as u32, trace };
+            let decoded = message.and_then(|message| decoder.decode(message, files, &mut traces));
             events.extend(traces.drain(..).map(|trace| Event { time, kind: kind(trace) }));
             match decoded {
                 Some(Decoded::Mark { sequence, name }) if !writers_gone && now - time < MARK_AWAITED => {
@@ -173,9 +199,21 @@ impl TracedProcess {
                 }
                 Some(Decoded::Mark { name, .. }) => events.push(Event { time, kind: kind(Trace::Mark(name)) }),
                 Some(Decoded::Leaving) => self.leaving = true,
-                Some(Decoded::Nothing) | None => {}
+                Some(Decoded::Listening) => *listening = true,
+                Some(Decoded::Answer { sequence, outcome }) => *answer = (sequence, outcome),
+                Some(Decoded::Nothing) => {}
+                None => {
+                    log::debug!("process {pid} sent a message that makes no sense: {message:?}");
+                    *undecodable += 1;
+                }
             }
-        });
+        }
+        if *undecodable > undecodable_before {
+            let text = format!(
+                "Process {pid} sent {undecodable} messages that could not be decoded, so its figures may be wrong."
+            );
+            events.push(Event { time, kind: EventKind::Notice { topic: format!("tracer {pid} undecodable"), text } });
+        }
         let counts = [Control::DroppedPlentiful, Control::DroppedVital].map(|word| ring.control(word).load(Relaxed));
         if counts != *dropped {
             let [plentiful, vital] = [0, 1].map(|index| counts[index].wrapping_sub(dropped[index]));
@@ -203,8 +241,23 @@ impl TracedProcess {
         }
     }
 
-    fn beat(&self) {
-        self.attachment.iter().for_each(|it| it.ring.ring().control(Control::Heartbeat).store(monotonic_ns(), Relaxed));
+    pub fn ask(&self, request: Request) -> Option<u64> {
+        let ring = self.attachment.as_ref().filter(|attachment| attachment.listening)?.ring.ring();
+        let sequence = ring.ask(request);
+        // SAFETY: the word is in a live mapping, and a wake only uses its address.
+        unsafe { libc::syscall(libc::SYS_futex, ring.control(Control::Asked).as_ptr(), libc::FUTEX_WAKE, 1) };
+        Some(sequence)
+    }
+
+    pub fn request_state(&self, sequence: u64) -> RequestState {
+        match self.attachment.as_ref().filter(|attachment| attachment.listening) {
+            None => RequestState::Gone,
+            Some(Attachment { answer: (answered, outcome), .. }) if *answered >= sequence => {
+                RequestState::Answered(*outcome)
+            }
+            Some(attachment) if attachment.decoder.is_inspecting() => RequestState::Inspecting,
+            Some(_) => RequestState::Waiting,
+        }
     }
 
     /// For a dead process: its cgroup's counter, if that has risen and the process did not leave of its own accord.

@@ -75,7 +75,6 @@ def say_cupy_blocks(cupy: Any) -> None:
     blocks = {memory.ptr: memory.size for memory in pooled if memory.device_id == device}
     if len(blocks) <= NUMBERS_IN_A_MESSAGE and sum(blocks.values()) == cupy.get_default_memory_pool().used_bytes():
         say_cupy(cupy)
-        say("cupy-blocks", device, *blocks)
 
 
 def say_jax(bridge: Any) -> None:

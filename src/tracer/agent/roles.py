@@ -120,15 +120,7 @@ def say_roles(torch: Any, just_discovered: bool) -> None:
     parameters += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     parameters = list({id(parameter): parameter for parameter in parameters}.values())
     with torch._C.DisableTorchFunction():
-        say("roles begin")
         # A later role wins: a compiled graph holds optimizer state as its buffers.
         say_role(torch, "buffers", buffers)
-        say_role(torch, "kv", caches)
-        say_role(torch, "optimizer", [value for optimizer in optimizers for value in state_of(optimizer)])
         say_role(torch, "gradients", gradients_of(torch, parameters))
         say_role(torch, "parameters", parameters)
-        if just_discovered:
-            say("roles whole")
-        storages = [tensor.untyped_storage() for tensor in plain_tensors(torch, parameters) if tensor.is_cpu]
-        # A storage that cannot be resized is a view of a mapped file, which is counted as such.
-        say("host-parameters", sum({item.data_ptr(): item.nbytes() for item in storages if item.resizable()}.values()))

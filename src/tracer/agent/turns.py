@@ -6,7 +6,6 @@ import atexit
 import sys
 import time
 
-from .holders import say_holders
 from .link import TYPE_CHECKING, Budget, _mark, _status, _stop, attempt, encode, loaded, say
 from .pools import say_blocks, say_cupy, say_cupy_blocks, say_graph_pools, say_jax, say_pinned_cache
 from .roles import discover, say_gradients, say_roles
@@ -66,7 +65,6 @@ class Agent:
             discover(torch)
             attempt(say_roles, torch, True)
             attempt(say_graph_pools, torch)
-            attempt(say_holders, torch)
 
     def turn(self) -> None:
         torch = self.prepare()

@@ -1,0 +1,99 @@
+//! How a command or a screen asks a job's collector for something: one line of JSON each way, over a socket that
+//! only the job's user and root are heard on.
+
+use std::{
+    ffi::OsString,
+    fs, io,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use nix::{
+    sys::socket::{getsockopt, sockopt::PeerCredentials},
+    unistd::geteuid,
+};
+use serde::{Deserialize, Serialize};
+
+use super::control::Channel;
+use crate::wire::RING_FILE_PREFIX;
+
+/// A collector answers well within this, if only to say that the job does not.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Of this process and its descendants.
+    Inspect { pid: u32 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Answer {
+    /// The processes that the request covered.
+    pub pids: Vec<u32>,
+    /// A sentence for each that should have answered and did not.
+    pub failures: Vec<String>,
+    pub recording: OsString,
+    /// The recording's length just after the answers were written to it.
+    pub length: u64,
+}
+
+/// A request whose sender waits for the answer.
+pub struct Caller {
+    pub request: Request,
+    channel: Channel,
+}
+
+impl Caller {
+    pub fn answer(mut self, answer: &Answer) {
+        if let Err(error) = self.channel.send(answer) {
+            log::debug!("the sender of {:?} is gone: {error}", self.request);
+        }
+    }
+}
+
+fn address(rings_socket: &str) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("{rings_socket}-requests"))
+}
+
+/// Hands over each request from a thread of its own, for as long as the process lives.
+pub fn listen(rings_socket: &str, mut each: impl FnMut(Caller) + Send + 'static) -> io::Result<()> {
+    let listener = UnixListener::bind_addr(&address(rings_socket)?)?;
+    let receive = |stream: UnixStream| {
+        let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
+        let mut channel = Channel::new(Some(stream).filter(|_| user == 0 || user == geteuid().as_raw())?).ok()?;
+        channel.wait_at_most(Duration::from_secs(1)).ok()?;
+        Some(Caller { request: channel.receive()?, channel })
+    };
+    let accept = move || listener.incoming().map_while(Result::ok).filter_map(receive).for_each(&mut each);
+    thread::Builder::new().name("requests".into()).spawn(accept).map(drop)
+}
+
+/// The collector of a traced process.
+pub struct Collector(UnixStream);
+
+impl Collector {
+    /// `None` for a process that is not traced, or whose collector is gone.
+    pub fn of(pid: u32) -> anyhow::Result<Option<Self>> {
+        let maps = match fs::read(format!("/proc/{pid}/maps")) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("process {pid} cannot be asked: it is another user's, or is not dumpable; run this as root")
+            }
+            maps => maps.with_context(|| format!("there is no process {pid}"))?,
+        };
+        let maps = String::from_utf8_lossy(&maps);
+        let mut sockets = maps.split(RING_FILE_PREFIX).skip(1).filter_map(|rest| rest.split_whitespace().next());
+        Ok(sockets.find_map(|socket| UnixStream::connect_addr(&address(socket).ok()?).ok()).map(Self))
+    }
+
+    pub fn ask(self, request: Request) -> anyhow::Result<Answer> {
+        let mut channel = Channel::new(self.0)?;
+        channel.wait_at_most(PATIENCE)?;
+        let answer = channel.send(&request).ok().and_then(|()| channel.receive());
+        answer.context("the job's collector did not answer: it is stopped, has just ended, or is another user's")
+    }
+}

@@ -1,0 +1,47 @@
+//! What an inspection found inside a job: sets of names, and the storages that each set keeps alive.
+
+use serde::{Deserialize, Serialize};
+
+use super::Role;
+use crate::model::{
+    record::{CutShort, Name, Place},
+    units::Bytes,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inspection {
+    pub holdings: Vec<Holding>,
+    /// The functions that some thread was in. Their lines are 0.
+    pub running: Vec<Place>,
+    pub cut_short: Option<CutShort>,
+    /// The bytes of parameters that are on the host.
+    pub host_parameters: Bytes,
+    /// The bytes of page-locked tensors, as their pool rounds them.
+    pub pinned: Bytes,
+}
+
+/// One set of names. The fields are those of `Reference`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(clippy::struct_excessive_bools, reason = "independent facts")]
+pub struct Holding {
+    pub names: Vec<Name>,
+    /// Something that has no name holds the storages too.
+    pub native: bool,
+    pub needs_collect: bool,
+    pub frozen: bool,
+    pub in_forward: bool,
+    pub objects: u32,
+    pub storages: Vec<Storages>,
+}
+
+/// Storages that are alike in all but address and size.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Storages {
+    pub role: Option<Role>,
+    /// They did not allocate their memory, so it may outlive them.
+    pub borrowed: bool,
+    pub shape: Option<String>,
+    /// The class of the outermost module that has them.
+    pub module: Option<String>,
+    pub ranges: Vec<(u64, Bytes)>,
+}

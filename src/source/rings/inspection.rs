@@ -1,0 +1,94 @@
+//! Puts the messages of one inspection together into one event.
+
+use crate::{
+    model::{
+        event::{Holding, Inspection, Role, Storages, Trace},
+        record::{CutShort, Name, Place, ReferenceKind},
+        units::Bytes,
+    },
+    wire::{HolderKind, Message, Stop, StorageRole},
+};
+
+#[derive(Default)]
+pub struct Assembler(Option<Box<Inspection>>);
+
+impl Assembler {
+    pub fn is_under_way(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// `None` for a message that is no part of an inspection, or is out of its order.
+    pub fn add(&mut self, message: Message, out: &mut Vec<Trace>) -> Option<()> {
+        if message == (Message::InspectionBegin {}) {
+            self.0 = Some(Box::default());
+            out.push(Trace::InspectionBegin);
+            return Some(());
+        }
+        let inspection = self.0.as_mut()?;
+        match message {
+            Message::Holding { native, needs_collect, frozen, in_forward, objects } => {
+                let holding = Holding { native, needs_collect, frozen, in_forward, objects, ..Holding::default() };
+                inspection.holdings.push(holding);
+            }
+            Message::Name { kind, parts } => {
+                let [expression, function, thread, through] = split(parts);
+                let name = Name { expression: expression?, kind: kind_of(kind), function, thread, through };
+                inspection.holdings.last_mut()?.names.push(name);
+            }
+            Message::Storages { role, borrowed, ranges, description } => {
+                let [shape, module] = split(description);
+                let ranges = ranges.as_chunks().0.iter().map(|&[address, size]| (address, Bytes(size))).collect();
+                let storages = Storages { role: role_of(role), borrowed, shape, module, ranges };
+                inspection.holdings.last_mut()?.storages.push(storages);
+            }
+            Message::Running { place } => inspection.running.push(place_of(place)?),
+            Message::InspectionEnd { stop, host_parameters, pinned } => {
+                (inspection.host_parameters, inspection.pinned) = (Bytes(host_parameters), Bytes(pinned));
+                inspection.cut_short = match stop {
+                    Stop::Finished => None,
+                    Stop::Deadline => Some(CutShort::Deadline),
+                    Stop::MemoryCap => Some(CutShort::MemoryCap),
+                };
+                out.extend(self.0.take().map(Trace::Inspection));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+/// A file's name, a NUL, and a function's.
+pub fn place_of(text: &[u8]) -> Option<Place> {
+    let text = String::from_utf8_lossy(text);
+    text.split_once('\0').map(|(file, function)| Place { file: file.into(), line: 0, function: function.into() })
+}
+
+/// The parts between NULs. One that is empty or missing is `None`.
+fn split<const N: usize>(text: &[u8]) -> [Option<String>; N] {
+    let mut parts = text.split(|&byte| byte == 0);
+    std::array::from_fn(|_| {
+        parts.next().filter(|part| !part.is_empty()).map(|part| String::from_utf8_lossy(part).into())
+    })
+}
+
+fn kind_of(kind: HolderKind) -> ReferenceKind {
+    match kind {
+        HolderKind::Variable => ReferenceKind::Variable,
+        HolderKind::Local => ReferenceKind::Local,
+        HolderKind::Cache => ReferenceKind::Cache,
+        HolderKind::Traceback => ReferenceKind::Traceback,
+        HolderKind::Autograd => ReferenceKind::Autograd,
+        HolderKind::Garbage => ReferenceKind::Garbage,
+    }
+}
+
+fn role_of(role: StorageRole) -> Option<Role> {
+    match role {
+        StorageRole::Other => None,
+        StorageRole::OptimizerState => Some(Role::OptimizerState),
+        StorageRole::Buffer => Some(Role::Buffers),
+        StorageRole::KvCache => Some(Role::KvCache),
+        StorageRole::Gradient => Some(Role::Gradients),
+        StorageRole::Parameter => Some(Role::Parameters),
+    }
+}

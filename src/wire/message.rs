@@ -1,0 +1,192 @@
+//! Every message that the tracer sends. One declaration gives both its encoder and its decoder.
+
+/// A value that travels as one word.
+trait Field: Sized {
+    fn to_word(self) -> u64;
+    fn from_word(word: u64) -> Option<Self>;
+}
+
+macro_rules! fields {
+    ($($name:ty: $from_word:expr;)*) => {$(
+        impl Field for $name {
+            #[allow(clippy::cast_lossless, reason = "one cast serves every type")]
+            fn to_word(self) -> u64 {
+                self as u64
+            }
+
+            fn from_word(word: u64) -> Option<Self> {
+                $from_word(word)
+            }
+        }
+    )*};
+}
+
+fields! {
+    u64: Some;
+    i64: |word| Some(word as i64);
+    u32: |word| u32::try_from(word).ok();
+    bool: |word| (word < 2).then_some(word == 1);
+}
+
+macro_rules! enums {
+    ($($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident,)* })*) => {$(
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name { $($(#[$doc])* $variant,)* }
+
+        fields!($name: |word| [$(Self::$variant,)*].get(word as usize).copied(););
+    )*};
+}
+
+enums! {
+    /// The driver call behind a `Buffer`.
+    Via { Plain, Pooled, Handle, }
+
+    /// What the driver was doing while host memory moved.
+    Stage { StartUp, Kernels, }
+
+    /// All that a job can be asked to do. A request is a bit in `Control::Requests`, and so never carries code.
+    Request { Inspect, }
+
+    /// How the job dealt with the requests up to a sequence number.
+    Outcome {
+        Done,
+        /// It has no Python, or none with a framework loaded.
+        NoPython,
+        /// Its Python's objects are laid out in a way that is not known.
+        UnknownPython,
+        /// Its interpreter is shutting down.
+        Exiting,
+        /// The agent failed, and has said how.
+        Failed,
+    }
+
+    /// Why an inspection ended.
+    Stop { Finished, Deadline, MemoryCap, }
+
+    /// How a name leads to a tensor, from the most direct way to the least.
+    HolderKind { Variable, Local, Cache, Traceback, Autograd, Garbage, }
+
+    /// What a storage is to a model. A later one outranks an earlier one.
+    StorageRole { Other, OptimizerState, Buffer, KvCache, Gradient, Parameter, }
+}
+
+impl Request {
+    pub const fn bit(self) -> u64 {
+        1 << self as u64
+    }
+}
+
+/// Each message is a few one-word fields, then perhaps a `[list]` of words, then perhaps some `(text)`.
+macro_rules! messages {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } $([$list:ident])? $(($text:ident))?;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Message<'a> {
+            $($(#[$doc])* $name { $($field: $type,)* $($list: &'a [u64],)? $($text: &'a [u8],)? },)*
+        }
+
+        #[derive(Clone, Copy)]
+        enum Kind { $($name,)* }
+
+        impl<'a> Message<'a> {
+            /// Hands `write` the kind's number, the fields, the list and the text.
+            #[inline(always)]
+            #[allow(clippy::inline_always, reason = "a message of a known kind compiles to a few stores")]
+            pub(super) fn encode<T>(self, write: impl FnOnce(u8, &[u64], &[u64], &[u8]) -> T) -> T {
+                match self {$(
+                    Self::$name { $($field,)* $($list,)? $($text,)? } => write(
+                        Kind::$name as u8,
+                        &[$(Field::to_word($field)),*],
+                        [$($list,)? &[]][0],
+                        [$($text,)? &[]][0],
+                    ),
+                )*}
+            }
+
+            /// `None` for an unknown kind, a field out of its range, or the wrong number of words.
+            #[allow(unused_mut, unused_variables, reason = "some messages have no fields")]
+            pub(super) fn decode(kind: u8, mut words: &'a [u64], text: &'a [u8]) -> Option<Self> {
+                let message = match [$(Kind::$name,)*].get(usize::from(kind))? {$(
+                    Kind::$name => Self::$name {
+                        $($field: Field::from_word(*words.split_off_first()?)?,)*
+                        $($list: std::mem::take(&mut words),)?
+                        $($text: text,)?
+                    },
+                )*};
+                words.is_empty().then_some(message)
+            }
+        }
+    };
+}
+
+// `stack` is the id of a `Stack`, or 0. `callers` are return addresses, the innermost first.
+messages! {
+    /// A shared object, or with an empty path the program, is loaded at these addresses.
+    Object { start: u64, end: u64, bias: u64 } (path);
+    /// An `ioctl` that may change the driver's total is under way.
+    Enter {};
+    /// It ended and changed nothing.
+    Leave {};
+    /// The driver took GPU memory, or with `pinned` page-locked host memory.
+    Allocate { root: u32, parent: u32, handle: u32, size: u64, pinned: bool, stack: u64 } [callers];
+    Free { root: u32, handle: u32 };
+    DeviceHandle { root: u32, handle: u32, instance: u32 };
+    GpuUuid { instance: u32 } (uuid);
+    UnknownLayout { request: u64 };
+    /// The 16 bytes of the UUID of the device that CUDA calls by this number.
+    Ordinal { ordinal: u32 } (uuid);
+    /// With `Via::Handle`, the address is a handle that is still to be mapped.
+    Buffer { via: Via, address: u64, size: u64, ordinal: u32, stack: u64 } [callers];
+    Release { address: u64 };
+    Map { address: u64, size: u64, handle: u64 };
+    Unmap { address: u64, size: u64 };
+    /// A copy to the device. `source` is 0 where it is surely on the host.
+    Upload { address: u64, size: u64, source: u64 };
+    Refused { size: u64, ordinal: u32, stack: u64, by_pytorch: bool };
+    /// Anonymous resident memory moved by this many bytes inside a driver call.
+    HostCost { stage: Stage, change: i64 };
+    /// PyTorch gave out a block, or with a negative size took it back. `allocated` is its own total.
+    Block { address: u64, size: i64, allocated: u64, ordinal: u32, stack: u64, backward: bool };
+    /// The block was lent to cuBLAS.
+    Workspace { address: u64 };
+    /// The block was shared with another process.
+    Sent { address: u64 };
+    /// The place is a file's name, a NUL, and a function's.
+    Frame { id: u64, line: u32 } (place);
+    Stack { id: u64 } [frames];
+    /// `main_thread` is the address of that thread's state, or 0 if the interpreter's layout is unknown.
+    Python { minor: u32, main_thread: u64, code_type: u64 };
+    /// The bytes of `malloc`'s arenas that a trim would not return.
+    Malloc { kept: u64 };
+    /// One line from the Python agent.
+    Agent {} (line);
+    Mark { sequence: u64 } (name);
+    /// The process is exiting of its own accord.
+    Leaving {};
+    /// The thread that answers requests has started.
+    Listening {};
+    Answer { sequence: u64, outcome: Outcome };
+    /// The job called `gc.collect()`, or emptied a cache.
+    TriedToFree {};
+    /// The job is paused for an inspection. All up to `InspectionEnd` is its result.
+    InspectionBegin {};
+    /// A set of names, which the `Name` and `Storages` messages up to the next `Holding` belong to.
+    Holding { native: bool, needs_collect: bool, frozen: bool, in_forward: bool, objects: u32 };
+    /// The parts are an expression, a function, a thread and what lies between, with a NUL after each.
+    Name { kind: HolderKind } (parts);
+    /// Pairs of an address and a size. The description is a shape, a NUL, and the class of the outermost module.
+    /// `borrowed` memory was not allocated by its storage, so freeing the storage may not free it.
+    Storages { role: StorageRole, borrowed: bool } [ranges] (description);
+    /// A function that some thread is in, as in `Frame`.
+    Running {} (place);
+    /// The sums are of storages on the host: of parameters, and of page-locked ones as their pool rounds them.
+    InspectionEnd { stop: Stop, host_parameters: u64, pinned: u64 };
+}
+
+impl Message<'_> {
+    /// Whether it may be dropped to keep room in the ring for the rest.
+    pub(super) fn is_plentiful(&self) -> bool {
+        use Message::{Block, Frame, HostCost, Stack, Upload, Workspace};
+        matches!(self, Block { .. } | Workspace { .. } | Frame { .. } | Stack { .. } | Upload { .. } | HostCost { .. })
+    }
+}

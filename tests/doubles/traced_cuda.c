@@ -200,6 +200,8 @@ int cuMemCreate(uint64_t *handle, size_t size, const int properties[4]) {
     return fits(properties[3], size) ? *handle = allocate(properties[3], size), 0 : OUT_OF_MEMORY;
 }
 
+int cuMemSetAccess(void) { return 0; }
+int cuGetErrorString(int error, const char **out) { return *out = "stand-in error", 0; }
 int cuMemRelease(uint64_t handle) { return release(handle), 0; }
 int cuMemMap(uint64_t address, size_t size) { return remember(address, size, 0, ON_DEVICE), 0; }
 

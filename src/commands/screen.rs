@@ -70,7 +70,7 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
         Request::CheckProbe(device) => prober.check(device),
         Request::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
         Request::CancelProbe => prober.cancel(),
-        Request::InterruptJob => {}
+        Request::InterruptJob | Request::Inspect(_) => {}
     });
     prober.stop();
     live.stop();

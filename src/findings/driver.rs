@@ -21,8 +21,9 @@ pub fn context(input: &RuleInput) -> Option<Claim> {
         "{} is the CUDA context: it goes only with the context or the process.",
         input.figure(bytes, Band::Context)
     );
-    Some(Claim::new(
+    Some(input.claim(
         bytes,
+        Band::Context,
         text,
         "A framework never destroys its context. Do the GPU work in a child process, and let it exit.",
     ))
@@ -38,14 +39,19 @@ pub fn library_state(input: &RuleInput) -> Option<Claim> {
     if owners.is_empty() {
         let text =
             format!("{figure} is outside the pool and the context: most likely libraries' handles, plans and kernels.");
-        return Some(Claim::new(bytes, text, "`vramscope run` names each library, and the call that frees it."));
+        return Some(input.claim(
+            bytes,
+            Band::Libraries,
+            text,
+            "`vramscope run` names each library, and the call that frees it.",
+        ));
     }
     let parts = first_few(owners.iter().map(|(bytes, name)| format!("{name} {bytes}")), ", ");
     let has = |library: &str| owners.iter().position(|(_, name)| name.starts_with(library));
     let largest = LIBRARY_REMEDIES.iter().filter_map(|&(library, remedy)| Some((has(library)?, remedy))).min();
     let remedy = largest.map(|(_, remedy)| format!("{remedy} ")).unwrap_or_default();
     let text = format!("{figure} is held by libraries, outside any pool: {parts}.");
-    Some(Claim::new(bytes, text, format!("{remedy}Loaded kernels stay until the context goes.")))
+    Some(input.claim(bytes, Band::Libraries, text, format!("{remedy}Loaded kernels stay until the context goes.")))
 }
 
 pub fn stack_reservation(input: &RuleInput) -> Option<Claim> {
@@ -68,7 +74,8 @@ pub fn eager_loading(input: &RuleInput) -> Option<Claim> {
     let bytes = kernels.or_else(bound)?;
     let figure = if kernels.is_some() { input.figure(bytes, Band::Libraries) } else { format!("Up to ~{bytes}") };
     let text = format!("{figure} is kernels loaded up front, used or not, because CUDA_MODULE_LOADING is EAGER.");
-    Some(Claim::new(bytes, text, "Start the job with CUDA_MODULE_LOADING=LAZY: only the kernels that run are loaded."))
+    let remedy = "Start the job with CUDA_MODULE_LOADING=LAZY: only the kernels that run are loaded.";
+    Some(Claim::new(bytes, text, remedy).estimated_if(kernels.is_none() || input.is_estimated(Band::Libraries)))
 }
 
 #[cfg(test)]

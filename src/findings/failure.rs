@@ -60,31 +60,37 @@ fn make_up(sample: &Sample) -> String {
     }
 }
 
-fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> &'static str {
+fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> String {
     let asked = refusal.failure.asked;
     let Memory::Gpu(index) = refusal.failure.memory else {
-        return "Pin or hold less host memory, or raise the job's limit.";
+        return "Pin or hold less host memory, or raise the job's limit.".into();
     };
     let Some(total) = history.devices.get(&index).and_then(|device| device.device.total) else {
-        return "Use a smaller batch, or free something first.";
+        return "Use a smaller batch, or free something first.".into();
     };
     let reserved = refusal.load.and_then(|load| load.reserved).unwrap_or_default();
     let unlisted = refusal.load.and_then(|load| load.unlisted).unwrap_or_default();
     let room_if_alone = total - reserved - own.bands.total();
     let free = room_if_alone - others - unlisted;
-    if asked > total {
+    let remedy = if asked > total {
         "That is more than the whole GPU: check the tensor's shape."
     } else if asked + Bytes::mib(64) <= free {
         "The GPU had room, so a limit refused it: look for set_per_process_memory_fraction, or the pool's own limit."
     } else if asked <= free + own.bands.get(Band::Cached) {
-        "The pool had enough free, but in pieces: start with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        let usage = refusal.scene.get(&Series { process: refusal.process, memory: refusal.failure.memory });
+        let pool = usage.and_then(|usage| usage.detail.pools.iter().max_by_key(|pool| pool.free));
+        match pool.filter(|pool| !pool.expandable).and_then(|pool| pool.allocator.row().fragmentation_setting) {
+            Some(setting) => return format!("The pool had enough free, but in pieces: start with {setting}."),
+            None => "The pool had enough free, but in pieces: allocate what lives long before what does not.",
+        }
     } else if asked <= room_if_alone {
         "It would have fitted but for the other processes: use another GPU, or end them."
     } else if own.bands.get(Band::Workspace) > own.bands.get(Band::Model) {
         "Use a smaller batch or activation checkpointing, or free something first."
     } else {
         "Most is the model: use a lower precision, or shard or offload it."
-    }
+    };
+    remedy.into()
 }
 
 #[cfg(test)]

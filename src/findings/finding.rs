@@ -15,22 +15,21 @@ pub struct Finding {
     pub remedy: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Level {
     Note,
     Alarm,
 }
 
 impl Level {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Note => "note",
-            Self::Alarm => "alarm",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Kind {
     Context,
     LibraryState,
@@ -46,30 +45,15 @@ pub enum Kind {
     PinnedCache,
     MallocRetained,
     MappedWeights,
+    CopyOnWrite,
     IdleContext,
     OrphanHolder,
 }
 
 impl Kind {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Context => "context",
-            Self::LibraryState => "library-state",
-            Self::AllocatorCache => "allocator-cache",
-            Self::Fragmentation => "fragmentation",
-            Self::CublasWorkspace => "cublas-workspace",
-            Self::StackReservation => "stack-reservation",
-            Self::PreallocatedPool => "preallocated-pool",
-            Self::StillReferenced => "still-referenced",
-            Self::Growth => "growth",
-            Self::FailedAllocation => "failed-allocation",
-            Self::EagerLoading => "eager-loading",
-            Self::PinnedCache => "pinned-cache",
-            Self::MallocRetained => "malloc-retained",
-            Self::MappedWeights => "mapped-weights",
-            Self::IdleContext => "idle-context",
-            Self::OrphanHolder => "orphan-holder",
-        }
+    /// As the JSON and the metrics spell it: `still-referenced`.
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     pub const fn level(self) -> Level {

@@ -6,7 +6,8 @@ use crate::{
     model::{
         bands::{Band, Bands},
         record::{
-            Detail, Device, Memory, Moment, MomentKind, Owner, Place, Process, ProcessId, Record, Sample, Series,
+            Detail, Device, Memory, Moment, MomentKind, Name, Owner, Place, Process, ProcessId, Record, Reference,
+            ReferenceKind, Sample, Series,
         },
         units::{Bytes, Time},
     },
@@ -51,6 +52,17 @@ impl Job {
         self.history.apply(Record::Detail(Box::new(detail)));
     }
 
+    /// A reading of a worker that the job forked, with 2 GiB of RSS of which it has copied some.
+    pub fn worker(&mut self, second: f64, id: u32, copied: u64) {
+        let process = Process { pid: 100 + id, parent: Some(77), traced: true, ..Process::default() };
+        self.history.apply(Record::Process(ProcessId(id), Box::new(process)));
+        let (series, bands) =
+            (Series { process: ProcessId(id), memory: Memory::Host }, Bands::only(Band::Workspace, Bytes::gib(2)));
+        let sample = Sample { time: time(second), series, bands, ..Sample::default() };
+        let detail = Detail { sample, copied: Some(Bytes::mib(copied)), ..Detail::default() };
+        self.history.apply(Record::Detail(Box::new(detail)));
+    }
+
     /// The finding of `kind` when this is all that the job has ever held.
     pub fn holding(
         mut self,
@@ -91,7 +103,18 @@ pub fn owner(band: Band, name: &str, size: u64) -> Owner {
     Owner { band, name: name.into(), bytes: Bytes::mib(size) }
 }
 
-/// Holds a finding to its size, and to words that its text or remedy must have.
+pub fn name(kind: ReferenceKind, expression: &str) -> Name {
+    Name { expression: expression.into(), kind, ..Name::default() }
+}
+
+/// An entry of an inspection, made at `train.py:12`.
+pub fn held_by(size: u64, names: impl IntoIterator<Item = Name>) -> Reference {
+    let names: Vec<_> = names.into_iter().collect();
+    let kind = names.first().map(|name| name.kind).unwrap_or_default();
+    Reference { names, kind, bytes: Bytes::mib(size), place: Some(place("train.py", 12)), ..Reference::default() }
+}
+
+/// Asserts a finding's size, and words that its text or remedy must have.
 #[track_caller]
 pub fn assert_says(finding: Option<Finding>, size: u64, words: &[&str]) {
     let finding = finding.expect("the rule kept quiet");

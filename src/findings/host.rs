@@ -10,7 +10,7 @@ pub fn pinned_cache(input: &RuleInput) -> Option<Claim> {
         "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
     );
     let remedy = "torch._C._host_emptyCache() returns it; in CuPy, get_default_pinned_memory_pool().free_all_blocks().";
-    Some(Claim::new(bytes, text, remedy))
+    Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
 pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {
@@ -18,7 +18,7 @@ pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {
     let text = format!("{} of heap was freed, and malloc keeps it.", input.figure(bytes, Band::Cached));
     let remedy =
         "malloc_trim(0) returns it: ctypes.CDLL(None).malloc_trim(0). With many threads, set MALLOC_ARENA_MAX=2.";
-    Some(Claim::new(bytes, text, remedy))
+    Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
 pub fn mapped_weights(input: &RuleInput) -> Option<Claim> {
@@ -26,7 +26,7 @@ pub fn mapped_weights(input: &RuleInput) -> Option<Claim> {
     let files = input.detail().owners_of(Band::Model).filter_map(|file| file.name.strip_prefix(owner::WEIGHT_FILE));
     let files = first_few(files.map(str::to_owned), ", ");
     let text = format!("{} is pages of mapped weight files: {files}.", input.figure(bytes, Band::Model));
-    Some(Claim::new(bytes, text, "None is needed: the kernel reclaims them when memory is short."))
+    Some(input.claim(bytes, Band::Model, text, "None is needed: the kernel reclaims them when memory is short."))
 }
 
 #[cfg(test)]

@@ -19,15 +19,22 @@ pub struct RuleInput<'a> {
     pub at: Time,
 }
 
+/// What one rule says of one memory. The claims of a rule on several GPUs are joined into one finding.
 pub struct Claim {
     pub bytes: Bytes,
+    /// `bytes` is an estimate.
+    pub estimated: bool,
     pub text: String,
     pub remedy: String,
 }
 
 impl Claim {
     pub fn new(bytes: Bytes, text: String, remedy: impl Into<String>) -> Self {
-        Self { bytes, text, remedy: remedy.into() }
+        Self { bytes, estimated: false, text, remedy: remedy.into() }
+    }
+
+    pub fn estimated_if(self, estimated: bool) -> Self {
+        Self { estimated, ..self }
     }
 }
 
@@ -47,6 +54,11 @@ impl RuleInput<'_> {
     /// Some bytes of `band`, marked if that band is an estimate.
     pub fn figure(&self, bytes: Bytes, band: Band) -> String {
         figure(bytes, self.is_estimated(band))
+    }
+
+    /// A claim on some bytes of `band`, which is an estimate if that band is.
+    pub fn claim(&self, bytes: Bytes, band: Band, text: String, remedy: impl Into<String>) -> Claim {
+        Claim::new(bytes, text, remedy).estimated_if(self.is_estimated(band))
     }
 
     pub fn on_host(&self) -> bool {

@@ -1,21 +1,29 @@
 //! Says why memory is held and how to get it back. Each rule is a pure function of the history.
 
+mod copy_on_write;
 mod driver;
 mod failure;
 mod finding;
 #[cfg(test)]
 mod fixture;
 mod growth;
+mod holders;
 mod host;
 mod input;
 mod pool;
 mod referenced;
+mod remedy;
+pub mod unattributed;
 mod waste;
 
 use std::cmp::Reverse;
 
-pub use self::finding::{Finding, Kind, Level};
 use self::input::{Claim, RuleInput};
+pub use self::{
+    finding::{Finding, Kind, Level},
+    growth::wants_inspection,
+    holders::{Holder, Holders},
+};
 use crate::{
     history::{History, Scene},
     model::{
@@ -27,7 +35,7 @@ use crate::{
 type Rule = fn(&RuleInput) -> Option<Claim>;
 
 /// Each rule, for a GPU and for the host. `failed-allocation` is apart: it needs no memory to be held.
-const RULES: [(Kind, Option<Rule>, Option<Rule>); 15] = [
+const RULES: &[(Kind, Option<Rule>, Option<Rule>)] = &[
     (Kind::Context, Some(driver::context), None),
     (Kind::LibraryState, Some(driver::library_state), None),
     (Kind::StackReservation, Some(driver::stack_reservation), None),
@@ -41,6 +49,7 @@ const RULES: [(Kind, Option<Rule>, Option<Rule>); 15] = [
     (Kind::PinnedCache, None, Some(host::pinned_cache)),
     (Kind::MallocRetained, None, Some(host::malloc_retained)),
     (Kind::MappedWeights, None, Some(host::mapped_weights)),
+    (Kind::CopyOnWrite, None, Some(copy_on_write::copy_on_write)),
     (Kind::IdleContext, Some(waste::idle_context), None),
     (Kind::OrphanHolder, Some(waste::orphan_holder), Some(waste::orphan_holder)),
 ];
@@ -69,7 +78,7 @@ pub fn of(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec
 /// One finding from the claims on several GPUs: the words of the largest, and the bytes of all.
 fn gather(kind: Kind, claims: Vec<(Memory, Claim)>) -> Option<Finding> {
     let (count, bytes) = (claims.len(), claims.iter().map(|(_, claim)| claim.bytes).sum::<Bytes>());
-    let estimated = claims.iter().any(|(_, claim)| claim.text.contains('~'));
+    let estimated = claims.iter().any(|(_, claim)| claim.estimated);
     let (memory, Claim { mut text, remedy, .. }) = claims.into_iter().rev().max_by_key(|(_, claim)| claim.bytes)?;
     if let (Memory::Gpu(index), 2..) = (memory, count) {
         text = format!("On GPU {index}, {text} Over {count} GPUs: {}.", input::figure(bytes, estimated));
@@ -92,5 +101,15 @@ mod tests {
         assert_eq!(ranked, [(Kind::OrphanHolder, 1300), (Kind::Context, 1100), (Kind::LibraryState, 200)]);
         assert_eq!(found[1].memory, Memory::Gpu(1));
         assert!(found[1].text.starts_with("On GPU 1, 600 MiB") && found[1].text.ends_with("Over 2 GPUs: 1.1 GiB."));
+    }
+
+    #[test]
+    fn a_sum_over_gpus_is_an_estimate_only_if_a_part_is_whatever_the_text_has_in_it() {
+        let sum = |estimated| {
+            let claim =
+                |gpu| (Memory::Gpu(gpu), Claim::new(Bytes::gib(1), "from ~/a.py".into(), "").estimated_if(estimated));
+            gather(Kind::Context, vec![claim(0), claim(1)]).unwrap().text
+        };
+        assert!(sum(false).ends_with(": 2.0 GiB.") && sum(true).ends_with(": ~2.0 GiB."));
     }
 }

@@ -1,11 +1,7 @@
 //! What a framework's pool holds, and which part of it comes back.
 
 use super::input::{Claim, RuleInput, at_least, figure};
-use crate::model::{
-    bands::Band,
-    record::{Allocator, Pool},
-    units::Bytes,
-};
+use crate::model::{bands::Band, record::Pool, units::Bytes};
 
 /// The sum of `part` over the pools, and the pool with the most of it.
 fn over_pools<'a>(input: &'a RuleInput, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
@@ -21,18 +17,12 @@ pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
     let bytes = at_least(over_pools(input, releasable)?.0, 1)?;
     let pools = || input.detail().pools.iter().filter(|pool| releasable(pool) > Bytes::ZERO);
     let names: Vec<_> = pools().map(|pool| format!("{}'s", pool.allocator.name())).collect();
-    let call = |pool: &Pool| match pool.allocator {
-        Allocator::PyTorch => "torch.cuda.empty_cache()",
-        Allocator::CuPy => "cupy.get_default_memory_pool().free_all_blocks()",
-        Allocator::Jax => "Starting with XLA_PYTHON_CLIENT_ALLOCATOR=platform",
-        Allocator::Driver => "cudaMemPoolTrimTo(pool, 0), or torch.cuda.empty_cache(),",
-    };
-    let calls: Vec<_> = pools().map(call).collect();
+    let calls: Vec<_> = pools().map(|pool| pool.allocator.row().release).collect();
     // From outside, the pools of live graphs and blocks that wait for a stream look as free as the rest.
     let estimated = !input.life.process.traced || input.is_estimated(Band::Cached);
     let text = format!("{} is free in {} pool, kept for reuse.", figure(bytes, estimated), names.join(" and "));
     let returns = if estimated { "should return it; a CUDA graph's part stays" } else { "returns it" };
-    Some(Claim::new(bytes, text, format!("{} {returns}.", calls.join(" with "))))
+    Some(Claim::new(bytes, text, format!("{} {returns}.", calls.join(" with "))).estimated_if(estimated))
 }
 
 pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
@@ -45,12 +35,11 @@ pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
         input.figure(bytes, Band::Cached),
         pool.allocator.name()
     );
-    let remedy = if pool.allocator == Allocator::PyTorch && !pool.expandable {
-        "Free those blocks and empty the cache, or start with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-    } else {
-        "Free those blocks and empty the cache, or allocate what lives long before what does not."
+    let remedy = match pool.allocator.row().fragmentation_setting.filter(|_| !pool.expandable) {
+        Some(setting) => format!("Free those blocks and empty the cache, or start with {setting}."),
+        None => "Free those blocks and empty the cache, or allocate what lives long before what does not.".into(),
     };
-    Some(Claim::new(bytes, text, remedy))
+    Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
 pub fn cublas_workspace(input: &RuleInput) -> Option<Claim> {
@@ -68,17 +57,18 @@ pub fn preallocated_pool(input: &RuleInput) -> Option<Claim> {
     let bytes = at_least(bytes, 32)?;
     let idle = input.figure(bytes, Band::Cached);
     let text = format!("{idle} is idle in the {} that {} took up front.", pool.size, pool.allocator.name());
-    let remedy = match pool.allocator {
-        Allocator::Jax => "Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_PYTHON_CLIENT_MEM_FRACTION.",
-        _ => "Configure a smaller pool, or let it grow on demand.",
-    };
-    Some(Claim::new(bytes, text, remedy))
+    let remedy =
+        pool.allocator.row().preallocation_remedy.unwrap_or("Configure a smaller pool, or let it grow on demand.");
+    Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::findings::{Finding, Kind, fixture::*};
+    use crate::{
+        findings::{Finding, Kind, fixture::*},
+        model::record::Allocator,
+    };
 
     fn pool(releasable: u64, fragmented: u64) -> Pool {
         let (releasable, fragmented) = (Some(Bytes::mib(releasable)), Bytes::mib(fragmented));

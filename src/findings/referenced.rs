@@ -1,9 +1,55 @@
-//! What outlived a large release.
+//! `still-referenced`: live memory that was probably meant to be gone.
 
-use super::input::{Claim, RuleInput, at_least, first_few};
+use super::{
+    holders::{Holder, Holders},
+    input::{Claim, RuleInput, at_least, first_few},
+    remedy,
+};
 use crate::model::record::Survivor;
 
+/// How many entries the text names, and the remedy frees.
+const MOST_NAMED: usize = 3;
+
 pub fn still_referenced(input: &RuleInput) -> Option<Claim> {
+    match Holders::of(input.life, input.detail(), input.at) {
+        Some(holders) => suspects(input, &holders),
+        None => survivors_of_release(input),
+    }
+}
+
+/// The entries of an inspection that the ledger marked as suspect.
+fn suspects(input: &RuleInput, holders: &Holders) -> Option<Claim> {
+    let suspects: Vec<_> = holders.entries.iter().filter(|holder| holder.reference.suspicion.is_some()).collect();
+    let bytes = at_least(suspects.iter().map(|holder| holder.reference.bytes).sum(), 4)?;
+    let worth_naming = suspects.iter().copied().filter(|holder| holder.reference.bytes.0 >= bytes.0 / 200);
+    let named: Vec<_> = worth_naming.take(MOST_NAMED).collect();
+
+    let mut sentences: Vec<_> = named.iter().map(|holder| holder.sentence()).collect();
+    let rest = bytes - named.iter().map(|holder| holder.reference.bytes).sum();
+    if at_least(rest, 1).is_some() {
+        sentences.push(format!("{rest} more is in smaller entries."));
+    }
+    if sentences.len() > 1 {
+        sentences.insert(0, format!("{bytes} was probably meant to be gone."));
+    }
+    sentences.extend(holders.age.map(|age| format!("The names are {age} old.")));
+
+    let advised: Vec<_> = named.iter().filter(|holder| holder.can_be_freed).map(|holder| holder.reference).collect();
+    let remedy = if advised.is_empty() {
+        let reason = named.iter().find_map(|holder: &&Holder| holder.remedy.as_ref());
+        let fallback = || holders.footnote.clone().unwrap_or_else(|| "`vramscope inspect` lists who holds it.".into());
+        reason.filter(|_| !holders.is_stale).map_or_else(fallback, |reason| format!("{reason}."))
+    } else {
+        let freed = advised.iter().map(|reference| reference.bytes).sum();
+        let scope = if at_least(bytes - freed, 1).is_some() { format!("For {freed} of it: ") } else { String::new() };
+        let release = remedy::release_calls(input.detail()).map(|calls| format!("; then {calls}")).unwrap_or_default();
+        format!("{scope}{}{release}.", remedy::steps(&advised))
+    };
+    Some(Claim::new(bytes, sentences.join(" "), remedy))
+}
+
+/// For a detail with no inspection: what was allocated before the latest large release, and outlived it.
+fn survivors_of_release(input: &RuleInput) -> Option<Claim> {
     let release = input.detail().release.as_ref()?;
     let bytes = at_least(release.outlived, 1)?;
     let now = input.life.exit.map_or(input.at, |(exited, _)| exited.min(input.at));

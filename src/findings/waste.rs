@@ -29,7 +29,7 @@ pub fn idle_context(input: &RuleInput) -> Option<Claim> {
         let text = format!("{figure} is a bare context on GPU {index}, while the process works on GPU {other}.");
         let remedy = "Call torch.cuda.set_device before any other CUDA call and load with map_location, \
             or hide this GPU with CUDA_VISIBLE_DEVICES.";
-        return Some(Claim::new(bytes, text, remedy));
+        return Some(input.claim(bytes, Band::Context, text, remedy));
     }
     let made = input.history.track(input.series)?.timeline.start()?;
     // From outside, a small job without counters looks the same.
@@ -38,7 +38,12 @@ pub fn idle_context(input: &RuleInput) -> Option<Claim> {
     (is_known && until - made >= IDLE_FOR).then(|| {
         let text =
             format!("{figure} is a bare context on GPU {index}, with nothing allocated in it for {}.", until - made);
-        Claim::new(bytes, text, "If this process needs no GPU, start it with CUDA_VISIBLE_DEVICES empty.")
+        input.claim(
+            bytes,
+            Band::Context,
+            text,
+            "If this process needs no GPU, start it with CUDA_VISIBLE_DEVICES empty.",
+        )
     })
 }
 

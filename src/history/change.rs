@@ -1,11 +1,11 @@
-//! What changed between two details: by band, by owner and by line.
+//! Two details side by side: by band, and by the parts of each breakdown.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::model::{
     bands::Band,
-    record::{Detail, Place},
-    text::file_name,
+    breakdown::{BREAKDOWNS, Breakdown, Pairing, Part, Section},
+    record::Detail,
     units::Bytes,
 };
 
@@ -31,48 +31,91 @@ impl Shift {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Change {
+/// One part of a breakdown, in two details.
+pub struct Paired<'a> {
+    /// As the first of the details that has it describes it.
+    pub part: &'a dyn Part,
+    /// `None` on a side where the whole breakdown is not known.
+    pub sizes: [Option<Bytes>; 2],
+    pub estimated: [bool; 2],
+}
+
+impl Paired<'_> {
+    /// A side that is not known counts as 0.
+    pub fn shift(&self) -> Shift {
+        let [before, after] = self.sizes.map(Option::unwrap_or_default);
+        Shift { before, after }
+    }
+}
+
+/// Every part that either detail has: by band, and then by its larger size, the largest first.
+pub fn side_by_side<'a>(breakdown: &Breakdown, sides: [Option<&'a Detail>; 2], pairing: Pairing) -> Vec<Paired<'a>> {
+    let lists = sides.map(|side| side.and_then(breakdown.parts));
+    pair(lists, sides, pairing, |shift| shift.before.max(shift.after))
+}
+
+fn pair<'a>(
+    lists: [Option<Vec<&'a dyn Part>>; 2],
+    sides: [Option<&Detail>; 2],
+    pairing: Pairing,
+    rank: fn(Shift) -> Bytes,
+) -> Vec<Paired<'a>> {
+    let zeros = lists.each_ref().map(|list| list.as_ref().map(|_| Bytes::ZERO));
+    let mut pairs = BTreeMap::new();
+    for (side, list) in lists.into_iter().enumerate() {
+        for part in list.into_iter().flatten() {
+            let paired = pairs.entry((part.band(), part.key(pairing))).or_insert_with(|| {
+                let estimated = sides.map(|detail| detail.is_some_and(|detail| part.is_estimated(&detail.sample)));
+                Paired { part, sizes: zeros, estimated }
+            });
+            paired.sizes[side] = paired.sizes[side].map(|size| size + part.bytes());
+        }
+    }
+    let mut pairs: Vec<_> = pairs.into_values().collect();
+    pairs.sort_by_key(|paired| (paired.part.band(), Reverse(rank(paired.shift()))));
+    pairs
+}
+
+#[derive(Default)]
+pub struct Change<'a> {
     pub total: Shift,
     /// All six, in `Band` order.
     pub bands: Vec<(Band, Shift)>,
-    /// By band, then the largest change first.
-    pub owners: Vec<(Band, String, Shift)>,
-    /// The largest change first.
-    pub lines: Vec<(Place, Shift)>,
+    /// For each breakdown that both details know: the parts that changed, by band and then the largest change first.
+    pub breakdowns: Vec<(&'static Breakdown, Vec<Paired<'a>>)>,
 }
 
-/// Leaves out the owners and lines that did not change.
-pub fn between(before: &Detail, after: &Detail) -> Change {
-    let mut change = side_by_side(before, after);
-    change.owners.retain(|(_, _, shift)| shift.before != shift.after);
-    change.lines.retain(|(_, shift)| shift.before != shift.after);
-    change
-}
-
-/// Has every owner and line of either side.
-pub fn side_by_side(before: &Detail, after: &Detail) -> Change {
-    let mut owners = BTreeMap::<_, [Bytes; 2]>::new();
-    let mut lines = BTreeMap::new();
-    for (side, detail) in [before, after].into_iter().enumerate() {
-        for owner in &detail.owners {
-            owners.entry((owner.band, &owner.name)).or_default()[side] += owner.bytes;
-        }
-        for line in &detail.lines {
-            // Without the folder, so that two checkouts of one program can be compared.
-            let key = (file_name(&line.place.file), line.place.line, &line.place.function);
-            lines.entry(key).or_insert((&line.place, [Bytes::ZERO; 2])).1[side] += line.bytes;
-        }
+impl<'a> Change<'a> {
+    /// The changed parts that are listed under this band.
+    pub fn under(&self, band: Band) -> impl Iterator<Item = &Paired<'a>> {
+        let lists = self.breakdowns.iter().filter(|(breakdown, _)| breakdown.section.is_none());
+        lists.flat_map(|(_, parts)| parts).filter(move |paired| paired.part.band() == Some(band))
     }
+
+    /// The breakdowns that are listed apart from the bands.
+    pub fn sections(&self) -> impl Iterator<Item = (&'static Section, &[Paired<'a>])> {
+        self.breakdowns.iter().filter_map(|(breakdown, parts)| Some((breakdown.section.as_ref()?, &parts[..])))
+    }
+}
+
+pub fn between<'a>(before: &'a Detail, after: &'a Detail) -> Change<'a> {
+    let sides = [before, after];
     let shift = |[before, after]: [Bytes; 2]| Shift { before, after };
-    let sides = [before.sample.bands, after.sample.bands];
-    let mut change = Change {
-        total: shift(sides.map(|bands| bands.total())),
-        bands: Band::ALL.map(|band| (band, shift(sides.map(|bands| bands.get(band))))).into(),
-        owners: owners.into_iter().map(|((band, name), sizes)| (band, name.clone(), shift(sizes))).collect(),
-        lines: lines.into_values().map(|(place, sizes)| (place.clone(), shift(sizes))).collect(),
+    let changed = |breakdown: &'static Breakdown| {
+        // Where nothing is in use there are no parts, whether or not the breakdown was worked out at that moment.
+        let is_empty =
+            |it: &Detail| it.sample.bands.get(Band::Model) + it.sample.bands.get(Band::Workspace) == Bytes::ZERO;
+        let lists = sides.map(breakdown.parts);
+        let is_known = |side: usize| lists[side].is_some() || (lists[1 - side].is_some() && is_empty(sides[side]));
+        (is_known(0) && is_known(1)).then_some(())?;
+        let lists = lists.map(|list| Some(list.unwrap_or_default()));
+        let mut parts = pair(lists, sides.map(Some), Pairing::AcrossRuns, Shift::size);
+        parts.retain(|paired| paired.sizes[0] != paired.sizes[1]);
+        Some((breakdown, parts))
     };
-    change.owners.sort_by_key(|(band, _, shift)| (*band, Reverse(shift.size())));
-    change.lines.sort_by_key(|(_, shift)| Reverse(shift.size()));
-    change
+    Change {
+        total: shift(sides.map(|it| it.sample.bands.total())),
+        bands: Band::ALL.map(|band| (band, shift(sides.map(|it| it.sample.bands.get(band))))).into(),
+        breakdowns: BREAKDOWNS.iter().filter_map(changed).collect(),
+    }
 }

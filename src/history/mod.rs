@@ -2,6 +2,7 @@
 
 mod ageing;
 pub mod change;
+mod job;
 mod timeline;
 mod track;
 

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use crate::model::units::Bytes;
 
 /// In stacking order, bottom to top.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Band {
     Context,
     Libraries,
@@ -20,15 +21,8 @@ impl Band {
     pub const ALL: [Self; 6] =
         [Self::Context, Self::Libraries, Self::Model, Self::Workspace, Self::Cached, Self::Unattributed];
 
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Context => "context",
-            Self::Libraries => "libraries",
-            Self::Model => "model",
-            Self::Workspace => "workspace",
-            Self::Cached => "cached",
-            Self::Unattributed => "unattributed",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 

@@ -1,7 +1,10 @@
 //! The vocabulary that every stage shares: sizes and times, bands, events, records, notices and the table of pools.
 
 pub mod bands;
+pub mod breakdown;
+pub mod chart;
 pub mod event;
+mod holder;
 pub mod pools;
 pub mod record;
 pub mod text;

@@ -1,9 +1,10 @@
 //! The JSON of `--once` and `report`. Scripts rely on it: a key may be added, but never renamed or removed.
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{
-    json_out::{Joined, Lazy, object},
+    json_out::{Joined, Keys, Lazy, object},
     view::{self, ProcessView},
     words::utc,
 };
@@ -12,8 +13,9 @@ use crate::{
     history::{DeviceHistory, History, Refusal, Scene},
     model::{
         bands::{Band, BandSet, Bands},
-        record::{Line, Memory, Owner, Place, Sample},
-        units::{Bytes, Time},
+        breakdown::{BREAKDOWNS, Breakdown, Part, REFERENCES},
+        record::{CutShort, Detail, Memory, Place, Sample},
+        units::Time,
     },
 };
 
@@ -94,23 +96,45 @@ fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
     let usage = view.usages.get(&memory);
     let detail = usage.map(|usage| &*usage.detail);
     let at_peak = view.peak_detail(memory);
-    let made_of = object! {
-        owners: at_peak.map(|detail| owners(&detail.owners)),
-        lines: at_peak.map(|detail| lines(&detail.lines)),
-    };
-    object! {
+    let in_peaks = BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks);
+    let made_of =
+        Keys(in_peaks.map(|breakdown| (breakdown.key, at_peak.and_then(|it| parts(breakdown, it)))).collect());
+    let holders = view.holders(memory);
+    let none = Detail::default();
+    let breakdowns = BREAKDOWNS.iter().map(|breakdown| {
+        let mut parts = parts(breakdown, detail.unwrap_or(&none));
+        // What frees an entry depends on the moment and on the other entries, so it is not a field of the part.
+        if let Some(holders) = holders.as_ref().filter(|_| breakdown.key == REFERENCES.key) {
+            for (part, holder) in parts.iter_mut().flatten().zip(&holders.entries) {
+                part.0.push(("remedy", holder.remedy.clone().into()));
+            }
+        }
+        (breakdown.key, parts)
+    });
+    let inspection = detail.and_then(|detail| detail.references.as_ref()).map(|references| {
+        object! {
+            time: references.time.as_seconds(),
+            ran_on: references.ran_on,
+            cut_short: references.cut_short.map(|why| if why == CutShort::Deadline { "deadline" } else { "memory-cap" }),
+        }
+    });
+    let figures = object! {
         device: device_of(memory),
         total: detail.map(|detail| detail.sample.bands.total()),
         bands: detail.map(|detail| bands(detail.sample.bands)),
         estimated: estimated(detail.map(|detail| detail.sample.estimated).unwrap_or_default()),
-        owners: owners(detail.map_or(&[], |detail| &detail.owners)),
-        lines: lines(detail.map_or(&[], |detail| &detail.lines)),
+    };
+    let rest = object! {
+        inspection: inspection,
         peak: usage.map(|usage| Joined(peak(usage.peak), made_of)),
         peak_since_mark: usage.map(|usage| peak(usage.peak_since_mark)),
         peak_in_use: usage.map(|usage| usage.peak_in_use),
         pss: detail.and_then(|detail| detail.pss),
+        private: detail.and_then(|detail| detail.private),
+        pss_estimated: detail.filter(|detail| detail.pss.is_some()).map(|detail| detail.pss_estimated),
         high_water: detail.and_then(|detail| detail.high_water),
-    }
+    };
+    Joined(Joined(figures, Keys(breakdowns.collect())), rest)
 }
 
 fn peak(sample: Sample) -> impl Serialize {
@@ -142,26 +166,14 @@ pub fn estimated(set: BandSet) -> Vec<Band> {
     set.iter().collect()
 }
 
-fn owners(owners: &[Owner]) -> Vec<impl Serialize + use<>> {
-    owners.iter().map(|owner| object! { band: owner.band, name: owner.name.clone(), bytes: owner.bytes }).collect()
+fn parts(breakdown: &Breakdown, detail: &Detail) -> Option<Vec<Keys<Value>>> {
+    let fields = |part: &dyn Part| [part.identity(), vec![("bytes", part.bytes().0.into())], part.description()];
+    Some(
+        (breakdown.parts)(detail)?.into_iter().map(|part| Keys(fields(part).into_iter().flatten().collect())).collect(),
+    )
 }
 
-fn lines(lines: &[Line]) -> Vec<impl Serialize + use<>> {
-    let held = |at: &Place, bytes: Bytes| Joined(place(at), object! { bytes: bytes });
-    let line = |line: &Line| {
-        let blocks = line.blocks.iter().map(|block| {
-            object! { bytes: block.bytes, born: block.born.as_seconds(), owner: block.owner.clone() }
-        });
-        let inner = line.inner.iter().map(|(at, bytes)| held(at, *bytes));
-        Joined(
-            held(&line.place, line.bytes),
-            object! { inner: inner.collect::<Vec<_>>(), blocks: blocks.collect::<Vec<_>>() },
-        )
-    };
-    lines.iter().map(line).collect()
-}
-
-pub fn place(place: &Place) -> impl Serialize + use<> {
+fn place(place: &Place) -> impl Serialize + use<> {
     object! { file: place.file.clone(), line: place.line, function: place.function.clone() }
 }
 

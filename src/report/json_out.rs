@@ -28,6 +28,15 @@ impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Lazy<F> {
     }
 }
 
+/// An object whose keys are chosen at run time, and written in the order given.
+pub struct Keys<T>(pub Vec<(&'static str, T)>);
+
+impl<T: Serialize> Serialize for Keys<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
+}
+
 /// The keys of two objects in one.
 pub struct Joined<A, B>(pub A, pub B);
 

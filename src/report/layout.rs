@@ -3,7 +3,7 @@
 use textwrap::{Options, WordSeparator, WordSplitter, WrapAlgorithm};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::model::{bands::Band, text::printable};
+use crate::model::{bands::Band, chart::ASCII_TEXTURES, text::printable};
 
 pub const WIDTH: usize = 80;
 const GAP: usize = 2;
@@ -30,7 +30,7 @@ pub fn shorten(text: &str, width: usize) -> String {
 #[derive(Default)]
 pub struct Table {
     /// One that starts with `<` is a column of text: it is aligned left, and gives way when room is short.
-    pub headings: Vec<&'static str>,
+    pub headings: Vec<String>,
     pub rows: Vec<Row>,
 }
 
@@ -43,8 +43,8 @@ pub struct Row {
 }
 
 impl Table {
-    pub fn new(headings: &[&'static str]) -> Self {
-        Self { headings: headings.into(), rows: Vec::new() }
+    pub fn new(headings: &[&str]) -> Self {
+        Self { headings: headings.iter().map(|&heading| heading.into()).collect(), rows: Vec::new() }
     }
 
     pub fn add(&mut self, cells: impl IntoIterator<Item = String>) -> &mut Row {
@@ -52,14 +52,14 @@ impl Table {
     }
 
     /// Each heading, and whether its column is text.
-    pub fn columns(&self) -> impl Iterator<Item = (&'static str, bool)> {
+    pub fn columns(&self) -> impl Iterator<Item = (&str, bool)> {
         self.headings.iter().map(|heading| (heading.trim_start_matches('<'), heading.starts_with('<')))
     }
 }
 
 /// The character that fills a band in a chart, as on the screen with `--ascii`.
 pub const fn glyph(band: Band) -> char {
-    ['=', '%', '#', '+', ':', '.'][band as usize]
+    ASCII_TEXTURES[band as usize]
 }
 
 #[derive(Default)]

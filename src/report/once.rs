@@ -2,7 +2,7 @@
 
 use super::{
     layout::{Page, Table},
-    text::{write_finding, write_notices},
+    text::{write_finding, write_holders, write_notices},
     view::{ProcessView, by_importance},
     words::{self, make_up, or_absent},
 };
@@ -10,6 +10,8 @@ use crate::{
     history::{History, Usage},
     model::{record::Memory, units::Bytes},
 };
+
+const MOST_HOLDERS: usize = 12;
 
 pub fn once_text(history: &History) -> String {
     let mut page = Page::default();
@@ -34,6 +36,10 @@ pub fn once_text(history: &History) -> String {
         page.line(&words::who(view.process));
         for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
+        }
+        for (&memory, holders) in view.usages.keys().filter_map(|memory| Some((memory, view.holders(*memory)?))) {
+            write_holders(&mut page, memory, &holders, MOST_HOLDERS);
+            page.gap();
         }
         for finding in view.findings(history, &scene) {
             write_finding(&mut page, &finding);

@@ -7,14 +7,13 @@ use super::{
     tables,
     text::{alarms, write_finding, write_notices, write_trouble},
     trouble::troubles,
-    view::{by_importance, in_depth, in_job},
+    view::{by_importance, in_depth, in_job, is_of_interest},
     words::{self, count, make_up, or_absent},
 };
 use crate::{
     findings::Level,
-    history::History,
+    history::{History, ProcessHistory},
     model::{
-        record::Memory,
         text::printable,
         units::{Bytes, Time},
     },
@@ -44,9 +43,9 @@ pub fn summary(history: &History) -> String {
 
     let scene = history.scene_last_held();
     let mut job = by_importance(history, &scene);
-    job.retain(|view| history.origin.job.is_none() || in_job(history, view.process));
+    job.retain(|view| is_of_interest(history, view.process));
     let main = in_depth(history, &job, &[], 1).pop();
-    let on_gpus = job.iter().take_while(|view| view.gpu_peak() > Bytes::ZERO).count();
+    let on_gpus = job.iter().take_while(|view| view.past.gpu_peak() > Bytes::ZERO).count();
     if on_gpus > 1 {
         page.table(2, &tables::processes(&job[..on_gpus.min(MOST_LISTED)]));
         if on_gpus > MOST_LISTED {
@@ -95,7 +94,6 @@ pub struct Listed {
 impl Listed {
     pub fn of(path: PathBuf, history: &History, is_live: bool) -> Self {
         let job = history.processes.values().filter(|past| in_job(history, &past.process));
-        let gpus = job.flat_map(|past| &past.tracks).filter(|(memory, _)| **memory != Memory::Host);
         let outcome = match words::job_exit(history).and_then(|(_, exit)| exit.status) {
             _ if is_live => "running".into(),
             _ if !troubles(history).is_empty() => "out of memory".into(),
@@ -103,7 +101,7 @@ impl Listed {
             None if history.ended => "ended".into(),
             None => "cut short".into(),
         };
-        let gpu_peak = gpus.map(|(_, track)| track.now().peak.bands.total()).max();
+        let gpu_peak = job.filter(|past| past.gpus().next().is_some()).map(ProcessHistory::gpu_peak).max();
         Self {
             path,
             command: words::title(history),

@@ -10,11 +10,12 @@ use super::{
 use crate::{
     history::{
         History, Mark, Usage,
-        change::{Shift, side_by_side},
+        change::{Paired, side_by_side},
     },
     model::{
         bands::Band,
-        record::{Detail, Memory},
+        breakdown::{BREAKDOWNS, Pairing},
+        record::Memory,
         units::{Bytes, Time},
     },
 };
@@ -22,8 +23,8 @@ use crate::{
 /// How many rows a list may have.
 #[derive(Clone, Copy)]
 pub struct RowLimits {
-    pub owners: usize,
-    pub lines: usize,
+    pub under_a_band: usize,
+    pub in_a_section: usize,
     pub marks: usize,
 }
 
@@ -101,43 +102,47 @@ pub fn high_water(usage: &Usage) -> Option<String> {
     Some(format!("The kernel's high-water mark is {mark}: RSS was that high at a moment that was not sampled."))
 }
 
-/// Bands with their owners, and lines, each at the peak and at the end.
-pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLimits) -> [Table; 2] {
-    let (kept, end) = (view.peak_detail(memory), &*usage.detail);
-    let mut both = side_by_side(kept.unwrap_or(&Detail::default()), end);
-    let larger = |shift: &Shift| Reverse(shift.before.max(shift.after));
-    both.owners.sort_by_key(|(band, _, shift)| (*band, larger(shift)));
-    both.lines.sort_by_key(|(_, shift)| larger(shift));
-    let row = |name: String, shift: Shift, estimated: [bool; 2]| {
-        let at_peak = if kept.is_some() { figure(shift.before, estimated[0]) } else { or_absent(None) };
-        [name, at_peak, figure(shift.after, estimated[1])]
+/// A table of the bands with the parts listed under them, then one for each other breakdown that peaks have.
+/// Each gives the figures at the peak and at the end.
+pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLimits) -> Vec<Table> {
+    let sides = [view.peak_detail(memory), Some(&*usage.detail)];
+    let row = |name: String, sizes: [Option<Bytes>; 2], estimated: [bool; 2]| {
+        let figures = [0, 1].map(|side| sizes[side].map_or_else(|| or_absent(None), |it| figure(it, estimated[side])));
+        [name].into_iter().chain(figures)
     };
+    let (mut under_bands, mut sections) = (Vec::new(), Vec::new());
+    for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks) {
+        let parts = side_by_side(breakdown, sides, Pairing::AcrossRuns);
+        let Some(section) = &breakdown.section else {
+            under_bands.extend(parts);
+            continue;
+        };
+        let mut table = Table::new(&[&format!("<{}", section.column(memory)), "at peak", "at end"]);
+        for Paired { part, sizes, estimated } in parts.into_iter().take(limits.in_a_section) {
+            let name =
+                if part.aside().is_empty() { part.name() } else { format!("{} in {}", part.name(), part.aside()) };
+            table.add(row(name, sizes, estimated));
+        }
+        sections.push(table);
+    }
 
     let mut bands = Table::new(&["<band", "at peak", "at end"]);
-    let samples = [&usage.peak, &end.sample];
+    let samples = [&usage.peak, &usage.detail.sample];
     for band in Band::ALL {
         bands.add([band.name().into()].into_iter().chain(samples.map(|it| band_figure(it, band)))).band = Some(band);
         let estimated = samples.map(|sample| sample.estimated.contains(band));
-        let owners: Vec<_> = both.owners.iter().filter(|owner| owner.0 == band).collect();
+        let parts: Vec<_> = under_bands.iter().filter(|paired| paired.part.band() == Some(band)).collect();
         let (named, rest) =
-            owners.split_at(if owners.len() > limits.owners { limits.owners - 1 } else { owners.len() });
-        for (_, name, shift) in named {
-            bands.add(row(name.clone(), *shift, estimated)).minor = true;
+            parts.split_at(if parts.len() > limits.under_a_band { limits.under_a_band - 1 } else { parts.len() });
+        for paired in named {
+            bands.add(row(paired.part.name(), paired.sizes, estimated)).minor = true;
         }
         if !rest.is_empty() {
-            let (before, after) = (rest.iter().map(|it| it.2.before).sum(), rest.iter().map(|it| it.2.after).sum());
-            bands.add(row(format!("{} others", rest.len()), Shift { before, after }, estimated)).minor = true;
+            let sizes = [0, 1].map(|side| rest.iter().map(|paired| paired.sizes[side]).sum());
+            bands.add(row(format!("{} others", rest.len()), sizes, estimated)).minor = true;
         }
     }
-
-    let on_host = memory == Memory::Host;
-    let mut lines = Table::new(&[if on_host { "<growth by line" } else { "<line" }, "at peak", "at end"]);
-    for (place, shift) in both.lines.iter().take(limits.lines) {
-        let named = place.line > 0 && !place.function.is_empty();
-        let name = if named { format!("{place} in {}", place.function) } else { place.to_string() };
-        lines.add(row(name, *shift, [on_host; 2]));
-    }
-    [bands, lines]
+    [bands].into_iter().chain(sections).collect()
 }
 
 /// The character that stands for a mark on a chart's axis.
@@ -180,12 +185,15 @@ pub fn main_gpu(view: &ProcessView) -> Option<Memory> {
     view.gpus().min_by_key(|(_, usage)| Reverse(usage.peak.bands.total())).map(|(device, _)| Memory::Gpu(device))
 }
 
-/// Two tables as one, so that their columns line up.
-pub fn stacked([mut upper, lower]: [Table; 2]) -> Table {
-    if !lower.rows.is_empty() {
-        upper.add([]);
-        upper.add(lower.columns().map(|(heading, _)| heading.to_owned()));
-        upper.rows.extend(lower.rows);
-    }
-    upper
+/// Several tables as one, so that their columns line up.
+pub fn stacked(tables: Vec<Table>) -> Table {
+    let join = |mut upper: Table, lower: Table| {
+        if !lower.rows.is_empty() {
+            upper.add([]);
+            upper.add(lower.columns().map(|(heading, _)| heading.to_owned()));
+            upper.rows.extend(lower.rows);
+        }
+        upper
+    };
+    tables.into_iter().reduce(join).unwrap_or_default()
 }

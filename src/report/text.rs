@@ -9,9 +9,9 @@ use super::{
     words::{self, count},
 };
 use crate::{
-    findings::{Finding, Level},
+    findings::{Finding, Holders, Level},
     history::{History, Scene},
-    model::record::Memory,
+    model::{record::Memory, units::Bytes},
 };
 
 const MOST_LISTED: usize = 20;
@@ -19,7 +19,7 @@ const MOST_OTHERS: usize = 4;
 const MOST_IN_DEPTH: usize = 2;
 const MOST_TROUBLES: usize = 3;
 const LONGEST_COMMAND: usize = 400;
-const ROW_LIMITS: RowLimits = RowLimits { owners: 4, lines: 6, marks: 36 };
+const ROW_LIMITS: RowLimits = RowLimits { under_a_band: 4, in_a_section: 6, marks: 36 };
 
 /// Explains the processes with these PIDs in depth; with none given, the largest.
 pub fn text(history: &History, pids: &[u32]) -> String {
@@ -114,6 +114,9 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
             chart::draw(page, &track.timeline, Life::of(history, view.past), rows, &flags);
         }
         page.table(2, &tables::stacked(tables::make_up(view, memory, usage, ROW_LIMITS)));
+        if let Some(holders) = view.holders(memory) {
+            write_holders(page, memory, &holders, ROW_LIMITS.in_a_section);
+        }
     }
     page.gap();
     page.table(0, &tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS));
@@ -144,6 +147,38 @@ pub fn alarms<'a>(
         for alarm in &alarms {
             write_finding(page, alarm);
         }
+    }
+}
+
+/// The largest entries of an inspection, each with what it is and what frees it.
+pub fn write_holders(page: &mut Page, memory: Memory, holders: &Holders, most: usize) {
+    const FIGURE: usize = 12;
+    const TEXT: usize = FIGURE + 2;
+    if holders.entries.is_empty() {
+        return;
+    }
+    page.gap();
+    page.hanging(2, 4, &format!("Who holds it on {memory}? {}", holders.status));
+    let (named, rest) = holders.entries.split_at(holders.entries.len().min(most));
+    for holder in named {
+        let size = holder.reference.bytes.to_string();
+        page.hanging(FIGURE.saturating_sub(size.len()), TEXT, &format!("{size}  {}", holder.who));
+        if !holder.what.is_empty() {
+            page.paragraph(TEXT, &holder.what);
+        }
+        if let Some(remedy) = &holder.remedy {
+            page.hanging(TEXT, TEXT + 3, &format!("-> {remedy}"));
+        }
+    }
+    if !rest.is_empty() {
+        let size: Bytes = rest.iter().map(|holder| holder.reference.bytes).sum();
+        page.line(&format!(
+            "{size:>FIGURE$}  in {}; --json has them all",
+            count(rest.len(), "more entry", "more entries")
+        ));
+    }
+    if let Some(footnote) = &holders.footnote {
+        page.hanging(2, 4, footnote);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use crate::{
-    findings::{self, Finding},
+    findings::{self, Finding, Holders},
     history::{History, ProcessHistory, Scene, Usage},
     model::{
         bands::Band,
@@ -55,17 +55,17 @@ pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView
     let mut found = everyone(history, scene);
     found.sort_by_cached_key(|view| {
         let host = view.host().map(|usage| usage.peak.bands.total());
-        Reverse((in_job(history, view.process), view.gpu_peak(), host))
+        Reverse((in_job(history, view.process), view.past.gpu_peak(), host))
     });
     found
 }
 
-/// The job's processes, and the rest. Where there is no job, all are of interest alike.
+/// The processes of interest, and the rest. `ranked` comes from [`by_importance`].
 pub fn ours_and_others<'a, 'b>(
     history: &History,
     ranked: &'a [ProcessView<'b>],
 ) -> (&'a [ProcessView<'b>], &'a [ProcessView<'b>]) {
-    ranked.split_at(ranked.partition_point(|view| history.origin.job.is_none() || in_job(history, view.process)))
+    ranked.split_at(ranked.partition_point(|view| is_of_interest(history, view.process)))
 }
 
 /// Those to explain in depth: the ones named; or else any that ran out of memory, then the largest on a GPU.
@@ -82,9 +82,10 @@ pub fn in_depth<'a>(
         view.past.exit.is_some_and(|(_, exit)| exit.oom_killed)
             || history.failures.iter().any(|refusal| refusal.process == view.id && refusal.retried.is_none())
     };
-    let ours = |view: &ProcessView| history.origin.job.is_none() || in_job(history, view.process);
+    let ours = |view: &ProcessView| is_of_interest(history, view.process);
     let measured = ranked.iter().filter(|view| !view.usages.is_empty()).enumerate();
-    let worth = measured.filter(|(rank, it)| *rank == 0 || failed(it) || (it.gpu_peak() > Bytes::ZERO && ours(it)));
+    let worth =
+        measured.filter(|(rank, it)| *rank == 0 || failed(it) || (it.past.gpu_peak() > Bytes::ZERO && ours(it)));
     let mut chosen: Vec<_> = worth.map(|(_, view)| view).collect();
     chosen.sort_by_cached_key(|view| !failed(view));
     chosen.truncate(most);
@@ -104,6 +105,11 @@ pub fn bare_detail(sample: Sample) -> Detail {
     let held = Band::ALL.into_iter().filter(|&band| band != Band::Unattributed && sample.bands.get(band) > Bytes::ZERO);
     let owners = held.map(|band| Owner { band, name: "not itemised".into(), bytes: sample.bands.get(band) });
     Detail { sample, owners: owners.collect(), ..Detail::default() }
+}
+
+/// Whether a report is about this process: in a run, the job's are; in a recording of a machine, all are.
+pub fn is_of_interest(history: &History, process: &Process) -> bool {
+    history.origin.job.is_none() || in_job(history, process)
 }
 
 /// Whether a run started it. A static program cannot be traced, and is the job's all the same.
@@ -141,9 +147,9 @@ impl<'a> ProcessView<'a> {
         self.process.unmeasured.iter().copied().filter(|&device| !self.usages.contains_key(&Memory::Gpu(device)))
     }
 
-    /// For ranking only: the peaks need not be from one moment.
-    pub fn gpu_peak(&self) -> Bytes {
-        self.gpus().map(|(_, usage)| usage.peak.bands.total()).sum()
+    /// Who holds its memory on this GPU, if it has been inspected.
+    pub fn holders(&self, memory: Memory) -> Option<Holders<'_>> {
+        Holders::of(self.past, &self.usages.get(&memory)?.detail, self.at)
     }
 
     /// What the peak of this memory was made of, if that was kept.

@@ -9,7 +9,8 @@ use crate::{
     history::History,
     model::{
         bands::Band,
-        record::{Detail, Exit, Memory, Process, Sample},
+        breakdown::{BREAKDOWNS, Breakdown, Part},
+        record::{Detail, Exit, Process, Sample},
         text::file_name,
         units::{Bytes, Time},
     },
@@ -59,17 +60,18 @@ pub fn make_up(sample: &Sample) -> String {
     if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
 }
 
-/// A sentence each on the largest owners and lines.
+/// A sentence for each breakdown, on its largest parts.
 pub fn largest_parts(detail: &Detail, most: usize) -> Vec<String> {
-    let mut owners: Vec<_> = detail.owners.iter().collect();
-    owners.sort_by_key(|owner| Reverse(owner.bytes));
-    let estimated = detail.sample.estimated;
-    let owners = owners.iter().map(|it| format!("{} {}", it.name, figure(it.bytes, estimated.contains(it.band))));
-    let on_host = detail.sample.series.memory == Memory::Host;
-    let lines = detail.lines.iter().map(|line| format!("{} {}", line.place, figure(line.bytes, on_host)));
-    let lists: [(_, Vec<_>); 2] = [("owners", owners.take(most).collect()), ("lines", lines.take(most).collect())];
-    let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
-    lists.map(|(name, list)| format!("Largest {name}: {}.", list.join(", "))).collect()
+    let sentence = |breakdown: &Breakdown| {
+        let mut parts = (breakdown.parts)(detail).filter(|parts| !parts.is_empty())?;
+        parts.sort_by_key(|part| Reverse(part.bytes()));
+        let sized =
+            |part: &&dyn Part| format!("{} {}", part.name(), figure(part.bytes(), part.is_estimated(&detail.sample)));
+        let named: Vec<_> = parts.iter().take(most).map(sized).collect();
+        let separator = if named.iter().any(|name| name.contains(',')) { "; " } else { ", " };
+        Some(format!("Largest {}: {}.", breakdown.key, named.join(separator)))
+    };
+    BREAKDOWNS.iter().filter_map(sentence).collect()
 }
 
 /// Follows a subject: "it exited with status 1".

@@ -20,3 +20,6 @@ pub use self::{
     state::{Request, Source},
     wakeups::{Ending, ProbeUpdate},
 };
+
+/// The topic of the notice that says why a [`Request::Inspect`] was not answered. The page of references shows it.
+pub const INSPECT_TOPIC: &str = "inspect";

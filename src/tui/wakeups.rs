@@ -4,7 +4,7 @@ use crossterm::event::Event;
 
 use crate::{
     history::History,
-    model::record::{Record, Sample},
+    model::record::{Detail, Record, Sample},
     probe::{Concerns, Step},
 };
 
@@ -57,6 +57,7 @@ impl RedrawReason {
         let totals = match record {
             Record::Tick(_) => return Self::TimePassed,
             Record::Sample(sample) => of_sample(sample),
+            Record::Detail(detail) if is_new_inspection(detail, history) => return Self::Change,
             Record::Detail(detail) | Record::Peak(detail) => of_sample(&detail.sample),
             Record::Load(load) => (history.devices.get(&load.device).and_then(|device| device.load.used), load.used),
             _ => return Self::Change,
@@ -66,4 +67,9 @@ impl RedrawReason {
             _ => Self::Change,
         }
     }
+}
+
+fn is_new_inspection(detail: &Detail, history: &History) -> bool {
+    let time = |detail: &Detail| detail.references.as_ref().map(|references| references.time);
+    time(detail) > history.track(detail.sample.series).and_then(|track| time(&track.now().detail))
 }

@@ -3,6 +3,7 @@
 mod diff;
 mod format;
 mod hostile;
+mod references;
 mod report;
 mod runs;
 mod serve;

@@ -189,7 +189,9 @@ pub fn hostile() -> Story {
     story.snapshots[1]["Device"]["name"] = HOSTILE.into();
     let place = json!({ "file": HOSTILE, "line": 1, "function": HOSTILE });
     let owners = json!([{ "band": "model", "name": HOSTILE, "bytes": 64 * MIB }]);
-    let detail = json!({ "owners": owners, "lines": [{ "place": place, "bytes": 64 * MIB }] });
+    let name = json!({ "expression": HOSTILE, "kind": "local", "function": HOSTILE, "thread": HOSTILE });
+    let entry = json!({ "names": [name], "kind": "local", "bytes": 64 * MIB, "shape": HOSTILE, "tensors": 1, "module": HOSTILE, "suspicion": "ModuleGone" });
+    let detail = json!({ "owners": owners, "lines": [{ "place": place, "bytes": 64 * MIB }], "references": { "entries": [entry] } });
     story.process(101, json!({ "user": HOSTILE, "notebook": HOSTILE.repeat(9), "container": HOSTILE }));
     story.holds(101, &host(), [0, 9, 0, 0, 0, 0], Value::Null).mark("start");
     story.at(1_000).holds(100, &gpu(0), [0, 0, 64, 0, 0, 0], detail).is_peak().mark(HOSTILE);

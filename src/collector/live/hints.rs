@@ -1,33 +1,30 @@
-//! Says what would place the bytes that watching leaves unattributed.
+//! Follows the live stream, and keeps the notices on unattributed bytes up to date. The advice is in `findings`.
 
 use std::collections::BTreeSet;
 
 use nix::unistd::Uid;
 use rustc_hash::FxHashMap;
 
-use crate::model::{
-    bands::Band,
-    record::{Memory, Moment, MomentKind, ProcessId, Record},
-    topic,
+use crate::{
+    findings::unattributed,
+    model::{
+        record::{Memory, Moment, MomentKind, Process, ProcessId, Record},
+        topic,
+    },
 };
 
-const PTRACE: &str = "To let vramscope read a live Python job's counters, paste into it: \
-    import ctypes; ctypes.CDLL(None).prctl(0x59616d61, ctypes.c_long(-1), 0, 0, 0) \
-    (any process of yours may then read, change and debug it).";
-
-/// A watched process.
 #[derive(Default)]
-struct Subject {
-    unreadable: bool,
-    ours: bool,
-    /// The memories of which a tenth or more is unattributed.
+struct Watched {
+    process: Process,
+    /// The memories of which a notable part is unattributed.
     unplaced: BTreeSet<Memory>,
 }
 
 #[derive(Default)]
 pub struct Hints {
-    subjects: FxHashMap<ProcessId, Subject>,
+    watched: FxHashMap<ProcessId, Watched>,
     with_baseline: BTreeSet<u32>,
+    /// The text last sent for each topic of `topic::OFFERS`.
     told: [String; 2],
     changed: bool,
 }
@@ -42,24 +39,22 @@ impl Hints {
             match record {
                 // Nothing here would help with a process that we cannot see.
                 Record::Process(id, process) if process.traced || process.uid.is_none() => {
-                    self.subjects.remove(id);
+                    self.watched.remove(id);
                 }
                 Record::Process(id, process) => {
-                    let subject = self.subjects.entry(*id).or_default();
-                    (subject.unreadable, subject.ours) =
-                        (process.unreadable, process.uid == Some(Uid::current().as_raw()));
+                    self.watched.entry(*id).or_default().process.clone_from(process);
                 }
                 Record::Detail(detail) => {
                     let (series, bands) = (detail.sample.series, detail.sample.bands);
-                    let Some(Subject { unplaced, .. }) = self.subjects.get_mut(&series.process) else { continue };
-                    if bands.get(Band::Unattributed).0 > bands.total().0 / 10 {
+                    let Some(Watched { unplaced, .. }) = self.watched.get_mut(&series.process) else { continue };
+                    if unattributed::is_notable(bands) {
                         unplaced.insert(series.memory);
                     } else {
                         unplaced.remove(&series.memory);
                     }
                 }
                 Record::Moment(Moment { process: Some(id), kind: MomentKind::Exit(_), .. }) => {
-                    self.subjects.remove(id);
+                    self.watched.remove(id);
                 }
                 _ => continue,
             }
@@ -82,26 +77,15 @@ impl Hints {
     }
 
     fn texts(&self) -> [String; 2] {
-        let (mut probe, mut sudo, mut run, mut prctl) = (false, false, false, false);
-        for subject in self.subjects.values() {
-            for memory in &subject.unplaced {
-                sudo |= subject.unreadable;
-                if let Memory::Gpu(device) = memory {
-                    run = true;
-                    probe |= !self.with_baseline.contains(device);
-                    prctl |= subject.unreadable && subject.ours;
-                }
+        let own_uid = Uid::current().as_raw();
+        let mut ways = BTreeSet::new();
+        for Watched { process, unplaced } in self.watched.values() {
+            for &memory in unplaced {
+                let has_baseline = matches!(memory, Memory::Gpu(device) if self.with_baseline.contains(&device));
+                ways.extend(unattributed::ways(process, memory, has_baseline, own_uid));
             }
         }
-        let ways = [
-            (probe, "`vramscope probe` (p) measures a context"),
-            (sudo, "sudo gives the right to read a job's memory"),
-            (run, "`vramscope run -- CMD` measures every band"),
-        ];
-        let ways: Vec<_> = ways.into_iter().filter_map(|(helps, way)| helps.then_some(way)).collect();
-        let advice =
-            if ways.is_empty() { String::new() } else { format!("To place unattributed bytes: {}.", ways.join("; ")) };
-        [advice, if prctl { PTRACE.into() } else { String::new() }]
+        unattributed::notices(&ways)
     }
 }
 
@@ -109,8 +93,8 @@ impl Hints {
 mod tests {
     use super::*;
     use crate::model::{
-        bands::Bands,
-        record::{Detail, Process, Sample, Series},
+        bands::{Band, Bands},
+        record::{Detail, Sample, Series},
         units::Bytes,
     };
 
@@ -128,10 +112,10 @@ mod tests {
     fn only_what_would_help_is_offered() {
         let ours = Process { uid: Some(Uid::current().as_raw()), unreadable: true, ..Process::default() };
         let [advice, line] = texts(ours.clone(), Band::Unattributed, false);
-        assert!(["probe", "sudo", "run --"].iter().all(|way| advice.contains(way)) && line.contains("prctl"));
+        assert!(["probe", "read a job", "run --"].iter().all(|way| advice.contains(way)) && line.contains("prctl"));
 
         let [advice, line] = texts(Process { uid: Some(u32::MAX), ..ours.clone() }, Band::Unattributed, true);
-        assert!(advice.contains("sudo") && !advice.contains("probe") && line.is_empty());
+        assert!(advice.contains("read a job") && !advice.contains("probe") && line.is_empty());
 
         assert_eq!(texts(ours.clone(), Band::Model, false), ["", ""]);
         assert_eq!(texts(Process { traced: true, ..ours }, Band::Unattributed, false), ["", ""]);

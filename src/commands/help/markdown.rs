@@ -1,43 +1,122 @@
-//! Lays out the little Markdown that the manual uses as plain text of a given width.
+//! Lays out the manual's Markdown as plain text of a given width.
 
+use pulldown_cmark::{Event, HeadingLevel, Parser, Tag, TagEnd};
 use textwrap::{Options, WordSeparator, WordSplitter, core::display_width};
 
 pub fn render(page: &str, width: usize) -> String {
-    let (mut out, mut lines) = (Vec::new(), page.lines().peekable());
-    while let Some(line) = lines.next() {
-        if is_fence(line) {
-            out.extend(lines.by_ref().take_while(|line| !is_fence(line)).map(|line| format!("    {line}")));
-        } else if line.starts_with('|') {
-            let rows = std::iter::once(line).chain(std::iter::from_fn(|| lines.next_if(|it| it.starts_with('|'))));
-            out.extend(table(&rows.map(cells).collect::<Vec<_>>(), width));
-        } else if line.starts_with('#') {
-            let title = inline(line.trim_start_matches(['#', ' ']));
-            let rule = if line.starts_with("##") { "-" } else { "=" }.repeat(display_width(&title).min(width));
-            out.extend([title, rule]);
-        } else if line.starts_with("    ") && marker(line) == 0 {
-            out.push(line.into());
-        } else if line.trim().is_empty() {
-            out.extend(out.last().is_some_and(|last| !last.is_empty()).then(String::new));
-        } else if !line.starts_with("![") {
-            let (bullet, first) = line.split_at(marker(line));
-            let runs_on =
-                |it: &&str| !(it.trim().is_empty() || it.starts_with(['|', '#']) || is_fence(it) || marker(it) > 0);
-            let parts = std::iter::once(first).chain(std::iter::from_fn(|| lines.next_if(runs_on))).map(str::trim);
-            out.push(wrap(&inline(&parts.collect::<Vec<_>>().join(" ")), width, bullet, &" ".repeat(bullet.len())));
+    let mut layout = Layout { width, ..Layout::default() };
+    for event in Parser::new_ext(page, pulldown_cmark::Options::ENABLE_TABLES) {
+        match event {
+            Event::Start(tag) => layout.start(tag),
+            Event::End(tag) => layout.end(tag),
+            Event::Text(text) | Event::InlineHtml(text) | Event::Html(text) => layout.text.push_str(&text),
+            Event::Code(code) => layout.text.extend(["`", &code, "`"]),
+            Event::SoftBreak | Event::HardBreak => layout.text.push(' '),
+            _ => {}
         }
     }
-    out.join("\n").trim_end().to_owned() + "\n"
+    layout.lines.join("\n").trim_end().to_owned() + "\n"
 }
 
-fn is_fence(line: &str) -> bool {
-    line.trim_start().starts_with("```")
+#[derive(Default)]
+struct Layout {
+    width: usize,
+    lines: Vec<String>,
+    /// The text of the paragraph, heading, cell or code block that is open.
+    text: String,
+    /// The open lists, outermost first, each with its next number if it is numbered.
+    lists: Vec<Option<u64>>,
+    /// The width of each open item's bullet.
+    indents: Vec<usize>,
+    /// The bullet of an item whose first line has not been written yet.
+    bullet: Option<String>,
+    /// What follows the text of the open link.
+    link_target: String,
+    /// Where in `text` the open image's description starts. A terminal shows no images.
+    image_start: usize,
+    table_rows: Vec<Vec<String>>,
 }
 
-/// The length of a list item's indent and bullet or number; 0 for any other line.
-fn marker(line: &str) -> usize {
-    let Some((word, rest)) = line.trim_start().split_once(' ') else { return 0 };
-    let is_number = word.strip_suffix('.').is_some_and(|number| number.parse::<u8>().is_ok());
-    if word == "-" || is_number { line.len() - rest.len() } else { 0 }
+impl Layout {
+    fn start(&mut self, tag: Tag) {
+        match tag {
+            Tag::List(first) => {
+                self.write_paragraph();
+                self.lists.push(first);
+            }
+            Tag::Item => {
+                let number =
+                    self.lists.last_mut().and_then(Option::as_mut).map(|next| std::mem::replace(next, *next + 1));
+                let bullet = number.map_or_else(|| "- ".into(), |number| format!("{number}. "));
+                self.indents.push(bullet.len());
+                self.bullet = Some(bullet);
+            }
+            Tag::CodeBlock(_) | Tag::Table(_) => self.write_paragraph(),
+            Tag::TableHead | Tag::TableRow => self.table_rows.push(Vec::new()),
+            Tag::Link { dest_url, .. } => self.link_target = link_target(&dest_url),
+            Tag::Image { .. } => self.image_start = self.text.len(),
+            _ => {}
+        }
+    }
+
+    fn end(&mut self, tag: TagEnd) {
+        match tag {
+            TagEnd::Paragraph | TagEnd::HtmlBlock => self.write_paragraph(),
+            TagEnd::Heading(level) => {
+                let rule = if level == HeadingLevel::H1 { "=" } else { "-" };
+                let rule = rule.repeat(display_width(&self.text).min(self.width));
+                self.lines.extend([std::mem::take(&mut self.text), rule]);
+            }
+            TagEnd::CodeBlock => {
+                let code = std::mem::take(&mut self.text);
+                self.lines.extend(code.lines().map(|line| format!("    {line}")));
+            }
+            TagEnd::Table => self.lines.extend(table(&std::mem::take(&mut self.table_rows), self.width)),
+            TagEnd::List(_) => {
+                self.lists.pop();
+                if !self.lists.is_empty() {
+                    return;
+                }
+            }
+            inner => return self.end_inside_block(inner),
+        }
+        // An empty line follows each block.
+        self.lines.extend(self.lines.last().is_some_and(|last| !last.is_empty()).then(String::new));
+    }
+
+    fn end_inside_block(&mut self, tag: TagEnd) {
+        match tag {
+            TagEnd::Item => {
+                self.write_paragraph();
+                self.indents.pop();
+            }
+            TagEnd::TableCell => {
+                let cell = std::mem::take(&mut self.text);
+                self.table_rows.last_mut().into_iter().for_each(|row| row.push(cell.clone()));
+            }
+            TagEnd::Link => self.text.push_str(&self.link_target),
+            TagEnd::Image => self.text.truncate(self.image_start),
+            _ => {}
+        }
+    }
+
+    fn write_paragraph(&mut self) {
+        let text = std::mem::take(&mut self.text);
+        if !text.is_empty() {
+            let indent: usize = self.indents.iter().sum();
+            let first = format!("{:>indent$}", self.bullet.take().unwrap_or_default());
+            self.lines.push(wrap(&text, self.width, &first, &" ".repeat(indent)));
+        }
+    }
+}
+
+/// A link to another page becomes the command that shows it, and one within the page is dropped.
+fn link_target(url: &str) -> String {
+    match url.split_once(".md").filter(|(topic, _)| !topic.contains('/')) {
+        Some((topic, _)) => format!(" (vramscope help {topic})"),
+        None if url.starts_with('#') => String::new(),
+        None => format!(" ({url})"),
+    }
 }
 
 /// Never splits a word, so that flags and paths can be copied.
@@ -46,35 +125,9 @@ fn wrap(text: &str, width: usize, first: &str, rest: &str) -> String {
     textwrap::fill(text, options.word_separator(WordSeparator::AsciiSpace).word_splitter(WordSplitter::NoHyphenation))
 }
 
-/// Drops bold marks, and turns a link to another page into the command that shows it.
-fn inline(text: &str) -> String {
-    let parts: Vec<_> =
-        text.split('`').enumerate().map(|(n, it)| if n % 2 == 0 { it.replace("**", "") } else { it.into() }).collect();
-    let (text, mut out) = (parts.join("`"), String::new());
-    let mut rest = text.as_str();
-    while let Some((before, after)) = rest.split_once("](")
-        && let (Some((before, label)), Some((target, after))) = (before.rsplit_once('['), after.split_once(')'))
-    {
-        let page = target.split_once(".md").filter(|(topic, _)| !topic.contains('/'));
-        let target = page.map_or_else(|| target.into(), |(topic, _)| format!("vramscope help {topic}"));
-        out.extend([before, label]);
-        if !target.starts_with('#') {
-            out.extend([" (", &target, ")"]);
-        }
-        rest = after;
-    }
-    out + rest
-}
-
-fn cells(row: &str) -> Vec<String> {
-    let row = row.trim().replace("\\|", "\0");
-    let row = row.strip_prefix('|').and_then(|row| row.strip_suffix('|')).unwrap_or(&row);
-    row.split('|').map(|cell| inline(cell.trim()).replace('\0', "|")).collect()
-}
-
 /// Columns, where all but the last leave it room to wrap in; otherwise a short entry for each row.
 fn table(rows: &[Vec<String>], width: usize) -> Vec<String> {
-    let [head, _rule, body @ ..] = rows else { return rows.iter().map(|row| row.join("  ")).collect() };
+    let [head, body @ ..] = rows else { return Vec::new() };
     let all = || std::iter::once(head).chain(body);
     let widest =
         |column| all().filter_map(|row| row.get(column)).map(|it: &String| display_width(it)).max().unwrap_or(0);
@@ -109,6 +162,12 @@ mod tests {
             "# Title\n\n- one **two**\n  three four --lib-dir `**/x`\n\n```sh\na very long command line, kept\n```\n";
         let wanted = "Title\n=====\n\n- one two three four\n  --lib-dir `**/x`\n\n    a very long command line, kept\n";
         assert_eq!(render(page, 22), wanted);
+    }
+
+    #[test]
+    fn lists_nest_and_count_and_an_image_is_left_out() {
+        let page = "![the screen](a.png)\n\n9. one\n   - inner item\n10. two\n\nEnd.\n";
+        assert_eq!(render(page, 12), "9. one\n   - inner\n     item\n10. two\n\nEnd.\n");
     }
 
     #[test]

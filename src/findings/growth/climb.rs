@@ -14,8 +14,11 @@ const SPANS: usize = 8;
 pub const SHORTEST: Time = Time::seconds(10);
 /// Each window tried is this much of the one before.
 const SHRINK: f64 = 0.8;
-/// How many windows back to look for an earlier tooth of a saw.
+/// How many windows back to look for an earlier rise that fell back again, as in a sawtooth.
 const LOOK_BACK: usize = 4;
+
+/// A climb that has been found is over when its floor has stood still for this many times its longest pause.
+const PAUSES_TO_END: u64 = 3;
 
 /// The longest recent window over which the floor rose step after step.
 pub struct Climb {
@@ -29,25 +32,54 @@ pub struct Climb {
 }
 
 impl Climb {
-    /// Windows that cannot have risen by `least` are not tried.
-    pub fn find(timeline: &Timeline, to: Time, ignored: &'static [Band], least: Bytes) -> Option<Self> {
+    /// Tries windows from the timeline's whole life down to `shortest`, but none that cannot have risen by `least`.
+    pub fn find(timeline: &Timeline, to: Time, ignored: &'static [Band], least: Bytes, shortest: Time) -> Option<Self> {
         let life = to - timeline.start()?;
         let lengths = std::iter::successors(Some(life), |length| Some(Time((length.0 as f64 * SHRINK) as u64)));
-        let lengths = lengths.take_while(|&length| length > SHORTEST).chain((life >= SHORTEST).then_some(SHORTEST));
-        let steady_over = |length: Time| {
-            let spans: Vec<_> = timeline.columns(to - length, to, SPANS).into_iter().collect::<Option<_>>()?;
-            let rise = floor(&spans[SPANS - 1], ignored) - floor(&spans[0], ignored);
-            Some(Self { from: to - length, to, rise, spans, ignored }).filter(Self::is_steady)
-        };
-        let floor_over =
-            |length: Time| timeline.span(to - length, to).map_or(Bytes::ZERO, |span| floor(&span, ignored));
-        let latest = floor_over(Time(SHORTEST.0 / SPANS as u64));
+        let lengths = lengths.take_while(|&length| length > shortest).chain((life >= shortest).then_some(shortest));
+        let steady_over = |length: Time| Self::over(timeline, to - length, to, ignored).filter(Self::is_steady);
+        let floor_over = |length: Time| floor_between(timeline, to - length, to, ignored);
+        let latest = floor_over(Time(shortest.0 / SPANS as u64));
         // Most jobs are level, and this spares them all but a window or two.
         let may_rise = |length: &Time| (latest - floor_over(*length - Time(length.0 / SPANS as u64))).0 >= least.0 / 2;
         let rough = lengths.take_while(may_rise).find_map(steady_over)?;
-        // Its length is held against limits, and must not jump back and forth across one as time passes.
+        // The length is compared with thresholds, so refine it: a coarse one would jump back and forth across them.
         let longer = (1..8).rev().map(|eighths| rough.length() + Time(rough.length().0 / 32 * eighths));
         longer.filter(|&length| length <= life).find_map(steady_over).or(Some(rough))
+    }
+
+    /// This window, whether or not the floor rose steadily in it.
+    fn over(timeline: &Timeline, from: Time, to: Time, ignored: &'static [Band]) -> Option<Self> {
+        let spans: Vec<_> = timeline.columns(from, to, SPANS).into_iter().collect::<Option<_>>()?;
+        let rise = floor(&spans[SPANS - 1], ignored) - floor(&spans[0], ignored);
+        Some(Self { from, to, rise, spans, ignored })
+    }
+
+    /// The same climb carried on to `to`, if the floor has kept what it gained and has risen again lately.
+    pub fn continued(&self, timeline: &Timeline, to: Time) -> Option<Self> {
+        let floor_since = |from: Time| floor_between(timeline, from, to, self.ignored);
+        let usual_step = Bytes(self.rise.0 / (SPANS as u64 - 1));
+        let has_kept = floor_since(self.to) + usual_step >= floor(&self.spans[SPANS - 1], self.ignored);
+        let pause = self.longest_pause(timeline);
+        let late_rise = floor_since(to - pause) - floor_since(to - Time(pause.0 * (1 + PAUSES_TO_END)));
+        let has_risen = late_rise.0 as f64 >= self.rate() * pause.as_seconds() / 2.0;
+        if has_kept && has_risen { Self::over(timeline, self.from, to, self.ignored) } else { None }
+    }
+
+    /// The longest time between two rises of the floor: from a quarter of a span, for a smooth leak, up to a span.
+    fn longest_pause(&self, timeline: &Timeline) -> Time {
+        const FINE: usize = 8;
+        let (mut lowest, mut rises) = (Bytes(u64::MAX), Vec::new());
+        // Going backwards, the floor from each column on drops wherever it had risen for good.
+        for (index, span) in timeline.columns(self.from, self.to, FINE * SPANS).iter().flatten().rev().enumerate() {
+            let floor = floor(span, self.ignored);
+            if floor + Bytes(self.rise.0 / 256) < lowest {
+                rises.extend((index > 0).then_some(index));
+                lowest = floor;
+            }
+        }
+        let longest = rises.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(FINE);
+        Time(self.length().0 / (FINE * SPANS) as u64 * longest.clamp(FINE / 4, FINE) as u64)
     }
 
     pub fn length(&self) -> Time {
@@ -56,7 +88,10 @@ impl Climb {
 
     /// In bytes a second.
     pub fn rate(&self) -> f64 {
-        self.rise.0 as f64 / self.length().as_seconds() * SPANS as f64 / (SPANS - 1) as f64
+        // A short window often starts a little before the rise does, so its first two spans are left out.
+        let first = if self.length() < SHORTEST { 2 } else { 0 };
+        let rise = floor(&self.spans[SPANS - 1], self.ignored) - floor(&self.spans[first], self.ignored);
+        rise.0 as f64 / self.length().as_seconds() * SPANS as f64 / (SPANS - 1 - first) as f64
     }
 
     pub fn first_floor(&self) -> Bytes {
@@ -127,6 +162,35 @@ pub fn swing(spans: &[Span]) -> Bytes {
     // A thinned stretch of history lies in two spans, so that a little of a rise looks like a fall.
     let rise = spans.last().zip(spans.first()).map_or(Bytes::ZERO, |(last, first)| last.floor - first.floor);
     falls[1] - Bytes(rise.0 / 64)
+}
+
+/// Earlier moments at which a climb may have been found that is still going on at `to`, the latest first.
+///
+/// They are whole seconds, further apart with age, so that one call tries the same moments as the call before it.
+/// There are none if the floor has not been rising on any scale, which keeps a level job cheap.
+pub fn earlier_ends(timeline: &Timeline, to: Time, ignored: &[Band], least: Bytes) -> Vec<Time> {
+    const SECOND: u64 = 1_000_000;
+    let life = to - timeline.start().unwrap_or(to);
+    let widths =
+        std::iter::successors(Some(life.0 / 8), |width| Some(width / 3 * 2)).take_while(|&width| width > SECOND / 8);
+    let is_rising = |&width: &u64| {
+        let floor_at =
+            |back: u64| floor_between(timeline, to - Time(width * (back + 1)), to - Time(width * back), ignored);
+        let (now, halfway) = (floor_at(0), floor_at(4));
+        (now - halfway).0 >= least.0 / 4 && (halfway - floor_at(7)).0 >= least.0 / 4
+    };
+    let Some(width) = widths.into_iter().find(is_rising) else { return Vec::new() };
+    let (mut ends, mut end) = (Vec::new(), to.0.saturating_sub(1) / SECOND * SECOND);
+    while end > 0 && to.0 - end <= (6 * width).max(4 * SECOND) {
+        ends.push(Time(end));
+        let step = ((to.0 - end) / SECOND / 8).next_power_of_two() * SECOND;
+        end = (end - 1) / step * step;
+    }
+    ends
+}
+
+pub fn floor_between(timeline: &Timeline, from: Time, to: Time, ignored: &[Band]) -> Bytes {
+    timeline.span(from, to).map_or(Bytes::ZERO, |span| floor(&span, ignored))
 }
 
 fn floor(span: &Span, ignored: &[Band]) -> Bytes {

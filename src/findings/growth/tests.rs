@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     findings::{Finding, Kind, fixture::*},
-    model::record::{Exit, MomentKind, Process},
+    model::record::{Detail, Exit, Line, MomentKind, Place, Process, Reference, References},
 };
 
 /// A job that takes ten steps a second.
@@ -202,4 +202,114 @@ fn slow_imports_raise_nothing() {
         job.set(second as f64, Memory::Host, &[(Band::Libraries, 3 * second), (Band::Workspace, 5 * second)], |_| {});
     }
     assert_never(&job, 0..=400);
+}
+
+/// The times of a leak's steps, each up to `jitter` of the period early or late.
+fn uneven_steps(period: f64, jitter: f64, mut seed: u64, seconds: f64) -> Vec<f64> {
+    let mut random = move || {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (seed >> 33) as f64 / f64::from(1 << 30) - 1.0
+    };
+    std::iter::successors(Some(2.0), |time| Some(time + period * (1.0 + jitter * random())))
+        .take_while(|&time| time < seconds)
+        .collect()
+}
+
+#[test]
+fn once_raised_it_stays_raised_while_the_leak_lasts() {
+    let mut flickers = Vec::new();
+    for (seed, period) in (1..).zip([0.1, 0.27, 0.7, 1.0, 1.3, 2.0, 3.0, 4.5, 7.0, 11.0]) {
+        for jitter in [0.0, 0.2, 0.5] {
+            let seconds = (40.0 + 16.0 * period) as u32;
+            let steps = uneven_steps(period, jitter, seed, seconds.into());
+            let kept = |second| 900.0 + 40.0 * period * steps.partition_point(|&step| step <= second) as f64;
+            let job = Run::new(Job::traced(), GPU).lasting(seconds, kept);
+            let raised: Vec<_> = (0..=seconds).map(|second| at(&job, second).is_some()).collect();
+            let first = raised.iter().position(|&raised| raised).unwrap_or(0);
+            let gaps: Vec<_> = (first..raised.len()).filter(|&second| !raised[second]).collect();
+            flickers.extend((!gaps.is_empty()).then_some((period, jitter, first, gaps)));
+        }
+    }
+    assert_eq!(flickers, []);
+}
+
+/// A traced job that keeps `rate` MiB a second at `train.py:12`, from 5 s on. It is inspected at the given tenths of
+/// a second, and `holder` says who holds so many MiB.
+fn leaking(rate: u64, tenths: u64, inspected: &[u64], holder: impl Fn(u64) -> Reference) -> Job {
+    let (mut job, mut references) = (Job::traced(), None);
+    for tenth in 0..=tenths {
+        let (second, kept) = (tenth as f64 / 10.0, rate * tenth.saturating_sub(50) / 10);
+        let sizes = [(Band::Context, 520), (Band::Model, 2000), (Band::Workspace, kept), (Band::Cached, 512)];
+        if inspected.contains(&tenth) {
+            let model = Reference {
+                place: Some(place("train.py", 3)),
+                ..held_by(2000, [name(ReferenceKind::Variable, "net")])
+            };
+            let entries = vec![model, holder(kept)];
+            references = Some(References { time: time(second), entries, ran_on: true, cut_short: None });
+        } else if tenth % 10 > 0 {
+            job.sample(second, GPU, &sizes);
+            continue;
+        }
+        job.set(second, GPU, &sizes, |detail: &mut Detail| {
+            detail.lines = vec![Line { place: place("train.py", 12), bytes: Bytes::mib(kept), ..Line::default() }];
+            detail.references.clone_from(&references);
+        });
+    }
+    job
+}
+
+fn list(size: u64) -> Reference {
+    held_by(size, [name(ReferenceKind::Variable, "outputs[*]")])
+}
+
+fn wants(job: &Job) -> bool {
+    wants_inspection(&job.history, Series { process: JOB, memory: GPU }, job.history.now)
+}
+
+#[test]
+fn the_graph_that_the_growing_line_made_is_named_and_a_stale_name_is_not_advice() {
+    let graph = |size| held_by(size, [name(ReferenceKind::Autograd, "session['state']")]);
+    let job = leaking(80, 400, &[200], graph);
+    let fresh = at(&job, 21).unwrap();
+    assert!(
+        fresh.text.contains("from train.py:12") && fresh.text.contains("session['state'], through its autograd graph")
+    );
+    assert!(fresh.remedy.contains(".detach()") && fresh.remedy.contains("del session['state']"), "{fresh:?}");
+    let stale = at(&job, 40).unwrap();
+    assert!(stale.text.contains("as of 20.0 s ago") && !stale.remedy.contains("session"), "{stale:?}");
+    assert!(wants(&job));
+}
+
+#[test]
+fn the_entry_that_grew_between_inspections_is_named_whatever_line_made_most_of_it() {
+    let job = leaking(80, 200, &[120, 200], |size| Reference { place: Some(place("load.py", 1)), ..list(3000 + size) });
+    let found = at(&job, 20).unwrap();
+    assert!(found.text.contains("held by outputs[*]") && found.remedy.contains("outputs.clear()"), "{found:?}");
+}
+
+#[test]
+fn a_leak_that_would_fill_the_gpu_in_seconds_asks_for_an_inspection_and_is_raised_by_it() {
+    let suspected = leaking(8000, 68, &[], list);
+    assert!(wants(&suspected) && suspected.finding(6.8, Kind::Growth).is_none());
+    let job = leaking(8000, 140, &[69], list);
+    assert_eq!((69..=140).find(|&tenth| job.finding(f64::from(tenth) / 10.0, Kind::Growth).is_none()), None);
+    let text = job.finding(7.0, Kind::Growth).unwrap().text;
+    assert!(text.contains("outputs[*]") && text.contains("the GPU is full in ~8."), "{text}");
+}
+
+#[test]
+fn a_fast_rise_raises_nothing_in_a_forward_pass_a_load_or_a_kv_cache_or_far_from_full() {
+    let harmless: [fn(u64) -> Reference; 4] = [
+        |size| Reference { in_forward: true, ..list(size) },
+        |size| Reference { owner: "parameters".into(), ..list(size) },
+        |size| Reference { owner: "KV cache".into(), ..list(size) },
+        |size| held_by(size, []),
+    ];
+    for holder in harmless {
+        let job = leaking(8000, 75, &[70], holder);
+        assert!(job.finding(7.5, Kind::Growth).is_none() && !wants(&job));
+    }
+    let slower = leaking(1000, 90, &[80], list);
+    assert!(at(&slower, 9).is_none() && !wants(&slower) && !wants(&leaking(0, 300, &[], list)));
 }

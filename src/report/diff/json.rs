@@ -4,15 +4,16 @@ use serde::Serialize;
 
 use super::{Compared, Diff, Pair, change_of};
 use crate::{
-    history::change::Shift,
+    history::change::{Paired, Shift},
     model::{
         bands::{Band, BandSet},
+        breakdown::{BREAKDOWNS, Breakdown},
         record::Detail,
         units::{Bytes, Time},
     },
     report::{
-        json::{self, SCHEMA, by_band, device_of, estimated},
-        json_out::{Joined, object},
+        json::{SCHEMA, by_band, device_of, estimated},
+        json_out::{Joined, Keys, object},
     },
 };
 
@@ -44,14 +45,17 @@ fn change_json(sides: &[Option<Detail>; 2]) -> impl Serialize + use<> {
     let shift = |shift: &Shift| figures([Some(shift.before), Some(shift.after)]);
     let samples = sides.each_ref().map(|side| side.as_ref().map(|detail| detail.sample));
     let change = change_of(sides).unwrap_or_default();
-    let owners =
-        change.owners.iter().map(|(band, name, it)| Joined(object! { band: *band, name: name.clone() }, shift(it)));
+    let parts = |breakdown: &Breakdown| {
+        let known = change.breakdowns.iter().find(|(it, _)| it.key == breakdown.key);
+        let part = |paired: &Paired| Joined(Keys(paired.part.identity()), shift(&paired.shift()));
+        // Owners and lines are an empty list where they are not known; scripts rely on that.
+        known.map(|(_, parts)| parts.iter().map(part).collect::<Vec<_>>()).or(breakdown.in_peaks.then(Vec::new))
+    };
     let either = samples.iter().flatten().fold(0, |set, sample| set | sample.estimated.0);
-    object! {
+    let figures = object! {
         total: figures(samples.map(|sample| sample.map(|sample| sample.bands.total()))),
         bands: by_band(Band::ALL.map(|band| figures(samples.map(|sample| sample.map(|it| it.bands.get(band)))))),
         estimated: estimated(BandSet(either)),
-        owners: owners.collect::<Vec<_>>(),
-        lines: change.lines.iter().map(|(place, it)| Joined(json::place(place), shift(it))).collect::<Vec<_>>(),
-    }
+    };
+    Joined(figures, Keys(BREAKDOWNS.iter().map(|breakdown| (breakdown.key, parts(breakdown))).collect()))
 }

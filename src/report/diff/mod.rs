@@ -7,7 +7,7 @@ mod text;
 use std::collections::BTreeSet;
 
 pub use self::side::Side;
-use super::view::{ProcessView, in_job};
+use super::view::{ProcessView, is_of_interest};
 use crate::{
     history::change::{Change, between},
     model::{
@@ -37,7 +37,7 @@ impl<'a> Diff<'a> {
     /// Within a recording a process is itself. Across two, it is the one with its rank and command, or else the next largest.
     fn pairs(&'a self) -> Vec<Pair<'a>> {
         let [mut pairs, mut unmatched] = self.0.each_ref().map(|side| {
-            let ours = |it: &&ProcessView| side.history.origin.job.is_none() || in_job(side.history, it.process);
+            let ours = |it: &&ProcessView| is_of_interest(side.history, it.process);
             side.views.iter().filter(ours).map(|view| [Some(view), None]).collect::<Vec<Pair>>()
         });
         let role = |view: &ProcessView| (view.process.rank, view.past.gpus().next().is_some());
@@ -91,14 +91,14 @@ impl<'a> Diff<'a> {
     }
 }
 
-/// The change, with no owners or lines if one side's were not kept: they would all look new.
-fn change_of(sides: &[Option<Detail>; 2]) -> Option<Change> {
+/// The change. If one side's breakdowns were not kept, they are left out: every part would look new.
+fn change_of(sides: &[Option<Detail>; 2]) -> Option<Change<'_>> {
     let [Some(before), Some(after)] = sides else { return None };
     let mut change = between(before, after);
     let is_bare =
         |it: &Detail| it.owners.is_empty() && it.sample.bands.total() > it.sample.bands.get(Band::Unattributed);
     if is_bare(before) || is_bare(after) {
-        (change.owners, change.lines) = (Vec::new(), Vec::new());
+        change.breakdowns.clear();
     }
     Some(change)
 }

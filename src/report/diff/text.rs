@@ -14,8 +14,8 @@ use crate::{
 };
 
 const MOST_IN_TEXT: usize = 8;
-const MOST_OWNERS: usize = 5;
-const MOST_LINES: usize = 10;
+const MOST_UNDER_A_BAND: usize = 5;
+const MOST_IN_A_SECTION: usize = 10;
 /// No two runs touch quite the same pages.
 const HOST_NOISE: Bytes = Bytes::mib(1);
 
@@ -83,16 +83,17 @@ fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: 
     let matters = |shift: Shift| shift.size() >= if memory == Memory::Host { HOST_NOISE } else { Bytes(1) };
     for &(band, shift) in &change.bands {
         let estimated = sides.each_ref().map(|side| side.as_ref().is_some_and(|it| it.sample.estimated.contains(band)));
-        let owners: Vec<_> =
-            change.owners.iter().filter(|owner| owner.0 == band && matters(owner.2)).take(MOST_OWNERS).collect();
-        if matters(shift) || !owners.is_empty() {
+        let parts: Vec<_> = change.under(band).filter(|it| matters(it.shift())).take(MOST_UNDER_A_BAND).collect();
+        if matters(shift) || !parts.is_empty() {
             add(format!("  {}", band.name()), shift, estimated);
         }
-        for (_, owner, shift) in owners {
-            add(format!("    {owner}"), *shift, estimated);
+        for paired in parts {
+            add(format!("    {}", paired.part.name()), paired.shift(), paired.estimated);
         }
     }
-    for (place, shift) in change.lines.iter().filter(|line| matters(line.1)).take(MOST_LINES) {
-        add(format!("  at {place}"), *shift, [memory == Memory::Host; 2]);
+    for (section, parts) in change.sections() {
+        for paired in parts.iter().filter(|it| matters(it.shift())).take(MOST_IN_A_SECTION) {
+            add(format!("  {} {}", section.preposition, paired.part.name()), paired.shift(), paired.estimated);
+        }
     }
 }

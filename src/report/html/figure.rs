@@ -1,20 +1,21 @@
-//! One timeline as SVG, with its axes, its flags and the values that the page shows on hover.
+//! Lays out one timeline for the page: its areas, axes and flags, and the values that are shown on hover.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::Write;
 
-use super::Text;
 use crate::{
     history::Timeline,
     model::{
         bands::Band,
+        chart::time_step,
         record::Sample,
         units::{Bytes, Time},
     },
     report::{chart::Life, layout::shorten, words::band_figure},
 };
 
-const COLUMNS: usize = 900;
-const HEIGHT: f64 = 1000.0;
+pub const COLUMNS: usize = 900;
+pub const HEIGHT: f64 = 1000.0;
+const MOST_TICKS: u64 = 9;
 const LANES: usize = 3;
 const LONGEST_LABEL: usize = 24;
 /// A character of a label, as a part of the plot's width.
@@ -27,7 +28,7 @@ pub struct Flag {
     pub text: String,
 }
 
-pub struct Figure<'a> {
+pub struct Plot<'a> {
     pub timeline: &'a Timeline,
     pub life: Life,
     /// Drawn if the timeline comes near it.
@@ -38,100 +39,105 @@ pub struct Figure<'a> {
     pub stacked: bool,
 }
 
-impl Display for Figure<'_> {
-    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+/// A [`Plot`], with everything given its place.
+pub struct Figure {
+    /// How many rows of flags' labels stand above it.
+    pub lanes: usize,
+    /// JSON, for `page.js`.
+    pub hover: String,
+    pub levels: Vec<Label>,
+    /// Each area's class in the style sheet, and its SVG path.
+    pub areas: Vec<(&'static str, String)>,
+    pub limit: Option<Label>,
+    pub ticks: Vec<Label>,
+    pub flags: Vec<PlacedFlag>,
+}
+
+pub struct Label {
+    /// How far along its axis it is.
+    pub percent: String,
+    pub text: String,
+}
+
+pub struct PlacedFlag {
+    pub kind: &'static str,
+    pub label: Label,
+    /// Counted from 1. With 0 there was no room for the label, and its text is shown only on hover.
+    pub lane: usize,
+    /// The label is on the left of the flag's line.
+    pub flipped: bool,
+}
+
+fn label(fraction: f64, text: String) -> Label {
+    Label { percent: format!("{:.2}", fraction * 100.0), text }
+}
+
+impl Plot<'_> {
+    pub fn lay_out(&self) -> Figure {
         let highs = self.life.highs(self.timeline, COLUMNS);
         let highest = highs.iter().flatten().map(|sample| sample.bands.total()).max().unwrap_or_default();
         let limit = self.limit.filter(|limit| limit.0 / 2 < highest.0);
         let top = highest.max(limit.unwrap_or_default()).0.max(1) as f64 * 1.04;
-        let (labels, lanes) = self.labels();
-        write!(out, "<figure style=\"--lanes:{lanes}\"><div class=plot data-hover=\"{}\">", Text(self.hover(&highs)))?;
-
         let step = ((top / 5.0) as u64).checked_next_power_of_two().unwrap_or(1 << 63);
-        let from_bottom = |bytes: u64| bytes as f64 / top * 100.0;
-        for level in (0..6).map_while(|index| step.checked_mul(index)).filter(|&level| level as f64 <= top) {
-            let label = if level == 0 { "0".into() } else { Bytes(level).to_string() };
-            write!(out, "<div class=level style=\"bottom:{:.2}%\"><span>{label}</span></div>", from_bottom(level))?;
+        let levels = (0..6).map_while(|index| step.checked_mul(index)).filter(|&level| level as f64 <= top);
+        let at_height =
+            |bytes: u64| label(bytes as f64 / top, if bytes == 0 { "0".into() } else { Bytes(bytes).to_string() });
+        let flags = self.flags();
+        Figure {
+            lanes: flags.iter().map(|flag| flag.lane).max().unwrap_or(0),
+            hover: self.hover(&highs),
+            levels: levels.map(at_height).collect(),
+            areas: self.areas(&highs, top),
+            limit: limit.map(|limit| at_height(limit.0)),
+            ticks: self.ticks(),
+            flags,
         }
-        self.areas(out, &highs, top)?;
-        if let Some(limit) = limit {
-            write!(
-                out,
-                "<div class=limit style=\"bottom:{:.2}%\"><span>limit {limit}</span></div>",
-                from_bottom(limit.0)
-            )?;
-        }
-        self.time_axis(out)?;
-        writeln!(out, "{labels}<div class=cursor hidden></div></div></figure>")
     }
-}
 
-impl Figure<'_> {
     /// Each band is filled from the axis up, the topmost first, so that no seam shows between two.
-    fn areas(&self, out: &mut Formatter, highs: &[Option<Sample>], top: f64) -> fmt::Result {
-        write!(
-            out,
-            "<svg viewBox=\"0 0 {COLUMNS} {HEIGHT}\" preserveAspectRatio=none role=img aria-label=\"memory over time\">"
-        )?;
-        for band in Band::ALL.into_iter().rev() {
-            if highs.iter().flatten().all(|sample| sample.bands.get(band) == Bytes::ZERO) {
-                continue;
-            }
-            write!(out, "<path class={} d=\"M0 {HEIGHT}", if self.stacked { band.name() } else { "used" })?;
-            let mut last = HEIGHT as u32;
+    fn areas(&self, highs: &[Option<Sample>], top: f64) -> Vec<(&'static str, String)> {
+        let area = |band: Band| {
+            let (mut path, mut last) = (format!("M0 {HEIGHT}"), HEIGHT as u32);
             for (column, high) in highs.iter().enumerate() {
                 let below = Band::ALL[..=band as usize].iter().filter_map(|&band| high.map(|it| it.bands.get(band)));
                 let y = (HEIGHT * (1.0 - below.sum::<Bytes>().0 as f64 / top)).round() as u32;
                 if y != std::mem::replace(&mut last, y) {
-                    write!(out, "H{column}V{y}")?;
+                    let _ = write!(path, "H{column}V{y}");
                 }
             }
-            write!(out, "H{COLUMNS}V{HEIGHT}Z\"/>")?;
-        }
-        write!(out, "</svg>")
+            (if self.stacked { band.name() } else { "used" }, format!("{path}H{COLUMNS}V{HEIGHT}Z"))
+        };
+        let is_used = |&band: &Band| highs.iter().flatten().any(|sample| sample.bands.get(band) > Bytes::ZERO);
+        Band::ALL.into_iter().rev().filter(is_used).map(area).collect()
     }
 
-    fn time_axis(&self, out: &mut Formatter) -> fmt::Result {
-        let fractions = [1, 2, 5, 10, 20, 50, 100, 200, 500].map(Time::millis);
-        let seconds = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800].map(Time::seconds);
-        let hours = [1, 2, 3, 6, 12, 24, 48, 168, 720].map(|hours| Time::seconds(hours * 3600));
-        let length = (self.life.to - self.life.from).0;
-        let step = fractions.iter().chain(&seconds).chain(&hours).map(|step| step.0).find(|step| length / step < 9);
-        let step = step.unwrap_or(length / 8);
-        for time in
-            (0..10).map(|index| Time(self.life.from.0.div_ceil(step).saturating_add(index).saturating_mul(step)))
-        {
-            if let Some(fraction) = self.life.fraction(time) {
-                let label = if time == Time::ZERO { "0".into() } else { time.to_string() };
-                write!(out, "<span class=tick style=\"left:{:.2}%\">{label}</span>", fraction * 100.0)?;
-            }
-        }
-        Ok(())
+    fn ticks(&self) -> Vec<Label> {
+        let step = time_step(Time((self.life.to - self.life.from).0 / MOST_TICKS + 1)).0;
+        let first = self.life.from.0.div_ceil(step);
+        let times = (0..=MOST_TICKS).map(|index| Time(first.saturating_add(index).saturating_mul(step)));
+        let text = |time: Time| if time == Time::ZERO { "0".into() } else { time.to_string() };
+        times.filter_map(|time| Some(label(self.life.fraction(time)?, text(time)))).collect()
     }
 
     fn placed(&self) -> impl DoubleEndedIterator<Item = (f64, &Flag)> {
         self.flags.iter().filter_map(|flag| Some((self.life.fraction(flag.time)?, flag)))
     }
 
-    /// The flags, and how many lanes their labels take. One with no room for a label has its text on hover.
-    fn labels(&self) -> (String, usize) {
-        let (mut markup, mut lanes) = (Vec::new(), <[Vec<(f64, f64)>; LANES]>::default());
+    /// Gives each label the lowest lane that has room for it. Of flags of one kind that coincide, one is kept.
+    fn flags(&self) -> Vec<PlacedFlag> {
+        let mut lanes = <[Vec<(f64, f64)>; LANES]>::default();
         let mut drawn = std::collections::BTreeSet::new();
-        for (at, flag) in self.placed().rev().filter(|(at, flag)| drawn.insert((flag.kind, (at * 300.0) as u32))) {
+        let distinct = self.placed().rev().filter(|(at, flag)| drawn.insert((flag.kind, (at * 300.0) as u32)));
+        let place = |(at, flag): (f64, &Flag)| {
             let text = shorten(&flag.text, LONGEST_LABEL);
             let width = (text.chars().count() + 2) as f64 * CHARACTER;
-            let (side, (left, right)) =
-                if at + width > 1.0 { (" flipped", (at - width, at)) } else { ("", (at, at + width)) };
+            let flipped = at + width > 1.0;
+            let (left, right) = if flipped { (at - width, at) } else { (at, at + width) };
             let is_free = |lane: &Vec<(f64, f64)>| lane.iter().all(|taken| right < taken.0 || taken.1 < left);
             let lane = lanes.iter().position(is_free).inspect(|&lane| lanes[lane].push((left, right)));
-            let label = lane.map(|_| format!("<span>{}</span>", Text(&text))).unwrap_or_default();
-            let (kind, height) = (flag.kind, lane.map_or(0, |lane| lane + 1));
-            markup.push(format!(
-                "<div class=\"flag {kind}{side}\" style=\"left:{:.2}%;--lane:{height}\">{label}</div>",
-                at * 100.0
-            ));
-        }
-        (markup.concat(), lanes.iter().filter(|lane| !lane.is_empty()).count())
+            PlacedFlag { kind: flag.kind, label: label(at, text), lane: lane.map_or(0, |lane| lane + 1), flipped }
+        };
+        distinct.map(place).collect()
     }
 
     /// `runs`: where each run of equal columns starts, its total and its bands. All sizes are already text.

@@ -7,6 +7,6 @@ mod theme;
 
 pub use self::{
     canvas::{Area, Canvas, Lane, width_of, wrap},
-    scale::{Scale, mib, short_time, time_step},
+    scale::{Scale, mib, short_time},
     theme::{Ink, Theme},
 };

@@ -50,16 +50,6 @@ pub fn mib(bytes: Bytes, estimated: bool) -> String {
     }
 }
 
-/// The smallest round length of time that is at least `least`.
-pub fn time_step(least: Time) -> Time {
-    let millis = [1, 2, 5, 10, 20, 50, 100, 200, 500].map(Time::millis);
-    let seconds = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1_800].map(Time::seconds);
-    let hours = [1, 2, 3, 6, 12, 24].map(|hours| Time::seconds(hours * 3_600));
-    let day = hours[5].0;
-    let days = Time(least.0.div_ceil(day).saturating_mul(day));
-    millis.into_iter().chain(seconds).chain(hours).find(|&step| step >= least).unwrap_or(days)
-}
-
 /// `0.25s`, `40s`, `1m30s`, `2h`: with no part that is zero.
 pub fn short_time(time: Time) -> String {
     let (minutes, millis) = (time.0 / 60_000_000, time.0 / 1_000 % 60_000);

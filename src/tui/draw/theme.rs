@@ -5,7 +5,7 @@ use ratatui::{
     style::{Color, Modifier, Style},
 };
 
-use crate::model::bands::Band;
+use crate::model::{bands::Band, chart::ASCII_TEXTURES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Theme {
@@ -58,7 +58,6 @@ const PROCESSES: [Shade; 6] = [
     (0x55_5555, 240, Color::Reset),
 ];
 const TEXTURES: [char; 6] = ['▓', '╬', '█', '▒', '░', '·'];
-const ASCII_TEXTURES: [char; 6] = ['=', '%', '#', '+', ':', '.'];
 
 impl Theme {
     pub const PLAIN: Style = Style::new();

@@ -7,12 +7,12 @@ use super::{
     prose::Prose,
 };
 use crate::{
-    model::text::printable,
+    findings::unattributed::Offer,
     tui::{
         draw::{Canvas, Theme, wrap},
         state::{
             Drawn, View,
-            advice::{self, Advice, Tone, Way},
+            advice::{self, Advice, Tone},
         },
     },
 };
@@ -28,8 +28,24 @@ fn sign(tone: Tone, theme: Theme) -> (char, Style) {
     }
 }
 
+/// Parts an item's text from its remedy. The no-break space keeps the arrow on the line of the remedy's first word.
+const ARROW: &str = "→\u{a0}";
+
+fn with_remedy(text: &str, item: &Advice) -> String {
+    if item.remedy.is_empty() { text.into() } else { format!("{text} {ARROW}{}", item.remedy) }
+}
+
 fn whole(item: &Advice) -> String {
-    if item.remedy.is_empty() { item.text.clone() } else { format!("{} →\u{a0}{}", item.text, item.remedy) }
+    with_remedy(&item.text, item)
+}
+
+/// The item in so many rows, with as many words cut from its text as its remedy needs. At least a row of text stays.
+fn cut_for_remedy(item: &Advice, width: i32, rows: i32) -> Option<String> {
+    let ends = item.text.rmatch_indices(' ').map(|(end, _)| end).filter(|&end| end as i32 <= width * rows);
+    let texts = ends
+        .take_while(|&end| end as i32 >= width - 12)
+        .map(|end| with_remedy(&format!("{}…", &item.text[..end]), item));
+    texts.into_iter().find(|text| wrap(text, width).len() as i32 <= rows)
 }
 
 /// What to say of each item in so many rows. The first, alarms and offers come whole if they can; the notes
@@ -41,8 +57,11 @@ fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
         if rows <= 0 {
             break;
         }
-        let with_remedy = item.tone != Tone::Note || texts.is_empty() && height(&whole(item)) <= rows;
-        let text = if with_remedy { whole(item) } else { item.text.clone() };
+        let (is_first, fits) = (texts.is_empty(), height(&whole(item)) <= rows);
+        let cut = if is_first && !fits && item.remedy_first { cut_for_remedy(item, width, rows) } else { None };
+        let text = cut.unwrap_or_else(|| {
+            if item.tone != Tone::Note || is_first && fits { whole(item) } else { item.text.clone() }
+        });
         rows -= height(&text);
         texts.push(text);
     }
@@ -67,11 +86,10 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
         let (glyph, style) = sign(item.tone, canvas.theme);
         canvas.put(1, y, glyph, style);
         let style = if item.tone == Tone::Alarm { style.remove_modifier(Modifier::BOLD) } else { Theme::PLAIN };
-        // The words after these are the remedy.
-        let mut words = printable(&item.text).split_whitespace().count();
+        let mut in_remedy = false;
         for line in shortened(text, width, rows + 1 - y) {
-            let split = line.split_inclusive(' ').take(words).map(str::len).sum();
-            words = words.saturating_sub(line.split_whitespace().count());
+            let split = if in_remedy { 0 } else { line.find(ARROW).unwrap_or(line.len()) };
+            in_remedy |= split < line.len();
             let x = canvas.fit(3, y, width, &line[..split], style);
             canvas.fit(x, y, width + 3 - x, &line[split..].replace('\u{a0}', " "), canvas.theme.accent());
             y += 1;
@@ -98,7 +116,7 @@ fn draw_ways(canvas: &mut Canvas, advice: &[Advice]) {
     }
 }
 
-fn add_ways(prose: &mut Prose, ways: &[Way], theme: Theme) {
+fn add_ways(prose: &mut Prose, ways: &[Offer], theme: Theme) {
     for way in ways {
         prose.item(3, '→', &way.text, theme.accent());
         if let Some(paste) = &way.paste {

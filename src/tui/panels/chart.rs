@@ -3,9 +3,12 @@
 use ratatui::style::{Color, Style};
 
 use crate::{
-    model::units::{Bytes, Time},
+    model::{
+        chart::time_step,
+        units::{Bytes, Time},
+    },
     tui::{
-        draw::{Canvas, Ink, Lane, Scale, Theme, short_time, time_step, width_of},
+        draw::{Canvas, Ink, Lane, Scale, Theme, short_time, width_of},
         state::{View, Window},
     },
 };

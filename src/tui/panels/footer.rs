@@ -61,6 +61,12 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             _ => vec![back, up_down("scroll"), one(Action::Probe, "probe again"), quit],
         },
         Page::Help => vec![back, up_down("scroll")],
+        Page::References => {
+            let mut hints = vec![back, up_down("scroll")];
+            hints.extend((view.data.is_live() && view.is_following()).then(|| one(Action::Inspect, "inspect again")));
+            hints.extend([scrub, jump(Landmark::Mark, "mark"), help, quit]);
+            hints
+        }
         Page::Why | Page::Output => vec![back, up_down("scroll"), help, quit],
         Page::Charts | Page::Ranks => {
             let pause = one(
@@ -73,6 +79,9 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             );
             let mut hints = vec![if state.page == Page::Ranks { back } else { quit }, help];
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
+            let is_traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
+            let has_references = view.holders().is_some() || (is_traced && view.data.is_live());
+            hints.extend(has_references.then(|| one(Action::Inspect, "who holds it")));
             hints.extend([
                 up_down("select"),
                 scrub,

@@ -36,7 +36,21 @@ pub fn width(screen: i32) -> i32 {
 }
 
 /// `layers` are in the order that they stack, top first.
-pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: Vec<Layer>) {
+pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], layers: Vec<Layer>) {
+    draw_rows(canvas, moment, ("total", total), layers);
+}
+
+/// As [`draw`], where the total matters more than any layer: if rows are short, the smallest layers go before it.
+pub fn draw_with_total(canvas: &mut Canvas, moment: &str, name: &str, total: [Figure; 2], mut layers: Vec<Layer>) {
+    while layers.len() as i32 > canvas.height() - 2
+        && let Some(smallest) = (0..layers.len()).min_by_key(|&index| largest(layers[index].figures))
+    {
+        layers.remove(smallest);
+    }
+    draw_rows(canvas, moment, (name, total), layers);
+}
+
+fn draw_rows(canvas: &mut Canvas, moment: &str, (name, total): (&str, [Figure; 2]), mut layers: Vec<Layer>) {
     write(canvas, 0, [moment, "peak"].map(String::from), Theme::FAINT);
     let mut rows = canvas.height() - 1;
     let filled = layers.iter().filter(|layer| largest(layer.figures) > Bytes::ZERO).count() as i32;
@@ -53,7 +67,7 @@ pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], mut layers: V
     }
     let mut y = 1;
     if rows > layers.len() as i32 {
-        canvas.text(1, y, "total", Theme::STRONG);
+        canvas.text(1, y, name, Theme::STRONG);
         write(canvas, y, total.map(text), Theme::STRONG);
         (y, rows) = (y + 1, rows - 1);
     }

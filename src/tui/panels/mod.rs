@@ -8,6 +8,7 @@ mod devices;
 mod footer;
 mod header;
 mod help;
+mod job_chart;
 mod legend;
 mod lines;
 mod notices;
@@ -15,6 +16,7 @@ mod output;
 mod probe;
 mod prose;
 mod ranks;
+mod references;
 mod table;
 mod timelines;
 
@@ -40,7 +42,7 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
         (Page::Help, _) => help::draw(body, &view, &mut drawn),
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
         (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
-        (Page::Details | Page::Compare | Page::Why, _) => close_up(body, &view, &mut drawn),
+        (Page::Details | Page::Compare | Page::Why | Page::References, _) => close_up(body, &view, &mut drawn),
         _ => overview(body, &view, &mut drawn),
     }
     footer::draw(&mut screen.rows((height - 1).max(1), 1), &view, &drawn);
@@ -80,11 +82,13 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     });
     let of_process = view.process().is_some() && ranks.is_empty();
     let (above, has_output) = (rest.height(), view.state.source == Source::Run);
+    // Who holds the memory takes a row more than a note does, with its remedy.
+    let inspected = i32::from(of_process && view.holders().is_some());
     let beneath = match (above, has_output && rest.width() < WIDE) {
         _ if !of_process && !has_output => 0,
         (..9, _) => 0,
-        (_, true) if of_process => (above / 3).clamp(4, 12),
-        _ => (above / 5 + 1).clamp(3, 10),
+        (_, true) if of_process => (above / 3).clamp(4, 12) + inspected,
+        _ => (above / 5 + 1).clamp(3, 10) + inspected,
     };
     let charts = &mut rest.rows(0, above - beneath);
     match view.state.selection.target {
@@ -108,7 +112,11 @@ fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
         (true, false) if lines::are_known(view) => legend::width(width) + 1,
         _ => 0,
     };
-    let below = if has_output && side == 0 { height / 2 } else { 0 };
+    let below = match (has_output && side == 0, view.holders()) {
+        (false, _) => 0,
+        (true, Some(_)) => (height / 3).max(2),
+        (true, None) => height / 2,
+    };
     advice::draw_brief(&mut canvas.part(0, 0, width - side, height - below), &state::advice::of(view));
     match (has_output, side) {
         (true, 0) => drop(output::draw(&mut canvas.rows(height - below, below), view, 0)),
@@ -129,10 +137,10 @@ fn close_up(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         y += 9;
     }
     let page = &mut canvas.rows(y, canvas.height() - y);
-    if view.state.page == Page::Why {
-        advice::draw_in_full(page, view, drawn);
-    } else {
-        detail_table::draw(page, view, drawn);
+    match view.state.page {
+        Page::Why => advice::draw_in_full(page, view, drawn),
+        Page::References => references::draw(page, view, drawn),
+        _ => detail_table::draw(page, view, drawn),
     }
 }
 

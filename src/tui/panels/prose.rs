@@ -2,7 +2,7 @@
 
 use ratatui::style::Style;
 
-use crate::tui::draw::{Canvas, Theme, wrap};
+use crate::tui::draw::{Canvas, Theme, width_of, wrap};
 
 pub struct Prose {
     width: i32,
@@ -21,10 +21,15 @@ impl Prose {
 
     /// A paragraph that hangs from a sign.
     pub fn item(&mut self, indent: i32, sign: char, text: &str, style: Style) {
+        self.hanging(indent, &format!("{sign} "), text, style);
+    }
+
+    /// A paragraph whose first line starts with `lead`, and whose other lines are indented by as much.
+    pub fn hanging(&mut self, indent: i32, lead: &str, text: &str, style: Style) {
         let first = self.lines.len();
-        self.add(indent + 2, text, style);
+        self.add(indent + width_of(lead), text, style);
         if let Some((at, line, _)) = self.lines.get_mut(first) {
-            (*at, *line) = (indent, format!("{sign} {line}"));
+            (*at, *line) = (indent, format!("{lead}{line}"));
         }
     }
 

@@ -2,7 +2,9 @@
 
 use super::{
     chart::{self, GUTTER},
-    first_shown, table, timelines,
+    first_shown,
+    job_chart::Job,
+    table, timelines,
 };
 use crate::{
     history::{ProcessHistory, Track},
@@ -13,7 +15,7 @@ use crate::{
     },
     tui::{
         draw::{Canvas, Theme, mib},
-        state::{Drawn, View, main_gpu},
+        state::{Drawn, View, Window, main_gpu},
     },
 };
 
@@ -79,8 +81,18 @@ pub fn draw(canvas: &mut Canvas, view: &View, ids: &[ProcessId], drawn: &mut Dra
     let shown = count.min(canvas.height() - 2).max(0);
     draw_table(&mut canvas.rows(1, 1 + shown), view, &ranks);
     let rest = &mut canvas.rows(2 + shown, canvas.height() - 2 - shown);
-    if count > 0 && rest.height() > count {
-        draw_strips(rest, view, &ranks, drawn);
+    // The ranks' strips come first. A launcher's job has its host memory in the rows that they can spare.
+    let window = view.window(timelines::columns(rest));
+    let spare = (rest.height() - count - 1).min(rest.height() / 2).min(10);
+    let launcher = view.process().map(|(id, _)| id).filter(|id| spare >= 4 && !ids.contains(id));
+    let job = launcher.and_then(|id| Job::of(view, id, window));
+    let height = rest.height() - if job.is_some() { spare } else { 0 };
+    if count > 0 && height > count {
+        let window = if job.is_some() { window } else { view.window(rest.width() - GUTTER - 8) };
+        draw_strips(&mut rest.rows(0, height), view, &ranks, window, drawn);
+    }
+    if let Some(job) = job {
+        job.draw(&mut rest.rows(height, spare), view, window, false);
     }
 }
 
@@ -118,8 +130,8 @@ fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
     }
 }
 
-fn draw_strips(canvas: &mut Canvas, view: &View, ranks: &[Rank], drawn: &mut Drawn) {
-    let (count, window) = (ranks.len() as i32, view.window(canvas.width() - GUTTER - 8));
+fn draw_strips(canvas: &mut Canvas, view: &View, ranks: &[Rank], window: Window, drawn: &mut Drawn) {
+    let count = ranks.len() as i32;
     let each = ((canvas.height() - 1) / count).min(10);
     let stacks: Vec<_> = ranks.iter().map(|rank| timelines::stack(rank.listed, rank.track, window)).collect();
     let full =

@@ -12,7 +12,7 @@ use crate::{
     },
     tui::{
         draw::{Canvas, Theme, width_of},
-        state::{Drawn, Row, Target, View, gpu_peak, is_present, main_gpu},
+        state::{Drawn, Row, Target, View, is_present, main_gpu},
     },
 };
 
@@ -112,7 +112,7 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
     let listed = &view.history.processes[&row.id];
     let (process, alive) = (&listed.process, is_present(listed, view.at));
     let style = if alive { Theme::PLAIN } else { Theme::FAINT };
-    let (held, peak) = (held(view, listed), gpu_peak(listed));
+    let (held, peak) = (held(view, listed), listed.gpu_peak());
     let resident = listed.tracks.get(&Memory::Host).and_then(|track| view.reading(&track.timeline)).filter(|_| alive);
     let gpus = listed.gpus().filter(|(_, track)| track.now().peak.bands.total() > Bytes::ZERO).count();
     let absent = if process.unmeasured.is_empty() { "-" } else { "n/a" };
@@ -215,7 +215,10 @@ fn asides(view: &View, row: &Row, listed: &ProcessHistory, roomy: bool) -> Strin
     asides.join(if roomy { " · " } else { " " })
 }
 
-/// Host memory of several processes, counting shared pages once. `None` unless it is known of all.
-pub fn proportional(view: &View, ids: &[ProcessId]) -> Option<Bytes> {
-    ids.iter().map(|id| view.history.processes.get(id)?.tracks.get(&Memory::Host)?.at(view.at)?.detail.pss).sum()
+/// Host memory of several processes, counting shared pages once, as a figure. `None` unless it is known of all.
+pub fn proportional(view: &View, ids: &[ProcessId]) -> Option<String> {
+    let detail = |id| Some(&view.history.processes.get(id)?.tracks.get(&Memory::Host)?.at(view.at)?.detail);
+    let details: Vec<_> = ids.iter().map(detail).collect::<Option<_>>()?;
+    let sum: Bytes = details.iter().map(|detail| detail.pss).sum::<Option<_>>()?;
+    Some(format!("{}{sum}", if details.iter().any(|detail| detail.pss_estimated) { "~" } else { "" }))
 }

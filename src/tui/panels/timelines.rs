@@ -2,12 +2,17 @@
 
 use super::{
     chart::{Chart, GUTTER, Peak},
+    job_chart::Job,
     legend::{self, Figure, Layer},
 };
 use crate::{
-    history::{ProcessHistory, Track},
+    history::{
+        ProcessHistory, Track,
+        change::{Paired, side_by_side},
+    },
     model::{
         bands::Band,
+        breakdown::{OWNERS, Pairing},
         record::{Memory, Sample, Series},
         units::{Bytes, Time},
     },
@@ -31,13 +36,21 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         top = 1;
     }
     let (canvas, height) = (&mut canvas.rows(top, height - top), height - top);
+    // A parent's host chart is that of its whole job. Its own bands are on the page of details.
+    let draw = |canvas: &mut Canvas, series: Series, has_axis: bool| match (series.memory == Memory::Host)
+        .then(|| Job::of(view, series.process, window))
+        .flatten()
+    {
+        Some(job) => job.draw(canvas, view, window, has_axis),
+        None => draw_series(canvas, view, series, window, has_axis),
+    };
     match view.memories()[..] {
         [gpu, host] if height >= 9 => {
             let host_rows = if height < 17 { (height - 8).clamp(3, 7) } else { height * 3 / 7 };
-            draw_series(&mut canvas.rows(0, height - host_rows), view, gpu, window, true);
-            draw_series(&mut canvas.rows(height - host_rows, host_rows), view, host, window, host_rows >= 11);
+            draw(&mut canvas.rows(0, height - host_rows), gpu, true);
+            draw(&mut canvas.rows(height - host_rows, host_rows), host, host_rows >= 11);
         }
-        [only, ..] => draw_series(canvas, view, only, window, height >= 4),
+        [only, ..] => draw(canvas, only, height >= 4),
         [] => drop(canvas.text(2, 1, "Nothing has been read of this process.", Theme::FAINT)),
     }
     drawn.plot = Some(canvas.part(GUTTER, 0, window.columns, height).area);
@@ -126,8 +139,9 @@ fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Optio
             figures[side].is_some_and(|(size, _)| size.0.abs_diff(detail.sample.bands.get(band).0) < Bytes::mib(1).0)
         })
     });
-    let parts = detail_table::owners(band, details).into_iter().map(|(name, sizes)| {
-        (name.to_owned(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
+    let owners = side_by_side(&OWNERS, details, Pairing::SameProcess);
+    let parts = owners.into_iter().filter(|it| it.part.band() == Some(band)).map(|Paired { part, sizes, .. }| {
+        (part.name(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
     });
     Layer {
         ink: theme.band(band),

@@ -88,6 +88,7 @@ impl State {
             Action::Jump(kind, way) => return self.jump(kind, way, data),
             Action::Open => return self.open(),
             Action::Why => self.toggle(Page::Why),
+            Action::Inspect => return self.inspect(data),
             Action::Help => self.toggle(Page::Help),
             Action::Ranks => return self.show_ranks(data),
             Action::Output if self.source == Source::Run => self.toggle(Page::Output),
@@ -255,6 +256,22 @@ impl State {
         }
         self.toggle(Page::Ranks);
         None
+    }
+
+    /// Opens the page of references. While the screen follows a live traced job, it asks for a fresh inspection too.
+    fn inspect(&mut self, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        let Some((id, listed)) = view.process() else {
+            return self.say("Select a process to see who holds its memory.");
+        };
+        let is_here_and_now =
+            matches!(self.source, Source::Watch | Source::Run) && data.is_live() && view.is_following();
+        let asked = (is_here_and_now && listed.process.traced && listed.exit.is_none()).then_some(listed.process.pid);
+        self.turn_to(Page::References);
+        asked.map(|pid| {
+            self.inspection_asked = Some((id, data.history.now));
+            Reply::Request(Request::Inspect(pid))
+        })
     }
 
     fn mark(&mut self, data: &Data) -> Option<Reply> {

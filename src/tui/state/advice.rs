@@ -1,18 +1,21 @@
-//! What is said under the charts: findings, and the ways to place bytes that are unattributed.
+//! What is said under the charts: findings, who holds most, and the ways to place bytes that are unattributed.
 
 use super::{Source, View};
 use crate::{
-    findings::Level,
-    history::ProcessHistory,
+    findings::{
+        Finding, Holder, Kind, Level,
+        unattributed::{self, Offer, Way},
+    },
     model::{
         bands::Band,
-        record::{Memory, Series},
+        record::{Memory, ReferenceKind, Series},
         units::Bytes,
     },
 };
 
-/// `PR_SET_PTRACER`, which Python has no name for.
-const SET_PTRACER: u32 = 0x5961_6d61;
+/// How many of the largest references are listed among the findings, and from what size.
+const MOST_HOLDERS: usize = 2;
+const LEAST_HELD: Bytes = Bytes::mib(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -27,89 +30,86 @@ pub struct Advice {
     pub text: String,
     /// What to do, in short.
     pub remedy: String,
+    /// Where rows are short, the text is cut so that the remedy shows.
+    pub remedy_first: bool,
     /// What to do, at length, where that is more than the remedy.
-    pub ways: Vec<Way>,
+    pub ways: Vec<Offer>,
 }
 
-pub struct Way {
-    pub text: String,
-    /// To be copied whole.
-    pub paste: Option<String>,
-}
-
-/// Alarms, then the offer, then notes.
+/// Alarms; what is still referenced, and who holds most; the offer on unattributed bytes; then the other notes.
 pub fn of(view: &View) -> Vec<Advice> {
-    let findings = view.findings().into_iter().map(|finding| Advice {
+    let holders = largest_holders(view);
+    let is_inspected = view.holders().is_some();
+    let leads =
+        |finding: &Finding| finding.level == Level::Alarm || (is_inspected && finding.kind == Kind::StillReferenced);
+    let (leading, notes): (Vec<_>, Vec<_>) = view.findings().into_iter().partition(leads);
+    let (leading, notes) = (leading.into_iter().map(of_finding), notes.into_iter().map(of_finding));
+    leading.chain(holders).chain(offer(view)).chain(notes).collect()
+}
+
+fn of_finding(finding: Finding) -> Advice {
+    Advice {
         tone: if finding.level == Level::Alarm { Tone::Alarm } else { Tone::Note },
         title: match finding.memory {
             Memory::Gpu(index) => format!("{}: {} on GPU {index}", finding.kind.name(), finding.bytes),
             Memory::Host => format!("{}: {} on the host", finding.kind.name(), finding.bytes),
         },
         text: finding.text,
+        remedy_first: finding.kind == Kind::StillReferenced || finding.level == Level::Alarm,
         remedy: finding.remedy,
         ways: Vec::new(),
-    });
-    let mut advice: Vec<_> = findings.collect();
-    if let Some(offer) = offer(view) {
-        advice.insert(advice.partition_point(|item| item.tone == Tone::Alarm), offer);
     }
-    advice
+}
+
+/// The suspect entries are left out: `still-referenced` names those.
+fn largest_holders(view: &View) -> Vec<Advice> {
+    let Some((holders, device)) = view.holders().zip(view.device()) else { return Vec::new() };
+    let is_listed = |holder: &&Holder| {
+        let reference = holder.reference;
+        reference.suspicion.is_none() && reference.kind != ReferenceKind::Uninspected && reference.bytes >= LEAST_HELD
+    };
+    let age = holders.age.map(|age| format!(" That was {age} ago (i).")).unwrap_or_default();
+    let advice = |holder: &Holder| Advice {
+        tone: Tone::Note,
+        title: format!("in use: {} on GPU {device}", holder.reference.bytes),
+        text: format!("{}{age}", holder.sentence()),
+        remedy: match &holder.remedy {
+            Some(steps) if holder.can_be_freed => format!("If it is not needed: {steps}."),
+            Some(reason) => format!("{reason}."),
+            None => String::new(),
+        },
+        remedy_first: true,
+        ways: Vec::new(),
+    };
+    holders.entries.iter().filter(is_listed).take(MOST_HOLDERS).map(advice).collect()
 }
 
 fn offer(view: &View) -> Option<Advice> {
     let (id, listed) = view.process()?;
-    let device = view.device()?;
-    let bands = view.sample(Series { process: id, memory: Memory::Gpu(device) })?.bands;
+    let (state, memory) = (view.state, Memory::Gpu(view.device()?));
+    let bands =
+        Some(view.sample(Series { process: id, memory })?.bands).filter(|&bands| unattributed::is_notable(bands))?;
     let unplaced = bands.get(Band::Unattributed);
-    if unplaced == Bytes::ZERO || listed.process.traced && unplaced.0 < bands.total().0 / 20 {
-        return None;
-    }
-    let title = format!("unattributed: {unplaced} on GPU {device}");
+    let title = format!("unattributed: {unplaced} on {memory}");
     if listed.process.traced {
         let text = format!("{unplaced} is unattributed: the driver counts it, but no traced call accounts for it.");
-        return Some(Advice { tone: Tone::Offer, title, text, remedy: String::new(), ways: Vec::new() });
+        return Some(Advice {
+            tone: Tone::Offer,
+            title,
+            text,
+            remedy: String::new(),
+            remedy_first: false,
+            ways: Vec::new(),
+        });
     }
+    let watcher = (state.source == Source::Watch).then_some(state.pid);
+    let ways = unattributed::ways(&listed.process, memory, bands.get(Band::Context) > Bytes::ZERO, state.uid);
+    // Nothing can be pasted into a process that has exited.
+    let ways = ways.into_iter().filter(|&way| way != Way::AllowPtrace || listed.exit.is_none());
+    let ways: Vec<_> = ways.filter_map(|way| way.offer(watcher)).collect();
     let cause = if listed.process.unreadable { ": no right to read this process's memory" } else { "" };
-    let (short, ways): (Vec<_>, Vec<_>) =
-        ways(view, listed, bands.get(Band::Context) == Bytes::ZERO).into_iter().unzip();
-    let (text, remedy) = (format!("{unplaced} is unattributed{cause}."), format!("To place it: {}.", short.join("; ")));
-    Some(Advice { tone: Tone::Offer, title, text, remedy, ways })
-}
-
-fn ways(view: &View, listed: &ProcessHistory, no_baseline: bool) -> Vec<(&'static str, Way)> {
-    let (state, process) = (view.state, &listed.process);
-    let way = |text: &str| Way { text: text.into(), paste: None };
-    let mut ways = Vec::new();
-    if no_baseline && state.source == Source::Watch {
-        ways.push((
-            "p to probe",
-            way("Press p. The probe measures what a context costs on this GPU, and remembers it."),
-        ));
-    } else if no_baseline {
-        ways.push(("vramscope probe", way("Run `vramscope probe` on that machine, to measure what a context costs.")));
-    }
-    if process.unreadable && state.uid != 0 {
-        ways.push((
-            "sudo",
-            way("Run `sudo $(which vramscope)`. Root may read PyTorch's counters; the job is not touched."),
-        ));
-    }
-    if process.unreadable && state.uid == 0 {
-        ways.push(("SYS_PTRACE", way("Root in a container lacks the right: start it with `--cap-add SYS_PTRACE`.")));
-    }
-    // The kernel honours the call only between processes of one user.
-    if process.unreadable && state.source == Source::Watch && process.uid == Some(state.uid) && listed.exit.is_none() {
-        let text = format!(
-            "Paste this into the live notebook or interpreter. It permits this vramscope (PID {}) and its children to \
-             read, write and debug that process until either exits; vramscope only reads.",
-            state.pid
-        );
-        let paste = format!("import ctypes; ctypes.CDLL(None).prctl({SET_PTRACER:#x}, {}, 0, 0, 0)", state.pid);
-        ways.push(("a line to paste (w)", Way { text, paste: Some(paste) }));
-    }
-    ways.push((
-        "vramscope run",
-        way("Start the job as `vramscope run -- COMMAND`. Every band is measured, with no root."),
-    ));
-    ways
+    let labels: Vec<_> = ways.iter().map(|offer| offer.label).collect();
+    let (text, remedy) =
+        (format!("{unplaced} is unattributed{cause}."), format!("To place it: {}.", labels.join("; ")));
+    Some(Advice { tone: Tone::Offer, title, text, remedy, remedy_first: false, ways })
 }

@@ -1,13 +1,14 @@
-//! The rows of the details page and of a comparison: by band and owner, then by source line.
+//! The rows of the details page and of a comparison: by band, then by each other breakdown.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{Pin, View};
 use crate::{
-    history::change::{self, Shift},
+    history::change::{self, Paired, Shift},
     model::{
         bands::Band,
-        record::{Detail, Line, Memory, Place, Sample, Series},
+        breakdown::{BREAKDOWNS, Pairing, Part},
+        record::{Detail, Line, Place, Sample, Series},
         units::{Bytes, Time},
     },
     tui::draw::mib,
@@ -47,10 +48,6 @@ fn entry(role: Role, label: impl Into<String>) -> Entry {
     Entry { role, label: label.into(), ..Entry::default() }
 }
 
-fn lines_heading(memory: Memory) -> Entry {
-    entry(Role::Heading, if memory == Memory::Host { "Growth of RSS by line" } else { "Model and workspace by line" })
-}
-
 fn function_of(place: &Place) -> String {
     if place.line == 0 { String::new() } else { place.function.clone() }
 }
@@ -71,13 +68,8 @@ pub fn is_unknown(sample: &Sample, band: Band) -> bool {
     sample.bands.get(band) == Bytes::ZERO && sample.bands.get(Band::Unattributed).0 > sample.bands.total().0 / 10
 }
 
-/// The owners of one band, at two moments.
-pub fn owners(band: Band, sides: [Option<&Detail>; 2]) -> Vec<(&str, [Option<Bytes>; 2])> {
-    paired(&sides.map(|side| side.map(|side| side.owners_of(band).map(|owner| (&*owner.name, owner.bytes)).collect())))
-}
-
-pub fn lines(sides: [Option<&Detail>; 2]) -> Vec<(&Place, [Option<Bytes>; 2])> {
-    paired(&sides.map(|side| side.map(|side| side.lines.iter().map(|line| (&line.place, line.bytes)).collect())))
+fn entry_of(part: &dyn Part) -> Entry {
+    Entry { aside: part.aside().into(), ..entry(Role::Item, part.name()) }
 }
 
 fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Option<Band>) -> Entry {
@@ -93,6 +85,8 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         sides[0].map(|detail| detail.sample),
         sides[1].map(|detail| detail.sample).or(track.map(|track| track.now().peak)),
     ];
+    let parts_of = |breakdown| change::side_by_side(breakdown, sides, Pairing::SameProcess);
+    let under_bands: Vec<_> = BREAKDOWNS.iter().filter(|it| it.section.is_none()).flat_map(parts_of).collect();
     let totals = samples.map(|sample| sample.map(|sample| sample.bands.total()));
     let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 2], None) }];
     for band in Band::ALL.into_iter().rev() {
@@ -105,23 +99,28 @@ pub fn details(view: &View, series: Series) -> DetailTable {
             }
         }
         entries.push(row);
-        let owners = owners(band, sides).into_iter();
-        entries.extend(owners.map(|(name, sizes)| sized(entry(Role::Item, name), sizes, estimated, Some(band))));
+        for paired in under_bands.iter().filter(|paired| paired.part.band() == Some(band)) {
+            entries.push(sized(entry_of(paired.part), paired.sizes, estimated, Some(band)));
+        }
     }
 
-    entries.push(lines_heading(series.memory));
-    let (lines, estimated) = (lines(sides), [series.memory == Memory::Host; 2]);
-    if lines.is_empty() {
-        let traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
-        entries
-            .push(entry(Role::Remark, if traced { "none at this moment" } else { "known only under `vramscope run`" }));
-    }
-    for (place, sizes) in lines {
-        let line =
-            Entry { aside: function_of(place), line: Some(place.clone()), ..entry(Role::Item, place.to_string()) };
-        entries.push(sized(line, sizes, estimated, None));
-        if view.state.opened.contains(place) {
-            entries.extend(inside(place, sides, estimated, view.at));
+    let traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
+    for breakdown in BREAKDOWNS {
+        let is_known = sides.into_iter().flatten().any(|detail| (breakdown.parts)(detail).is_some());
+        let Some(section) = breakdown.section.as_ref().filter(|_| is_known) else { continue };
+        entries.push(entry(Role::Heading, section.title(series.memory)));
+        let parts = parts_of(breakdown);
+        if parts.is_empty() {
+            entries.push(entry(
+                Role::Remark,
+                if traced { "none at this moment" } else { "known only under `vramscope run`" },
+            ));
+        }
+        for Paired { part, sizes, estimated } in parts {
+            entries.push(sized(Entry { line: part.opens_into().cloned(), ..entry_of(part) }, sizes, estimated, None));
+            if let Some(place) = part.opens_into().filter(|place| view.state.opened.contains(place)) {
+                entries.extend(inside(place, sides, estimated, view.at));
+            }
         }
     }
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
@@ -169,15 +168,13 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> DetailTable {
     for &(band, shift) in change.bands.iter().rev() {
         let estimated = [before, after].map(|detail| detail.sample.estimated.contains(band));
         entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, Some(band)));
-        let owners = change.owners.iter().filter(|(of, ..)| *of == band);
-        entries.extend(owners.map(|(_, name, shift)| shifted(entry(Role::Item, name), *shift, estimated, Some(band))));
+        entries.extend(change.under(band).map(|it| shifted(entry_of(it.part), it.shift(), estimated, Some(band))));
     }
-    entries.push(lines_heading(series.memory));
-    entries.extend(change.lines.is_empty().then(|| entry(Role::Remark, "no known line changed")));
-    entries.extend(change.lines.iter().map(|(place, shift)| {
-        let line = Entry { aside: function_of(place), ..entry(Role::Item, place.to_string()) };
-        shifted(line, *shift, [series.memory == Memory::Host; 2], None)
-    }));
+    for (section, parts) in change.sections() {
+        entries.push(entry(Role::Heading, section.title(series.memory)));
+        entries.extend(parts.is_empty().then(|| entry(Role::Remark, "no known change")));
+        entries.extend(parts.iter().map(|it| shifted(entry_of(it.part), it.shift(), it.estimated, None)));
+    }
     let [from, to] = sides.map(|(time, _)| view.name_of(time));
     DetailTable {
         title: format!("{} from {from} to {to}", series.memory),

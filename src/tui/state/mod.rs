@@ -16,13 +16,16 @@ pub use self::{
     playhead::{Playhead, Window},
     probe::{Probe, Stage},
     selection::{Selection, Target},
-    tree::{Row, Tree, gpu_peak, is_present},
+    tree::{Row, Tree, is_present},
     view::{View, main_gpu},
 };
 use super::{draw::Area, feed::Data};
 use crate::{
     history::Scene,
-    model::{record::Place, units::Time},
+    model::{
+        record::{Place, ProcessId},
+        units::Time,
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +50,8 @@ pub enum Request {
     },
     CancelProbe,
     InterruptJob,
+    /// Ask the traced process with this PID who holds its memory. The answer comes as records.
+    Inspect(u32),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -64,6 +69,7 @@ pub enum Page {
     Compare,
     Ranks,
     Why,
+    References,
     Output,
     Probe,
     Help,
@@ -110,6 +116,8 @@ pub struct State {
     pub marks: Vec<(Time, String)>,
     marks_dropped: u32,
     pub probe: Option<Probe>,
+    /// The process that was last asked for an inspection, and when.
+    pub inspection_asked: Option<(ProcessId, Time)>,
     pub prompt: Option<Prompt>,
     /// The answer to the last key.
     pub message: Option<String>,
@@ -133,6 +141,7 @@ impl State {
             marks: Vec::new(),
             marks_dropped: 0,
             probe: None,
+            inspection_asked: None,
             prompt: None,
             message: None,
             drawn: Drawn::default(),
@@ -155,8 +164,8 @@ impl State {
         self.playhead.follow_cursor(life, data.is_live());
     }
 
-    /// The page of findings has a line to copy, and the output is copied too.
+    /// On pages with text worth copying, the mouse is left to the terminal.
     pub fn wants_mouse(&self) -> bool {
-        !matches!(self.page, Page::Why | Page::Output)
+        !matches!(self.page, Page::Why | Page::References | Page::Output)
     }
 }

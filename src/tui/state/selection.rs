@@ -1,6 +1,5 @@
 //! Which device or process is selected, and which are listed.
 
-use super::gpu_peak;
 use crate::{
     history::{History, ProcessHistory},
     model::{
@@ -56,7 +55,7 @@ impl Selection {
             return;
         }
         let merit = |listed: &ProcessHistory| {
-            let (gpu, process) = (gpu_peak(listed), &listed.process);
+            let (gpu, process) = (listed.gpu_peak(), &listed.process);
             let host = listed.tracks.get(&Memory::Host).map(|track| track.now().peak.bands.total());
             let class = (
                 own.is_none_or(|(_, pid)| process.pid != pid),

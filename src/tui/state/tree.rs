@@ -29,11 +29,6 @@ pub struct Tree<'a> {
     children: FxHashMap<Option<ProcessId>, Vec<ProcessId>>,
 }
 
-/// The highest that it has held on any one GPU.
-pub fn gpu_peak(process: &ProcessHistory) -> Bytes {
-    process.gpus().map(|(_, track)| track.now().peak.bands.total()).max().unwrap_or_default()
-}
-
 /// It has started, and has not exited.
 pub fn is_present(process: &ProcessHistory, at: Time) -> bool {
     let start = process.tracks.values().filter_map(|track| track.timeline.start()).min();
@@ -45,7 +40,7 @@ fn host_peak(process: &ProcessHistory) -> Bytes {
 }
 
 fn uses_gpu(process: &ProcessHistory) -> bool {
-    gpu_peak(process) > Bytes::ZERO || !process.process.unmeasured.is_empty()
+    process.gpu_peak() > Bytes::ZERO || !process.process.unmeasured.is_empty()
 }
 
 impl<'a> Tree<'a> {
@@ -133,7 +128,7 @@ impl<'a> Tree<'a> {
             let members = || family.iter().map(|&member| self.get(member));
             let bystander = self.history.origin.job.is_some() && !members().any(|member| member.process.traced);
             let dead = !members().any(|member| is_present(member, at));
-            let gpu = members().map(gpu_peak).sum::<Bytes>();
+            let gpu = members().map(ProcessHistory::gpu_peak).sum::<Bytes>();
             (bystander, dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
         });
         ids

@@ -4,7 +4,7 @@ use std::{cell::OnceCell, ops::Range};
 
 use super::{Row, Source, State, Target, Tree, Window};
 use crate::{
-    findings::{self, Finding},
+    findings::{self, Finding, Holders},
     history::{History, ProcessHistory, Scene, Timeline, Track, Usage},
     model::{
         record::{Detail, Memory, ProcessId, Sample, Series},
@@ -141,6 +141,12 @@ impl<'a> View<'a> {
         let Some((id, process)) = self.process() else { return Vec::new() };
         let at = process.exit.map_or(self.at, |(exited, _)| self.at.min(exited));
         findings::of(self.history, self.scene(), id, at)
+    }
+
+    /// Who holds the selected process's memory on its charted GPU, if it had been inspected by this moment.
+    pub fn holders(&self) -> Option<Holders<'_>> {
+        let (process, listed) = self.process()?;
+        Holders::of(listed, self.detail(Series { process, memory: Memory::Gpu(self.device()?) })?, self.at)
     }
 
     /// The recording's marks and this screen's own.

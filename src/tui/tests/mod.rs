@@ -3,6 +3,7 @@
 mod bench;
 mod pages;
 mod panics;
+mod references;
 mod robustness;
 mod script;
 mod time;

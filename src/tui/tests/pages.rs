@@ -24,7 +24,7 @@ fn eight_gpus_their_ranks_and_both_charts_fit_80_by_24() {
 fn workers_fold_under_their_parent_until_asked_for() {
     let mut rig = Rig::new(Source::Watch, Script::ranks()).sized(160, 48);
     rig.shows(&["└ python train.py rank 3 · +2 workers, 200 MiB PSS"]);
-    rig.hides("python loader");
+    rig.hides("└ python loader");
     rig.press("x");
     rig.shows(&["303 dev - - - 810 MiB", "└ python loader"]);
 }

@@ -1,0 +1,220 @@
+//! The list of breakdowns: the ways in which a detail splits its bytes into named parts.
+//!
+//! The screen's details and comparison, the text and HTML reports, the JSON and `diff` all loop over [`BREAKDOWNS`],
+//! so a new breakdown needs only a row here, and a [`Part`] implementation for its type.
+
+use serde_json::{Value, json};
+
+use super::{
+    bands::Band,
+    record::{Detail, Line, Memory, Owner, Place, Reference, Sample},
+    text::file_name,
+    units::Bytes,
+};
+
+pub struct Breakdown {
+    /// Its key in the JSON, and the plural by which sentences name it.
+    pub key: &'static str,
+    /// `None` for a breakdown whose parts are listed under their bands.
+    pub section: Option<Section>,
+    /// The record of a peak has it too.
+    pub in_peaks: bool,
+    /// Its parts, largest first within a band. `None` where the detail does not know them.
+    pub parts: fn(&Detail) -> Option<Vec<&dyn Part>>,
+}
+
+/// The words for a breakdown that is listed apart from the bands. Pairs are for a GPU, then for the host.
+pub struct Section {
+    title: [&'static str; 2],
+    column: [&'static str; 2],
+    /// Goes before a part's name where parts of all breakdowns share one table, as in `at train.py:12`.
+    pub preposition: &'static str,
+}
+
+pub const OWNERS: Breakdown =
+    Breakdown { key: "owners", section: None, in_peaks: true, parts: |detail| Some(as_parts(&detail.owners)) };
+
+pub const LINES: Breakdown = Breakdown {
+    key: "lines",
+    section: Some(Section {
+        title: ["Model and workspace by line", "Growth of RSS by line"],
+        column: ["line", "growth by line"],
+        preposition: "at",
+    }),
+    in_peaks: true,
+    parts: |detail| Some(as_parts(&detail.lines)),
+};
+
+pub const REFERENCES: Breakdown = Breakdown {
+    key: "references",
+    section: Some(Section {
+        title: ["Model and workspace by who holds it"; 2],
+        column: ["who holds it"; 2],
+        preposition: "held by",
+    }),
+    in_peaks: false,
+    parts: |detail| Some(as_parts(&detail.references.as_ref()?.entries)),
+};
+
+/// In the order in which they are shown.
+pub const BREAKDOWNS: &[Breakdown] = &[OWNERS, LINES, REFERENCES];
+
+fn as_parts<T: Part>(items: &[T]) -> Vec<&dyn Part> {
+    items.iter().map(|item| item as &dyn Part).collect()
+}
+
+impl Section {
+    /// Its heading on the screen.
+    pub fn title(&self, memory: Memory) -> &'static str {
+        self.title[usize::from(memory == Memory::Host)]
+    }
+
+    /// The heading of its column of names in a report.
+    pub fn column(&self, memory: Memory) -> &'static str {
+        self.column[usize::from(memory == Memory::Host)]
+    }
+}
+
+/// JSON keys and their values, in the order in which they are written.
+pub type Fields = Vec<(&'static str, Value)>;
+
+/// Which two details are being compared. It decides how closely two parts must match to count as the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pairing {
+    SameProcess,
+    /// They may be from two checkouts of one program, so the folders of source files are ignored.
+    AcrossRuns,
+}
+
+/// One row of a breakdown.
+pub trait Part {
+    fn bytes(&self) -> Bytes;
+
+    fn name(&self) -> String;
+
+    /// Parts of two details with equal keys are the same part at two moments.
+    fn key(&self, pairing: Pairing) -> String;
+
+    /// The JSON keys that say which part this is. A diff has only these beside its figures.
+    fn identity(&self) -> Fields;
+
+    /// The JSON keys that follow `bytes`.
+    fn description(&self) -> Fields {
+        Vec::new()
+    }
+
+    /// Shown faintly after the name.
+    #[allow(clippy::unnecessary_literal_bound, reason = "implementations borrow from `self`")]
+    fn aside(&self) -> &str {
+        ""
+    }
+
+    /// The one band that all its bytes are in.
+    fn band(&self) -> Option<Band> {
+        None
+    }
+
+    /// Whether its size is an estimate, in the detail that has this sample.
+    fn is_estimated(&self, sample: &Sample) -> bool {
+        self.band().is_some_and(|band| sample.estimated.contains(band))
+    }
+
+    /// The source line that the screen can open into frames and blocks.
+    fn opens_into(&self) -> Option<&Place> {
+        None
+    }
+}
+
+impl Part for Owner {
+    fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn key(&self, _: Pairing) -> String {
+        self.name.clone()
+    }
+
+    fn identity(&self) -> Fields {
+        vec![("band", json!(self.band)), ("name", json!(self.name))]
+    }
+
+    fn band(&self) -> Option<Band> {
+        Some(self.band)
+    }
+}
+
+impl Part for Line {
+    fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
+    fn name(&self) -> String {
+        self.place.to_string()
+    }
+
+    fn key(&self, pairing: Pairing) -> String {
+        let Place { file, line, function } = &self.place;
+        // The number is padded so that keys sort in the order of the file's lines.
+        format!("{}:{line:010} {function}", if pairing == Pairing::AcrossRuns { file_name(file) } else { file })
+    }
+
+    fn identity(&self) -> Fields {
+        let Place { file, line, function } = &self.place;
+        vec![("file", json!(file)), ("line", json!(line)), ("function", json!(function))]
+    }
+
+    fn description(&self) -> Fields {
+        let inner = self.inner.iter().map(|(Place { file, line, function }, bytes)| {
+            json!({ "file": file, "line": line, "function": function, "bytes": bytes })
+        });
+        let blocks = (self.blocks.iter())
+            .map(|block| json!({ "bytes": block.bytes, "born": block.born.as_seconds(), "owner": block.owner }));
+        vec![("inner", inner.collect()), ("blocks", blocks.collect())]
+    }
+
+    fn aside(&self) -> &str {
+        // With no line number, the name already has the function.
+        if self.place.line == 0 { "" } else { &self.place.function }
+    }
+
+    fn is_estimated(&self, sample: &Sample) -> bool {
+        sample.series.memory == Memory::Host
+    }
+
+    fn opens_into(&self) -> Option<&Place> {
+        Some(&self.place)
+    }
+}
+
+impl Part for Reference {
+    fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
+    fn name(&self) -> String {
+        self.holder()
+    }
+
+    fn key(&self, _: Pairing) -> String {
+        format!("{:?} {:?}", self.kind, self.paths())
+    }
+
+    fn identity(&self) -> Fields {
+        vec![("paths", json!(self.paths())), ("kind", json!(self.kind))]
+    }
+
+    fn description(&self) -> Fields {
+        vec![
+            ("tensors", json!((self.tensors > 0).then_some(self.tensors))),
+            ("shape", json!(self.shape)),
+            ("place", json!(self.place)),
+            ("owner", json!((!self.owner.is_empty()).then_some(&self.owner))),
+            ("module", json!(self.module)),
+            ("suspect", json!(self.suspicion.is_some())),
+        ]
+    }
+}

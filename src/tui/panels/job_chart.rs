@@ -1,0 +1,152 @@
+//! The host memory of a process and its descendants over time, stacked by process.
+//!
+//! Each layer is a PSS, in which a shared page is split among its sharers. Unlike RSS, those add up to what the job
+//! takes, and they rise when a forked worker copies a page.
+
+use std::cmp::Reverse;
+
+use super::{
+    chart::{Chart, GUTTER, Peak},
+    legend::{self, Layer},
+    table,
+};
+use crate::{
+    history::{ProcessHistory, Track},
+    model::{
+        record::{Memory, ProcessId},
+        units::{Bytes, Time},
+    },
+    tui::{
+        draw::Canvas,
+        state::{View, Window},
+    },
+};
+
+/// The sixth layer is all the rest.
+const NAMED: usize = 5;
+/// Descendants that never held this much together, such as a compiler run at start-up, leave the chart in bands.
+const LEAST_OF_DESCENDANTS: Bytes = Bytes::mib(32);
+
+struct Member<'a> {
+    process: &'a ProcessHistory,
+    track: &'a Track,
+    is_root: bool,
+}
+
+impl Member<'_> {
+    /// Its PSS, and whether that is an estimate. PSS is read seldom, so the change of RSS since then is added to it.
+    fn held_at(&self, time: Time) -> (Bytes, bool) {
+        let Some(sample) = self.track.timeline.at(time).filter(|_| self.process.alive_at(time)) else {
+            return (Bytes::ZERO, false);
+        };
+        let rss = sample.bands.total();
+        match self.track.at(time).and_then(|usage| Some((usage.detail.pss?, &usage.detail))) {
+            Some((pss, detail)) => {
+                let then = detail.sample.bands.total();
+                ((pss + rss - then).min(rss), detail.pss_estimated || rss.0.abs_diff(then.0) >= Bytes::mib(1).0)
+            }
+            // A new child's pages are still counted in its parent's last reading.
+            None => (if self.is_root { rss } else { Bytes::ZERO }, true),
+        }
+    }
+}
+
+pub struct Job<'a> {
+    /// The root, then the others in the order in which they started. The first `NAMED` have layers of their own.
+    members: Vec<Member<'a>>,
+}
+
+impl<'a> Job<'a> {
+    /// `None` unless the process has descendants worth charting in this window.
+    pub fn of(view: &View<'a>, root: ProcessId, window: Window) -> Option<Self> {
+        let member = |id: ProcessId| {
+            let process = view.history.processes.get(&id).filter(|process| process.alive_at(window.from))?;
+            let member = Member { process, track: process.tracks.get(&Memory::Host)?, is_root: id == root };
+            let highest = member.track.timeline.span(window.from, window.end())?.high.time.max(window.from);
+            let last = (window.end() - Time(1)).min(view.history.now).min(member.track.last_held().detail.sample.time);
+            let size = member.held_at(highest).0.max(member.held_at(last).0);
+            Some((member, size))
+        };
+        let mut members: Vec<_> = view.tree().family(root).into_iter().filter_map(member).collect();
+        members.first().filter(|(first, _)| first.is_root)?;
+        // Workers that last are the job. A short helper is not, however many of them there were.
+        let lasts = |member: &Member| {
+            let start = member.track.timeline.start().unwrap_or_default();
+            member.process.exit.map_or(view.history.now, |(exited, _)| exited) - start >= Time::seconds(2)
+        };
+        let descendants: Bytes = members[1..].iter().filter(|(member, _)| lasts(member)).map(|(_, size)| *size).sum();
+        members[1..].sort_by_key(|(member, size)| Reverse((member.process.alive_at(view.at), *size)));
+        let named = members.len().min(NAMED);
+        members[1..named].sort_by_key(|(member, _)| (member.track.timeline.start(), member.process.process.pid));
+        let members = members.into_iter().map(|(member, _)| member).collect();
+        (descendants >= LEAST_OF_DESCENDANTS).then_some(Self { members })
+    }
+
+    fn layers_at(&self, time: Time) -> [(Bytes, bool); 6] {
+        let mut layers = [(Bytes::ZERO, false); 6];
+        for (index, member) in self.members.iter().enumerate() {
+            let ((size, estimated), layer) = (member.held_at(time), &mut layers[index.min(NAMED)]);
+            *layer = (layer.0 + size, layer.1 || estimated);
+        }
+        layers
+    }
+
+    pub fn draw(&self, canvas: &mut Canvas, view: &View, window: Window, has_axis: bool) {
+        let root = self.members[0].process;
+        let total =
+            |layers: [(Bytes, bool); 6]| (layers.iter().map(|it| it.0).sum::<Bytes>(), layers.iter().any(|it| it.1));
+        // The members' highs need not coincide, so a column shows the one moment at which their sum was highest.
+        let highest = |column| {
+            let moments = self.members.iter().take(NAMED).map(|member| window.moment(&member.track.timeline, column));
+            let mut moments: Vec<_> =
+                moments.chain([(window.start_of(column + 1) - Time(1)).min(view.history.now)]).collect();
+            moments.sort_unstable();
+            moments.dedup();
+            moments.into_iter().map(|time| (time, self.layers_at(time))).max_by_key(|(_, layers)| total(*layers).0)
+        };
+        let columns: Vec<_> = (0..window.columns).map(highest).collect();
+        let peak = columns.iter().flatten().rev().max_by_key(|(_, layers)| total(*layers).0).copied();
+        let killed = self.members.iter().filter_map(|member| member.process.exit.filter(|(_, exit)| exit.oom_killed));
+        let (inks, life, limit) = (canvas.theme.processes(), view.life(), root.process.host_limit);
+        let chart = Chart {
+            title: "Host".into(),
+            remark: limit.map_or("job, by PSS".into(), |limit| format!("limit {limit}")),
+            window,
+            columns: columns.iter().map(|column| column.map(|(_, layers)| layers.map(|(size, _)| size))).collect(),
+            inks,
+            peak: peak.map(|(time, layers)| Peak {
+                time,
+                total: total(layers).0,
+                overall: window.from <= life.start && window.end() >= life.end,
+            }),
+            limit,
+            failures: killed.map(|(time, _)| (time - Time(1), "killed: out of memory".into(), false)).collect(),
+            labels: Vec::new(),
+            has_axis,
+        };
+        chart.draw(canvas, view);
+
+        let sides = [Some(self.layers_at(view.at.min(life.end - Time(1)))), peak.map(|(_, layers)| layers)];
+        let layer = |index: usize, name: String| {
+            let figures = sides.map(|side| side.map(|layers| layers[index]));
+            Layer { ink: inks[index], name, figures, unknown: [false; 2], parts: Vec::new() }
+        };
+        let name = |member: &Member| {
+            format!("{} {}", member.process.process.pid, table::without_folders(table::title(member.process)))
+        };
+        let mut layers: Vec<_> =
+            self.members.iter().take(NAMED).enumerate().map(|(index, it)| layer(index, name(it))).collect();
+        layers
+            .extend((self.members.len() > NAMED).then(|| layer(NAMED, format!("{} more", self.members.len() - NAMED))));
+        layers.reverse();
+        let x = GUTTER + window.columns;
+        let legend = &mut canvas.part(x, 0, canvas.width() - x, canvas.height());
+        legend::draw_with_total(
+            legend,
+            view.moment_name(Some(root)),
+            "job's PSS",
+            sides.map(|side| side.map(total)),
+            layers,
+        );
+    }
+}

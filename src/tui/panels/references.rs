@@ -1,0 +1,94 @@
+//! "Who holds it?": the latest inspection of the selected process, with what frees each entry.
+
+use super::prose::Prose;
+use crate::{
+    findings::Holder,
+    model::units::{Bytes, Time},
+    tui::{
+        INSPECT_TOPIC,
+        draw::{Canvas, Theme, mib},
+        state::{Drawn, Source, View},
+    },
+};
+
+/// Where the column of figures ends, and where the text beside it starts.
+const FIGURE: i32 = 7;
+const TEXT: i32 = FIGURE + 2;
+/// For how long the page says that it is waiting for an answer.
+const PATIENCE: Time = Time::seconds(5);
+
+pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+    let on_gpu = view.device().map(|device| format!(" on GPU {device}")).unwrap_or_default();
+    let x = canvas.heading(&format!("Who holds it{on_gpu}?"));
+    let (theme, holders) = (canvas.theme, view.holders());
+    let is_waiting = view.state.inspection_asked.is_some_and(|(id, asked)| {
+        view.state.selection.process() == Some(id)
+            && view.is_following()
+            && view.at < asked + PATIENCE
+            && holders.as_ref().is_none_or(|holders| holders.time < asked)
+    });
+
+    let mut prose = Prose::new(canvas);
+    if let Some(refusal) = view.history.notices.get(INSPECT_TOPIC) {
+        prose.item(1, '!', refusal, theme.warning());
+    } else if is_waiting {
+        canvas.right(canvas.width() - 1, 0, " inspecting… ", theme.accent());
+    }
+    let mut footer = Prose::new(canvas);
+    if let Some(holders) = &holders {
+        let total: Bytes = holders.entries.iter().map(|holder| holder.reference.bytes).sum();
+        canvas.text(x, 0, &format!("{total} of model and workspace "), Theme::FAINT);
+        prose.add(1, &holders.status, if holders.is_stale { theme.warning() } else { Theme::FAINT });
+        if holders.entries.is_empty() {
+            prose.add(1, "No tensor or array is alive.", Theme::PLAIN);
+        } else {
+            prose.add(FIGURE - 3, "MiB", Theme::FAINT);
+        }
+        // Empty rows part the entries while all of them fit that way.
+        let has_room = holders.entries.len() as i32 * 4 + 4 <= canvas.height();
+        for holder in &holders.entries {
+            add_entry(&mut prose, holder, theme);
+            if has_room {
+                prose.gap();
+            }
+        }
+        if let Some(footnote) = &holders.footnote {
+            footer.add(1, footnote, if holders.is_stale { theme.warning() } else { Theme::FAINT });
+        }
+    } else if !is_waiting {
+        prose.add(1, why_unknown(view), Theme::FAINT);
+    }
+    let rows = prose.height().min(canvas.height() - 1 - footer.height());
+    drawn.last_scroll = prose.draw(&mut canvas.rows(1, rows), view.state.scroll);
+    footer.draw(&mut canvas.rows(1 + rows, footer.height()), 0);
+}
+
+fn add_entry(prose: &mut Prose, holder: &Holder, theme: Theme) {
+    let is_suspect = holder.reference.suspicion.is_some();
+    let style = if is_suspect { Theme::STRONG.patch(theme.warning()) } else { Theme::STRONG };
+    let figure = format!("{:>width$}  ", mib(holder.reference.bytes, false), width = FIGURE as usize);
+    prose.hanging(0, &figure, &holder.who, style);
+    if !holder.what.is_empty() {
+        prose.add(TEXT, &holder.what, Theme::PLAIN);
+    }
+    if let Some(remedy) = &holder.remedy {
+        prose.item(TEXT, '→', remedy, if holder.can_be_freed { theme.accent() } else { Theme::FAINT });
+    }
+}
+
+fn why_unknown(view: &View) -> &'static str {
+    let Some((_, listed)) = view.process() else { return "Select a process to see who holds its memory." };
+    let can_ask =
+        matches!(view.state.source, Source::Watch | Source::Run) && view.data.is_live() && listed.exit.is_none();
+    match (listed.process.traced, view.device(), can_ask) {
+        (false, ..) => "Only a traced job can say who holds its memory. Start it as `vramscope run -- COMMAND`.",
+        (true, None, _) => "This process holds no GPU memory.",
+        (true, _, true) if view.is_following() => {
+            "It has not been inspected yet. Press i to ask it; it must be running Python."
+        }
+        (true, _, true) => "It had not been inspected by this moment. Press End, then i, to ask it now.",
+        (true, _, false) => {
+            "It had not been inspected by this moment. A job is inspected at each mark: n goes to the next."
+        }
+    }
+}

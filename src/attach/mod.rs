@@ -1,0 +1,74 @@
+//! Loads a shared library into a process that is already running, by ptrace.
+//!
+//! [`check`] only reads. [`Target::load`] stops one thread at a moment when it can safely call `dlopen`, has it load
+//! the library from a memfd, and puts it back as it was. The thread can also put itself back, so the job runs on if
+//! this process dies at any point; the worst that is left behind is one descriptor and one page.
+//!
+//! The module depends on nothing else in the crate: `tests/attach` compiles it by itself.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only the refusals are used there"))]
+
+mod address_space;
+mod elf;
+mod library;
+mod process;
+mod refusal;
+mod rights;
+mod seccomp;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+use std::{ffi::CStr, time::Duration};
+
+pub use self::refusal::{Reason, Refusal};
+use self::{address_space::AddressSpace, library::Library, process::Process};
+
+/// A process against which nothing is known so far.
+pub struct Target(Process);
+
+#[derive(Debug)]
+pub struct Loaded {
+    /// The longest time for which a thread of the job was kept from its own work.
+    pub longest_pause: Duration,
+    /// What the entry point returned.
+    pub status: i32,
+}
+
+/// Finds out whether a library could be loaded into a process, without stopping or changing it.
+pub fn check(pid: u32) -> Result<Target, Refusal> {
+    let checked = || {
+        if !cfg!(target_arch = "x86_64") {
+            return Err(Reason::Architecture);
+        }
+        let process = Process::open(pid)?;
+        process.check_state()?;
+        let memory = process.memory()?;
+        seccomp::check(&process)?;
+        match AddressSpace::survey(&process, memory) {
+            Ok(_) | Err(Reason::Starting) => Ok(Target(process)),
+            Err(reason) => Err(reason),
+        }
+    };
+    checked().map_err(|reason| Refusal { pid, reason })
+}
+
+impl Target {
+    /// Loads `library`, unless the process has it already, and calls its `extern "C" fn(*const c_char) -> c_int`
+    /// named `entry` with `argument`, to which a NUL is added.
+    ///
+    /// The entry point runs on a thread of the job, which may hold any lock but those of `malloc` and the dynamic
+    /// loader, with nearly all signals blocked. It should start a thread and return. `argument` is gone after that.
+    ///
+    /// No other thread of this process may wait for any child (`waitpid(-1)`) or for the job meanwhile.
+    pub fn load(&self, library: &[u8], entry: &CStr, argument: &[u8]) -> Result<Loaded, Refusal> {
+        let loaded = Library::parse(library, entry).and_then(|library| load(&self.0, &library, argument));
+        loaded.map_err(|reason| Refusal { pid: self.0.pid(), reason })
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+use self::x86_64::load;
+
+#[cfg(not(target_arch = "x86_64"))]
+fn load(_: &Process, _: &Library, _: &[u8]) -> Result<Loaded, Reason> {
+    Err(Reason::Architecture)
+}

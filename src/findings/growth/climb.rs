@@ -182,7 +182,10 @@ pub fn earlier_ends(timeline: &Timeline, to: Time, ignored: &[Band], least: Byte
     let Some(width) = widths.into_iter().find(is_rising) else { return Vec::new() };
     let (mut ends, mut end) = (Vec::new(), to.0.saturating_sub(1) / SECOND * SECOND);
     while end > 0 && to.0 - end <= (6 * width).max(4 * SECOND) {
-        ends.push(Time(end));
+        // A climb can have gone on only if the floor has not since fallen below where it was some way back.
+        let floor_over = |from: u64, to: u64| floor_between(timeline, Time(from), Time(to), ignored);
+        let has_kept = floor_over(end, to.0) > floor_over(end.saturating_sub(2 * width), end);
+        ends.extend(has_kept.then_some(Time(end)));
         let step = ((to.0 - end) / SECOND / 8).next_power_of_two() * SECOND;
         end = (end - 1) / step * step;
     }

@@ -62,8 +62,12 @@ impl<'a> Judge<'a> {
         let (to, latest) = last_moment(self.input, self.track);
         let timeline = &self.track.timeline;
         let steady = self.steady_climb(to, climb::SHORTEST);
+        let is_sawtooth = steady.as_ref().is_some_and(|climb| climb.repeats(timeline));
         let judged_from = steady.as_ref().filter(|climb| !climb.is_levelling_off()).map(|climb| climb.from);
         self.leak_in(steady, to, latest).or_else(|| {
+            if is_sawtooth {
+                return None;
+            }
             let mut ends = climb::earlier_ends(timeline, to, self.ignored, LEAST_RISE);
             // A steady climb that covers all these moments has just been found harmless, so only the latest are
             // worth a second look. This keeps a long, steady load cheap.

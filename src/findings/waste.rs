@@ -7,7 +7,7 @@ use crate::model::{
     units::{Bytes, Time},
 };
 
-/// A process's only context may be waiting for its first tensor.
+/// How long a process's only context must be empty. Before that, the job may still be starting.
 const IDLE_FOR: Time = Time::seconds(30);
 
 pub fn idle_context(input: &RuleInput) -> Option<Claim> {

@@ -1,4 +1,4 @@
-//! Writing JSON: objects with no type of their own, lists made on the way, and text that cannot act.
+//! Writing JSON: anonymous objects, lists that are streamed, and escaping that is safe for terminals and pages.
 
 use std::io::{self, BufWriter, Write};
 
@@ -64,7 +64,11 @@ pub fn write_json(out: impl Write, value: &impl Serialize) -> io::Result<()> {
 /// What `write_json` writes.
 pub fn json_text(value: &impl Serialize) -> String {
     let mut bytes = Vec::new();
-    write_json(&mut bytes, value).ok().and_then(|()| String::from_utf8(bytes).ok()).unwrap_or_default()
+    if let Err(error) = write_json(&mut bytes, value) {
+        log::warn!("cannot write JSON: {error}");
+        return String::new();
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// Escapes what `serde_json` leaves raw. Such characters can only be inside strings, which come in whole characters.

@@ -18,7 +18,7 @@ pub fn shorten(text: &str, width: usize) -> String {
         return text.into_owned();
     }
     let take = |chars: &mut dyn Iterator<Item = char>, mut room: usize| -> Vec<char> {
-        // A character of no width can still widen its neighbour, so it counts for one.
+        // A zero-width character, such as an emoji selector, can widen the one before it, so it counts for one.
         let fits = |c: &char| room.checked_sub(c.width().unwrap_or(1).max(1)).map(|left| room = left).is_some();
         chars.take_while(fits).collect()
     };
@@ -29,7 +29,7 @@ pub fn shorten(text: &str, width: usize) -> String {
 
 #[derive(Default)]
 pub struct Table {
-    /// One that starts with `<` is a column of text: it is aligned left, and gives way when room is short.
+    /// One that starts with `<` is a column of text: it is aligned left, and is shortened when room is short.
     pub headings: Vec<String>,
     pub rows: Vec<Row>,
 }

@@ -95,7 +95,7 @@ pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
     format!("{memory}: peak {peak} at {}; {end}", usage.peak.time)
 }
 
-/// The kernel can have seen a spike that fell between two samples.
+/// A sentence if the kernel's high-water mark of RSS shows a spike that fell between two samples.
 pub fn high_water(usage: &Usage) -> Option<String> {
     let peak = usage.peak.bands.total();
     let mark = usage.detail.high_water.filter(|&mark| mark > peak + Bytes(peak.0 / 50).max(Bytes::mib(4)))?;

@@ -63,7 +63,7 @@ fn write_troubles(page: &mut Page, history: &History) {
     if !all.is_empty() {
         page.heading("What went wrong");
     }
-    // The first is often the cause, and the last the end.
+    // Of many failures, keep the first ones, which are often the cause, and the last, which ended the job.
     let left_out = if all.len() > MOST_TROUBLES { MOST_TROUBLES - 1..all.len() - 1 } else { 0..0 };
     for (index, trouble) in all.iter().enumerate() {
         if !left_out.contains(&index) {
@@ -130,7 +130,7 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
     }
 }
 
-/// An alarm must not go unseen because its process is small.
+/// Writes the alarms of processes that are not explained in depth, so that a small process's alarm is not missed.
 pub fn alarms<'a>(
     page: &mut Page,
     history: &History,

@@ -92,7 +92,8 @@ pub fn in_depth<'a>(
     chosen
 }
 
-/// A series can have samples and no detail yet, as in a recording that was cut short. That is no reason to show 0.
+/// A series can have samples and no detail yet, as in a recording that was cut short. It then gets a detail made
+/// from its sample, so that it does not show as 0.
 fn usage_in(history: &History, series: Series, usage: &Usage, at: Time) -> Usage {
     let sample = || history.track(series)?.timeline.at(at);
     match (*usage.detail == Detail::default()).then(sample).flatten() {
@@ -112,7 +113,7 @@ pub fn is_of_interest(history: &History, process: &Process) -> bool {
     history.origin.job.is_none() || in_job(history, process)
 }
 
-/// Whether a run started it. A static program cannot be traced, and is the job's all the same.
+/// Whether a run started it. Ancestors count too, since a static program belongs to the job but cannot be traced.
 pub fn in_job(history: &History, process: &Process) -> bool {
     let Some(job) = &history.origin.job else { return false };
     let parent = |child: &&Process| {

@@ -20,7 +20,7 @@ pub struct Data {
     pub output: Output,
     /// Nothing more will come.
     pub closed: bool,
-    heard: Option<Instant>,
+    last_record: Option<Instant>,
     reason: RedrawReason,
 }
 
@@ -31,7 +31,9 @@ impl Data {
 
     /// For how long a live source has been silent, once that is too long.
     pub fn silence(&self) -> Option<Duration> {
-        self.heard.map(|heard| heard.elapsed()).filter(|&silence| self.is_live() && silence > STALE_AFTER)
+        self.last_record
+            .map(|last_record| last_record.elapsed())
+            .filter(|&silence| self.is_live() && silence > STALE_AFTER)
     }
 
     pub(super) fn take_reason(&mut self) -> RedrawReason {
@@ -59,7 +61,7 @@ impl Feed {
             data.history.apply(record);
         }
         if reason != RedrawReason::Nothing {
-            data.heard = Some(Instant::now());
+            data.last_record = Some(Instant::now());
             self.announce(&mut data, reason);
         }
     }
@@ -80,8 +82,8 @@ impl Feed {
         self.announce(&mut data, RedrawReason::Change);
     }
 
-    pub fn probe(&self, reason: ProbeUpdate) {
-        self.send(Input::Probe(reason));
+    pub fn probe(&self, update: ProbeUpdate) {
+        self.send(Input::Probe(update));
     }
 
     /// Says that the source has no more to give.

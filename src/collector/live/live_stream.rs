@@ -28,8 +28,8 @@ pub struct LiveStream {
     hints: Hints,
     /// The stream's start, since the Unix epoch: that of the oldest run going on, so that all its history fits.
     started: Time,
-    /// How long after that the watcher's clock starts.
-    lead: Time,
+    /// How long after that the watcher's clock starts. It is added to the times of the watcher's records.
+    watcher_offset: Time,
     baselines: Baselines,
     baselines_due: Time,
     /// The topics of each run's standing notices.
@@ -39,11 +39,21 @@ pub struct LiveStream {
 impl LiveStream {
     pub fn new(filter: Filter, origin: Origin, runs: &[Run], out: &mut Vec<Record>) -> Self {
         let started = runs.iter().map(|run| run.started).fold(origin.started, Time::min);
-        let lead = origin.started - started;
+        let watcher_offset = origin.started - started;
         out.push(Record::Start(Origin { started, ..origin }));
         let merge = Merge::new(filter.clone());
         let (ledger, hints, baselines, run_notices) = Default::default();
-        Self { filter, ledger, merge, hints, started, lead, baselines, baselines_due: LOOK_FOR_BASELINES, run_notices }
+        Self {
+            filter,
+            ledger,
+            merge,
+            hints,
+            started,
+            watcher_offset,
+            baselines,
+            baselines_due: LOOK_FOR_BASELINES,
+            run_notices,
+        }
     }
 
     pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>, out: &mut Vec<Record>) {
@@ -77,7 +87,7 @@ impl LiveStream {
     pub fn finish(mut self, now: Time, out: &mut Vec<Record>) {
         self.through_ledger(out, |ledger, made| ledger.flush(now, made));
         self.hints.tell(out);
-        out.push(Record::End(now + self.lead));
+        out.push(Record::End(now + self.watcher_offset));
     }
 
     pub fn add_traced(&mut self, run: &Run, records: impl IntoIterator<Item = Record>, out: &mut Vec<Record>) {
@@ -86,13 +96,13 @@ impl LiveStream {
             shift(&mut record, |time| time + run.started - self.started);
             match record {
                 Record::Start(_) | Record::Tick(_) | Record::End(_) => {}
-                // The oldest run tells the devices' story from before we watched.
+                // For the time before the watcher started, the devices' figures come from the oldest run.
                 Record::Device(ref device) => {
                     let is_new = self.filter.takes_gpu(device.index) && !self.baselines.has_device(device.index);
                     out.extend(is_new.then_some(record));
                 }
                 Record::Load(load) => {
-                    let is_new = run.started == self.started && load.time < self.lead;
+                    let is_new = run.started == self.started && load.time < self.watcher_offset;
                     out.extend((is_new && self.filter.takes_gpu(load.device)).then_some(record));
                 }
                 Record::Notice { topic, .. } if topic::is_about_the_machine(&topic) => {}
@@ -114,7 +124,7 @@ impl LiveStream {
         let from = out.len();
         let standing = self.run_notices.extract_if(.., |(number, _)| *number == run.number);
         out.extend(standing.map(|(_, topic)| Record::Notice { topic, text: String::new() }));
-        self.merge.release(run.number, now + self.lead, watch, out);
+        self.merge.release(run.number, now + self.watcher_offset, watch, out);
         self.hints.observe(&out[from..]);
     }
 
@@ -122,7 +132,7 @@ impl LiveStream {
         let (from, mut made) = (out.len(), Vec::new());
         work(&mut self.ledger, &mut made);
         for mut record in made {
-            shift(&mut record, |time| time + self.lead);
+            shift(&mut record, |time| time + self.watcher_offset);
             self.merge.add(Feed::Watcher, record, out);
         }
         self.hints.observe(&out[from..]);

@@ -118,9 +118,9 @@ impl Climb {
         let steps = self.steps();
         let risen = steps.iter().filter(|&&step| step > 0.025).count();
         // A first step larger than any other is the end of start-up, and would swell the rise and the rate.
-        let starts_in_stride = steps[1..].iter().any(|step| steps[0] <= 1.25 * step);
+        let starts_evenly = steps[1..].iter().any(|step| steps[0] <= 1.25 * step);
         self.rise > Bytes::ZERO
-            && starts_in_stride
+            && starts_evenly
             && risen >= steps.len() - 1
             && steps.iter().all(|step| (-0.05..0.4).contains(step))
     }

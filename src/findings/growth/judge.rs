@@ -97,10 +97,12 @@ impl<'a> Judge<'a> {
     /// The leak at `to`, by the strict tests alone: `steady` if it has lasted long enough, or else a surge.
     fn leak_in(&self, steady: Option<Climb>, to: Time, latest: &'a Detail) -> Option<Leak<'a>> {
         let lasting = steady.and_then(|climb| self.candidate(climb, latest));
-        lasting.filter(|leak| leak.climb.length() >= patience(self.input, &leak.climb, leak.line)).or_else(|| {
-            latest.references.as_ref()?;
-            self.surge(to, latest).filter(|leak| leak.holder.is_some_and(|holder| !grows_by_design(holder)))
-        })
+        lasting.filter(|leak| leak.climb.length() >= required_length(self.input, &leak.climb, leak.line)).or_else(
+            || {
+                latest.references.as_ref()?;
+                self.surge(to, latest).filter(|leak| leak.holder.is_some_and(|holder| !grows_by_design(holder)))
+            },
+        )
     }
 
     /// The climb, if it is large enough, is not slowing, and is not in memory that grows by design.
@@ -216,7 +218,7 @@ fn growing_line<'a>(earlier: &[Option<&Detail>], last: &'a Detail, rise: Bytes) 
 }
 
 /// How long this rise must have lasted.
-fn patience(input: &RuleInput, climb: &Climb, line: Option<&Line>) -> Time {
+fn required_length(input: &RuleInput, climb: &Climb, line: Option<&Line>) -> Time {
     let is_starting_up = if input.on_host() {
         CODE_AND_WEIGHTS.iter().map(|&band| climb.late_gain(band)).sum::<Bytes>().0 >= climb.rise.0 / 20
     } else {
@@ -250,7 +252,8 @@ fn loops(input: &RuleInput, climb: &Climb) -> bool {
     if swing >= Bytes::mib(1) {
         return true;
     }
-    // Temporaries too brief for any sample still leave their room in the cache. A load uses that room up.
+    // Temporaries too brief for any sample still leave free bytes in the pool. A load would use those bytes up, so
+    // a cache that stays large shows a loop.
     let cached: Vec<_> =
         climb.spans.iter().map(|span| span.high.bands.get(Band::Cached).max(span.low.get(Band::Cached))).collect();
     cached[1..].iter().all(|&room| room >= Bytes::mib(64) && !is_most_of(cached[1] - room, climb.rise))

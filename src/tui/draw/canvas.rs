@@ -117,7 +117,7 @@ impl<'a> Canvas<'a> {
     }
 }
 
-/// Hands out stretches of one row, so that its captions never overlap. The first to ask wins.
+/// Tracks which columns of one row are in use, so that captions never overlap. Place the most important first.
 pub struct Lane {
     taken: Vec<bool>,
 }

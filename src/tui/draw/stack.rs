@@ -47,7 +47,8 @@ fn slices(sizes: [Bytes; 6], full: Bytes, cells: i32) -> impl Iterator<Item = Sl
             (0..6).rev().filter(|&layer| Some(layer) != but && share(layer) > 0).max_by_key(|&layer| share(layer))
         };
         let (filled, first) = (within(edges[5]) - cell * 8, largest(None).unwrap_or(0));
-        // The floor of a chart keeps its colour all along, whatever else shares its row.
+        // In the bottom row, the lowest layer is drawn even if two larger ones share the cell. Otherwise the context
+        // would vanish from the chart whenever the total grew.
         let floor = (0..first).find(|&layer| share(layer) > 0).filter(|_| cell == 0);
         match floor.or(largest(Some(first))).filter(|_| filled == 8) {
             Some(second) => {

@@ -25,7 +25,7 @@ pub struct Chart<'a> {
     pub inks: [Ink; 6],
     pub peak: Option<Peak>,
     pub limit: Option<Bytes>,
-    /// Refused allocations, the most important first: when, the caption, and whether a retry made up for it.
+    /// Refused allocations, the most important first: when, the caption, and whether a retry was granted.
     pub failures: Vec<(Time, String, bool)>,
     pub labels: Vec<(Time, &'a str)>,
     pub has_axis: bool,
@@ -66,10 +66,11 @@ impl Chart<'_> {
         self.draw_labels(plot);
         if let Some(limit) = limit {
             let y = rows - (limit.0 as f64 / scale.full.0.max(1) as f64 * f64::from(rows)).ceil() as i32;
-            (0..plot.width()).for_each(|x| in_the_sky(plot, x, y.max(0), '╌', plot.theme.warning()));
+            (0..plot.width()).for_each(|x| put_if_blank(plot, x, y.max(0), '╌', plot.theme.warning()));
         }
         self.draw_verticals(plot, view);
-        // The labels' no-break spaces have kept lines and other labels out of them.
+        // Labels were written with no-break spaces, so that their gaps did not count as blank cells to draw in.
+        // Now that all is drawn, those become ordinary spaces.
         for (x, y) in (0..rows).flat_map(|y| (0..self.window.columns).map(move |x| (x, y))) {
             plot.cell(x, y).filter(|cell| cell.symbol() == "\u{a0}").map(|cell| cell.set_char(' '));
         }
@@ -89,7 +90,7 @@ impl Chart<'_> {
         if let Some(peak) = &self.peak {
             let caption = format!("peak {}{}", if peak.overall { "" } else { "in view " }, peak.total);
             let x = self.window.column_of(peak.time.max(self.window.from));
-            // Only the foremost failure's caption goes before the peak's.
+            // Captions get room in this order: the most important failure, the peak, the other failures.
             let after_first = flags.len().min(1);
             flags.splice(after_first..after_first, x.map(|x| (x, '▼', caption, Theme::STRONG)));
         }
@@ -114,19 +115,19 @@ impl Chart<'_> {
         let mut labels: Vec<_> = labels.collect();
         labels.sort_by_key(|&(x, _)| std::cmp::Reverse(height(x - 1).abs_diff(height(x + 1).max(height(x)))));
         labels.truncate(24);
-        let ground =
+        let top_of_stack =
             |&(x, _): &(i32, &str)| (0..plot.height()).find(|&y| !plot.is_blank(x, y)).unwrap_or(plot.height());
-        let grounds: Vec<_> = labels.iter().map(ground).collect();
-        for ((x, text), ground) in labels.into_iter().zip(grounds) {
+        let tops: Vec<_> = labels.iter().map(top_of_stack).collect();
+        for ((x, text), top) in labels.into_iter().zip(tops) {
             let width = width_of(text) + 1;
-            // Over the step's own column, or else against its wall.
-            let over = (0..ground).rev().take(4).flat_map(|y| [(x - width + 1, y, "", "┐"), (x, y, "┌", "")]);
-            let beside = (ground..plot.height()).take(2).flat_map(|y| [(x - width, y, "", "→"), (x + 1, y, "←", "")]);
+            // Try above the step's own column first, and then to the left or right of it.
+            let over = (0..top).rev().take(4).flat_map(|y| [(x - width + 1, y, "", "┐"), (x, y, "┌", "")]);
+            let beside = (top..plot.height()).take(2).flat_map(|y| [(x - width, y, "", "→"), (x + 1, y, "←", "")]);
             let mut places = over.chain(beside);
             let free = |plot: &mut Canvas, start: i32, y| (start..start + width).all(|x| plot.is_blank(x, y));
             if let Some((start, y, before, after)) = places.find(|&(start, y, ..)| free(plot, start, y)) {
                 plot.text(start, y, &format!("{before}{text}{after}").replace(' ', "\u{a0}"), Theme::FAINT);
-                (y + 1..ground).for_each(|y| in_the_sky(plot, x, y, '│', Theme::FAINT));
+                (y + 1..top).for_each(|y| put_if_blank(plot, x, y, '│', Theme::FAINT));
             }
         }
     }
@@ -134,12 +135,12 @@ impl Chart<'_> {
     fn draw_verticals(&self, plot: &mut Canvas, view: &View) {
         let (window, theme) = (self.window, plot.theme);
         let marks: Vec<_> = view.marks().filter_map(|(time, _)| window.column_of(time)).collect();
-        // A mark at every step would hatch the whole chart.
+        // With very many marks, their lines would cover the chart, so they show only on the axis.
         let marks = marks.iter().filter(|_| marks.len() as i32 <= window.columns / 4).map(|&x| (x, theme.accent()));
         let failures = self.failures.iter().filter(|(.., retried)| !retried);
         let failures = failures.filter_map(|(time, ..)| window.column_of(*time)).map(|x| (x, theme.alarm()));
         for (x, style) in failures.chain(marks) {
-            (0..plot.height()).for_each(|y| in_the_sky(plot, x, y, '┊', style));
+            (0..plot.height()).for_each(|y| put_if_blank(plot, x, y, '┊', style));
         }
         let pin = view.state.pin.as_ref().map(|pin| (pin.time, '┊'));
         for (time, glyph) in pin.into_iter().chain(view.state.playhead.cursor.map(|time| (time, '│'))) {
@@ -148,7 +149,7 @@ impl Chart<'_> {
     }
 }
 
-fn in_the_sky(plot: &mut Canvas, x: i32, y: i32, glyph: char, style: Style) {
+fn put_if_blank(plot: &mut Canvas, x: i32, y: i32, glyph: char, style: Style) {
     if plot.is_blank(x, y) {
         plot.put(x, y, glyph, style);
     }
@@ -158,7 +159,7 @@ fn in_the_sky(plot: &mut Canvas, x: i32, y: i32, glyph: char, style: Style) {
 pub fn draw_cursor(plot: &mut Canvas, x: i32, glyph: char) {
     let smooth = plot.theme.is_smooth();
     for y in 0..plot.height() {
-        in_the_sky(plot, x, y, glyph, Theme::STRONG);
+        put_if_blank(plot, x, y, glyph, Theme::STRONG);
         if let Some(cell) = plot.cell(x, y).filter(|cell| smooth && cell.bg != Color::Reset) {
             let behind = if cell.symbol() >= "▄" { cell.fg } else { cell.bg };
             cell.set_char(glyph).set_fg(Color::Indexed(231)).set_bg(behind);

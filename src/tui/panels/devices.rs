@@ -83,7 +83,7 @@ fn draw_one(cell: &mut Canvas, view: &View, listed: &DeviceHistory, mut bands: B
         return;
     }
 
-    // Only the used figure has a past.
+    // The history keeps only `used` over time, so the other figures are not shown for a moment in the past.
     let (used, load) = if view.is_following() {
         (listed.load.used, Some(listed.load))
     } else {

@@ -42,7 +42,7 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
         (Page::Help, _) => help::draw(body, &view, &mut drawn),
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
         (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
-        (Page::Details | Page::Compare | Page::Why | Page::References, _) => close_up(body, &view, &mut drawn),
+        (Page::Details | Page::Compare | Page::Why | Page::References, _) => process_page(body, &view, &mut drawn),
         _ => overview(body, &view, &mut drawn),
     }
     footer::draw(&mut screen.rows((height - 1).max(1), 1), &view, &drawn);
@@ -53,13 +53,14 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
 /// Devices, notices and processes, and under them the selection.
 fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let height = canvas.height();
-    let air = i32::from(height >= 40);
+    let margin = i32::from(height >= 40);
     let mut y = devices::draw(&mut canvas.rows(0, (height / 5).max(1)), view, drawn);
-    // With no GPU to list, the notice that says why has their rows too.
+    // With no GPU to list, the notice that says why may use the rows that the list would have had.
     y += notices::draw(&mut canvas.rows(y, (height / if y == 0 { 5 } else { 10 }).max(1)), view);
-    y += air;
+    y += margin;
     let rows = view.rows();
-    // The charts and findings come first, but three processes always show. A run is about its own job.
+    // The charts and findings get their rows first, but the table always has three. It grows only for processes
+    // that matter: in a run the job's own, and otherwise the live ones.
     let spare = height - y - if view.history.devices.is_empty() { 13 } else { 21 };
     let matters = |row: &&Row| {
         let listed = &view.history.processes[&row.id];
@@ -72,7 +73,7 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let wanted = rows.iter().filter(matters).count() as i32;
     let listed = spare.min(height / 4).min(wanted).max(3).min(rows.len().max(1) as i32);
     table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
-    y += 1 + listed + air;
+    y += 1 + listed + margin;
 
     let rest = &mut canvas.rows(y, height - y);
     let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {
@@ -127,7 +128,7 @@ fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
 }
 
 /// One process: its row, its first chart if there is room, and a page about it.
-fn close_up(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
+fn process_page(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let mut rows = view.rows();
     rows.retain(|row| Some(row.id) == view.state.selection.process());
     let mut y = 2 * rows.len() as i32;

@@ -11,7 +11,8 @@ use crate::{
 /// Every notice, and with no GPU to show, the offer of the demo.
 pub fn all(view: &View) -> Vec<String> {
     let mut topics: Vec<_> = view.history.notices.iter().collect();
-    // Those are for reports. The screen makes its offers among the selected process's findings.
+    // The notices on unattributed bytes are for reports. The screen gives that advice for the selected process,
+    // among its findings.
     topics.retain(|(name, _)| !topic::OFFERS.contains(&name.as_str()));
     // That figures are stale matters more than anything said about them.
     topics.sort_by_key(|(name, _)| !name.starts_with(topic::STALE));

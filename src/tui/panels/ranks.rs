@@ -136,7 +136,7 @@ fn draw_strips(canvas: &mut Canvas, view: &View, ranks: &[Rank], window: Window,
     let stacks: Vec<_> = ranks.iter().map(|rank| timelines::stack(rank.listed, rank.track, window)).collect();
     let full =
         stacks.iter().flatten().flatten().map(|sizes| sizes.iter().copied().sum::<Bytes>()).max().unwrap_or_default();
-    // Some air over each strip keeps it apart from the one above.
+    // A margin over each strip keeps it apart from the one above.
     let full = full + Bytes(full.0 / (3 * each as u64));
     for ((place, rank), stack) in (0..).zip(ranks).zip(stacks) {
         let bottom = (place + 1) * each - 1;

@@ -154,11 +154,11 @@ fn draw_command(cell: &mut Canvas, view: &View, row: &Row, selected: bool) {
     if row.depth > 0 {
         x = cell.text(2 * (row.depth - 1).min(3), 0, "└ ", Theme::FAINT);
     }
-    let roomy = end - x >= 56;
-    let asides = asides(view, row, listed, roomy);
+    let is_wide = end - x >= 56;
+    let asides = asides(view, row, listed, is_wide);
     let aside_width = if asides.is_empty() { 0 } else { width_of(&asides) + 1 };
     let (tag, tag_style) = tag(listed, alive, cell.theme);
-    // Being watched is the usual state, and the first thing to give way.
+    // In a narrow cell the tag `watched` is dropped first, since that is the usual state.
     if cell.width() >= 30 || end - x >= 16 && (!alive || listed.process.traced) {
         end = cell.right(end, 0, &tag, tag_style) - 1;
     }
@@ -198,21 +198,21 @@ fn tag(listed: &ProcessHistory, alive: bool, theme: Theme) -> (String, Style) {
     }
 }
 
-fn asides(view: &View, row: &Row, listed: &ProcessHistory, roomy: bool) -> String {
+fn asides(view: &View, row: &Row, listed: &ProcessHistory, is_wide: bool) -> String {
     let process = &listed.process;
     let mut asides: Vec<_> =
-        process.rank.map(|rank| format!("{}{rank}", if roomy { "rank " } else { "r" })).into_iter().collect();
+        process.rank.map(|rank| format!("{}{rank}", if is_wide { "rank " } else { "r" })).into_iter().collect();
     match row.folded.len() {
         0 => {}
-        count if !roomy => asides.push(format!("+{count}")),
+        count if !is_wide => asides.push(format!("+{count}")),
         count => {
             let sum = proportional(view, &row.folded).map(|sum| format!(", {sum} PSS")).unwrap_or_default();
             asides.push(format!("+{count} worker{}{sum}", if count == 1 { "" } else { "s" }));
         }
     }
     asides.extend(process.container.as_ref().map(|container| format!("in {container}")));
-    asides.extend(process.slurm_job.as_ref().filter(|_| roomy).map(|job| format!("job {job}")));
-    asides.join(if roomy { " · " } else { " " })
+    asides.extend(process.slurm_job.as_ref().filter(|_| is_wide).map(|job| format!("job {job}")));
+    asides.join(if is_wide { " · " } else { " " })
 }
 
 /// Host memory of several processes, counting shared pages once, as a figure. `None` unless it is known of all.

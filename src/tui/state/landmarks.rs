@@ -17,7 +17,7 @@ pub fn of(kind: Landmark, view: &View) -> Vec<(Time, String)> {
     let mut found = match kind {
         Landmark::Peak => peaks(view),
         Landmark::Mark => view.marks().map(|(time, name)| (time, format!("Mark: {name}"))).collect(),
-        Landmark::Finding => first_sightings(view),
+        Landmark::Finding => new_findings(view),
     };
     found.sort_by_key(|(time, _)| *time);
     found
@@ -68,7 +68,7 @@ fn peaks(view: &View) -> Vec<(Time, String)> {
     tops.into_iter().map(|(time, total)| (time, format!("Peak: {total}"))).collect()
 }
 
-fn first_sightings(view: &View) -> Vec<(Time, String)> {
+fn new_findings(view: &View) -> Vec<(Time, String)> {
     let Some((id, _)) = view.process() else { return Vec::new() };
     let (history, life) = (view.history, view.life());
     let failures = history.failures.iter().filter(|refusal| refusal.process == id);

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// A live chart grows with the job up to this length, and then scrolls.
-const LONGEST_UNASKED: Time = Time::seconds(300);
+const DEFAULT_LIVE_LENGTH: Time = Time::seconds(300);
 const ZOOM_MILLIS: [u64; 20] = [
     10,
     30,
@@ -94,13 +94,14 @@ impl Playhead {
         if length >= life.end - life.start {
             return Window::covering(&life, columns);
         }
-        // Columns keep their places in time, so that the picture scrolls and does not shimmer.
+        // Columns start at multiples of their width, so that each keeps covering the same samples as time passes.
+        // Otherwise every column would change a little in every frame.
         let window = Window::covering(&(Time::ZERO..length), columns);
         let edge = self.edge.unwrap_or(life.end).clamp(life.start + length, life.end);
         Window { from: Time(edge.0.div_ceil(window.step.0).saturating_mul(window.step.0)) - window.end(), ..window }
     }
 
-    /// Turns the page when the cursor has left it.
+    /// Scrolls the chart when the cursor has left it.
     pub fn follow_cursor(&mut self, life: Range<Time>, live: bool) {
         let (life, length) = self.extent(life, live);
         let edge = self.edge.unwrap_or(life.end).clamp(life.start + length, life.end);
@@ -164,7 +165,7 @@ impl Playhead {
     /// What can be charted, and how much of it is.
     fn extent(&self, life: Range<Time>, live: bool) -> (Range<Time>, Time) {
         let end = self.frozen.map_or(life.end, |frozen| life.end.min(frozen + Time(1))).max(life.start + Time(1));
-        let length = self.length.unwrap_or(if live { LONGEST_UNASKED } else { Time::MAX });
+        let length = self.length.unwrap_or(if live { DEFAULT_LIVE_LENGTH } else { Time::MAX });
         (life.start..end, length.min(end - life.start))
     }
 }

@@ -54,7 +54,7 @@ impl Selection {
         if self.chosen && (current.is_some() || matches!(self.target, Some(Target::Device(_)))) {
             return;
         }
-        let merit = |listed: &ProcessHistory| {
+        let priority = |listed: &ProcessHistory| {
             let (gpu, process) = (listed.gpu_peak(), &listed.process);
             let host = listed.tracks.get(&Memory::Host).map(|track| track.now().peak.bands.total());
             let class = (
@@ -64,7 +64,7 @@ impl Selection {
             );
             (class, if gpu > Bytes::ZERO { gpu } else { host.unwrap_or_default() })
         };
-        // A process that has died stays in view, but gives way to the next attempt.
+        // A process that has died stays selected until one starts on a GPU after it, as a rerun of the job does.
         let successor = |listed: &ProcessHistory| {
             let died = current.and_then(|process| process.exit).filter(|_| own.is_some());
             let began = listed.gpus().filter_map(|(_, track)| track.timeline.start()).min().unwrap_or(Time::ZERO);
@@ -74,16 +74,16 @@ impl Selection {
             history.processes.iter().rev().filter(|(_, listed)| {
                 self.admits(listed) && (own.is_none() || current.is_none() || listed.exit.is_none())
             });
-        let Some((&id, best)) = candidates.max_by_key(|(_, listed)| merit(listed)) else {
+        let Some((&id, best)) = candidates.max_by_key(|(_, listed)| priority(listed)) else {
             if current.is_none() {
                 self.target = history.devices.keys().next().copied().map(Target::Device);
                 self.chosen = false;
             }
             return;
         };
-        // Ranks of nearly one size must not take turns.
-        let clearly_better = current.map(merit).is_none_or(|(class, size)| {
-            merit(best) > (class, size + Bytes(size.0 / 4)) || merit(best).0 >= class && successor(best)
+        // Another process must be a quarter larger to take the selection, or it would jump between ranks of one size.
+        let clearly_better = current.map(priority).is_none_or(|(class, size)| {
+            priority(best) > (class, size + Bytes(size.0 / 4)) || priority(best).0 >= class && successor(best)
         });
         if clearly_better {
             (self.target, self.gpu) = (Some(Target::Process(id)), None);

@@ -48,8 +48,8 @@ impl<'a> Tree<'a> {
         let mut by_pid = FxHashMap::<u32, Vec<ProcessId>>::default();
         history.processes.iter().for_each(|(&id, listed)| by_pid.entry(listed.process.pid).or_default().push(id));
         let parent = |id: &ProcessId| {
-            let namesakes = by_pid.get(&history.processes.get(id)?.process.parent?)?;
-            namesakes.iter().rfind(|&other| other < id).or(namesakes.first()).copied()
+            let same_pid = by_pid.get(&history.processes.get(id)?.process.parent?)?;
+            same_pid.iter().rfind(|&other| other < id).or(same_pid.first()).copied()
         };
         let mut children = FxHashMap::<_, Vec<_>>::default();
         for &id in history.processes.keys() {
@@ -120,16 +120,16 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// A run's own job first, then the living, ranks in order, and the rest by peak, which unlike the current size
-    /// does not swap rows about.
+    /// A run's own job first; then live processes before exited ones; then by rank; then by peak. Sorting by the
+    /// current size would make rows change places all the time.
     fn sorted(&self, mut ids: Vec<ProcessId>, at: Time) -> Vec<ProcessId> {
         ids.sort_by_cached_key(|&id| {
             let (process, family) = (self.get(id), self.family(id));
             let members = || family.iter().map(|&member| self.get(member));
-            let bystander = self.history.origin.job.is_some() && !members().any(|member| member.process.traced);
+            let outside_job = self.history.origin.job.is_some() && !members().any(|member| member.process.traced);
             let dead = !members().any(|member| is_present(member, at));
             let gpu = members().map(ProcessHistory::gpu_peak).sum::<Bytes>();
-            (bystander, dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
+            (outside_job, dead, process.process.rank.unwrap_or(0), Reverse((gpu, members().map(host_peak).max())), id)
         });
         ids
     }

@@ -1,4 +1,4 @@
-//! The history as seen through the user's choices: one subject, at one moment.
+//! The history as seen through the user's choices: one process or device, at one moment.
 
 use std::{cell::OnceCell, ops::Range};
 
@@ -103,7 +103,8 @@ impl<'a> View<'a> {
                 .filter(|held| held.series == series)
                 .or(track.timeline.last());
         }
-        // A role learnt late amends the peak, and not the timeline.
+        // When the agent reclassifies blocks later, the recorded peak is corrected but the timeline is not. So with
+        // the cursor on the peak, show the corrected figures.
         let peak = track.now().peak;
         self.reading(&track.timeline)
             .map(|sample| if !self.is_following() && peak.time == self.at { peak } else { sample })

@@ -74,6 +74,14 @@ fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
     texts
 }
 
+/// Wraps an item into at most `rows`. The remedy starts a row of its own if that takes no more of them.
+fn lines_of(text: &str, width: i32, rows: i32) -> Vec<String> {
+    let lines = shortened(text, width, rows);
+    let apart =
+        text.find(ARROW).map(|start| [wrap(text[..start].trim_end(), width), wrap(&text[start..], width)].concat());
+    apart.filter(|apart| apart.len() <= lines.len()).unwrap_or(lines)
+}
+
 pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     canvas.heading(TITLE);
     if advice.is_empty() {
@@ -87,7 +95,7 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
         canvas.put(1, y, glyph, style);
         let style = if item.tone == Tone::Alarm { style.remove_modifier(Modifier::BOLD) } else { Theme::PLAIN };
         let mut in_remedy = false;
-        for line in shortened(text, width, rows + 1 - y) {
+        for line in lines_of(text, width, rows + 1 - y) {
             let split = if in_remedy { 0 } else { line.find(ARROW).unwrap_or(line.len()) };
             in_remedy |= split < line.len();
             let x = canvas.fit(3, y, width, &line[..split], style);

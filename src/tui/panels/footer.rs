@@ -80,7 +80,8 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             let mut hints = vec![if state.page == Page::Ranks { back } else { quit }, help];
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
             let is_traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
-            let has_references = view.holders().is_some() || (is_traced && view.data.is_live());
+            let has_references =
+                view.holders().is_some() || (is_traced && view.data.is_live() && view.device().is_some());
             hints.extend(has_references.then(|| one(Action::Inspect, "who holds it")));
             hints.extend([
                 up_down("select"),

@@ -36,7 +36,7 @@ struct Member<'a> {
 impl Member<'_> {
     /// Its PSS, and whether that is an estimate. PSS is read seldom, so the change of RSS since then is added to it.
     fn held_at(&self, time: Time) -> (Bytes, bool) {
-        let Some(sample) = self.track.timeline.at(time).filter(|_| self.process.alive_at(time)) else {
+        let Some(sample) = self.process.alive_at(time).then(|| self.track.timeline.at(time)).flatten() else {
             return (Bytes::ZERO, false);
         };
         let rss = sample.bands.total();

@@ -52,7 +52,7 @@ fn the_holder_and_its_remedy_lead_the_findings_at_80_by_24() {
         let rig = Rig::new(source, deleted_model(false));
         rig.shows(&[
             "2.0 GiB is held by adam: parameters of a deleted Sequential",
-            "del adam; then torch.cuda.empty_cache()",
+            "→ del adam; then torch.cuda.empty_cache()",
         ]);
         let text = rig.text();
         assert!(

@@ -2,23 +2,27 @@
 
 use std::{
     ffi::OsString,
-    fmt, io,
-    os::unix::process::ExitStatusExt,
-    process::{Child, Command},
+    fmt, io, iter, mem,
+    path::Path,
+    process::{self, Command},
 };
 
-use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::prctl::get_child_subreaper;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{text::file_name, units::Bytes},
+    os::signals::Inherited,
+    recording::runs,
     source::rings::Preload,
 };
 
 /// The job, and a notice for each reason why it will not be traced as the user expects.
-pub fn command(words: &[OsString], socket: &str) -> (Command, Vec<String>) {
+pub fn command(words: &[OsString], socket: &str, recording: &Path, signals: &Inherited) -> (Command, Vec<String>) {
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
+    command.args(&words[1..]).env(runs::OWN_RECORDING, recording);
+    // This also makes the standard library start it with `execvp`, which hands a script with no `#!` to the shell.
+    signals.restore_in(&mut command);
     let mut notices = Vec::from_iter(only_a_client(words));
     match Preload::install() {
         // A container's own loader would complain of a file that it cannot see.
@@ -65,6 +69,9 @@ impl fmt::Display for CannotStart {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self.cause.kind() {
             io::ErrorKind::NotFound => write!(out, "cannot run {}: not found; check its name and PATH", self.program),
+            io::ErrorKind::WouldBlock => {
+                write!(out, "cannot run {}: too many processes; check `ulimit -u`", self.program)
+            }
             _ => write!(out, "cannot run {}: {}", self.program, self.cause),
         }
     }
@@ -72,9 +79,11 @@ impl fmt::Display for CannotStart {
 
 impl std::error::Error for CannotStart {}
 
-pub fn spawn(command: &mut Command) -> anyhow::Result<Child> {
+/// Gives the job's PID, for `wait` or `changes`.
+pub fn spawn(command: &mut Command) -> anyhow::Result<u32> {
     command
         .spawn()
+        .map(|child| child.id())
         .map_err(|cause| CannotStart { program: command.get_program().to_string_lossy().into(), cause }.into())
 }
 
@@ -91,14 +100,46 @@ pub fn status_of(error: &anyhow::Error) -> u8 {
 pub struct Ending {
     /// As a shell gives it: 128 + N for signal N.
     pub status: i32,
+    /// The signal that killed it, if one did.
+    pub signal: Option<i32>,
     /// The largest resident set that the process, or any that it waited for, ever had.
     pub high_water: Bytes,
 }
 
-/// The job is the only child that either of its possible parents waits for.
-pub fn wait(child: &mut Child) -> Option<Ending> {
-    let status = child.wait().ok()?;
-    let kibibytes = getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.max_rss() as u64);
-    let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0));
-    Some(Ending { status, high_water: Bytes(kibibytes << 10) })
+pub enum Change {
+    Ended(Ending),
+    Stopped,
+    Continued,
+}
+
+/// Waits for the end of a child.
+pub fn wait(pid: u32) -> Option<Ending> {
+    if let (_, Change::Ended(ending)) = next_change(pid as i32, 0)? { Some(ending) } else { None }
+}
+
+/// What has happened to the child `pid` since the last call, without waiting.
+///
+/// As a subreaper, or as PID 1 of a container, we inherit the job's orphans, and reap those too.
+pub fn changes(pid: u32) -> Vec<Change> {
+    let adopts = process::id() == 1 || get_child_subreaper() == Ok(true);
+    let which = if adopts { -1 } else { pid as i32 };
+    let all = iter::from_fn(|| next_change(which, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED));
+    all.filter(|(child, _)| *child == pid).map(|(_, change)| change).collect()
+}
+
+fn next_change(pid: i32, flags: i32) -> Option<(u32, Change)> {
+    // SAFETY: zeroes are a valid `rusage`.
+    let (mut status, mut usage) = (0, unsafe { mem::zeroed::<libc::rusage>() });
+    // SAFETY: both pointers are to live values of the right types.
+    let child = unsafe { libc::wait4(pid, &raw mut status, flags, &raw mut usage) };
+    let change = if libc::WIFSTOPPED(status) {
+        Change::Stopped
+    } else if libc::WIFCONTINUED(status) {
+        Change::Continued
+    } else {
+        let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
+        let status = signal.map_or(libc::WEXITSTATUS(status), |signal| 128 + signal);
+        Change::Ended(Ending { status, signal, high_water: Bytes((usage.ru_maxrss as u64) << 10) })
+    };
+    (child > 0).then_some((child as u32, change))
 }

@@ -2,9 +2,11 @@
 
 mod baselines;
 pub mod control;
+mod crash;
 mod event_loop;
 mod inspections;
 pub mod job;
+pub mod job_log;
 pub mod live;
 mod options;
 mod recorder;

@@ -1,12 +1,17 @@
 //! What the collector writes: the recording, the raw events if asked, and a baseline where there is none.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, BufWriter, Write},
-    path::{self, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
-use super::{Options, baselines::Baselines};
+use anyhow::ensure;
+
+use super::{
+    baselines::Baselines,
+    control::{Channel, Launch, Reply},
+};
 use crate::{
     history::History,
     ledger::Ledger,
@@ -15,8 +20,8 @@ use crate::{
         record::{Origin, Record},
         units::Time,
     },
-    os::private_file::create_private,
-    recording::{Writer, runs},
+    os::private_file::{Provisional, create_private},
+    recording::{Writer, is_live, runs},
 };
 
 type EventFile = BufWriter<zstd::stream::AutoFinishEncoder<'static, File>>;
@@ -27,33 +32,37 @@ pub struct Recorder {
     pub trouble: Option<String>,
     ledger: Ledger,
     writer: Option<Writer>,
-    events: Option<(PathBuf, EventFile)>,
+    events: Option<EventFile>,
+    /// Our files, until the job has started. Dropping them removes them, and leaves those that they were to replace.
+    provisional: Vec<Provisional>,
+    control: Channel,
     baselines: Baselines,
     history: History,
     records: Vec<Record>,
 }
 
 impl Recorder {
-    pub fn create(options: &Options, origin: &Origin) -> anyhow::Result<Self> {
+    pub fn create(launch: &Launch, origin: &Origin, control: Channel) -> anyhow::Result<Self> {
+        let options = &launch.options;
         let path = match &options.record {
             Some(path) => path::absolute(path)?,
             None => runs::new_path(origin)?,
         };
-        let mut recorder = Self {
-            writer: Some(Writer::create(&path, options.force)?),
-            path,
-            trouble: None,
-            ledger: Ledger::default(),
-            events: None,
-            baselines: Baselines::default(),
-            history: History::default(),
-            records: Vec::new(),
-        };
-        if let Some(path) = &options.events {
-            let file = create_private(path, options.force).inspect_err(|_| recorder.discard())?;
-            recorder.events = Some((path.clone(), BufWriter::new(zstd::Encoder::new(file, 3)?.auto_finish())));
+        ensure!(!is_live(&path), "another vramscope is writing {}; choose another name", path.display());
+        let (mut writer, mut events, mut provisional) = (None, None, Vec::new());
+        // A screen reads the recording back. With none, the summary needs no file.
+        if launch.is_parent || path != Path::new("/dev/null") {
+            let (created, file) = Provisional::create(&path, options.force, |path| Writer::create(path, false))?;
+            writer = Some(created);
+            provisional.push(file);
         }
-        Ok(recorder)
+        if let Some(path) = &options.events {
+            let (created, file) = Provisional::create(path, options.force, create_private)?;
+            events = Some(BufWriter::new(zstd::Encoder::new(created, 3)?.auto_finish()));
+            provisional.push(file);
+        }
+        let (trouble, ledger, baselines, history, records) = Default::default();
+        Ok(Self { path, trouble, ledger, writer, events, provisional, control, baselines, history, records })
     }
 
     /// Every record so far, also those that could not be written. It is aged, and so bounded.
@@ -61,14 +70,10 @@ impl Recorder {
         &self.history
     }
 
-    /// Removes the files of a job that never started.
-    pub fn discard(&mut self) {
-        for path in [&self.path].into_iter().chain(self.events.as_ref().map(|(path, _)| path)) {
-            let _ = fs::symlink_metadata(path).map(|found| found.is_file().then(|| fs::remove_file(path)));
-        }
-    }
-
-    pub fn begin(&mut self, origin: Origin, notices: Vec<String>) {
+    /// Call it once the job has started.
+    pub fn begin(&mut self, origin: Origin, mut notices: Vec<String>) {
+        notices
+            .extend(self.provisional.drain(..).filter_map(|file| file.keep().err()).map(|error| format!("{error:#}")));
         self.records.push(Record::Start(origin));
         let notices =
             notices.into_iter().enumerate().map(|(index, text)| Record::Notice { topic: format!("run {index}"), text });
@@ -77,7 +82,7 @@ impl Recorder {
     }
 
     pub fn apply(&mut self, event: Event) {
-        if let Some((_, file)) = &mut self.events {
+        if let Some(file) = &mut self.events {
             let written =
                 serde_json::to_writer(&mut *file, &event).map_err(io::Error::from).and_then(|()| file.write_all(b"\n"));
             self.note(written);
@@ -128,7 +133,10 @@ impl Recorder {
     fn note(&mut self, outcome: io::Result<()>) {
         if let Err(error) = outcome {
             log::warn!("cannot write the recording: {error}");
-            self.trouble.get_or_insert_with(|| error.to_string());
+            if self.trouble.is_none() {
+                self.trouble = Some(error.to_string());
+                let _ = self.control.send(&Reply::Trouble(error.to_string()));
+            }
         }
     }
 

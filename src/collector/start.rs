@@ -7,115 +7,137 @@ use std::{
         fd::{AsFd, RawFd},
         unix::{net::UnixStream, process::CommandExt},
     },
-    path::{Path, PathBuf},
-    process::Stdio,
-    sync::{Arc, mpsc},
+    path::Path,
+    sync::mpsc,
     thread,
 };
 
 use anyhow::Context;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::{dup2_stdin, dup2_stdout},
+};
 
 use super::{
-    Options,
-    control::{Channel, Order, Reply},
+    control::{Channel, Launch, Order, Reply},
+    crash,
     event_loop::{Collector, Message},
-    job,
+    job, job_log,
     recorder::Recorder,
 };
 use crate::{
     model::record::{Job, Origin},
-    os::{clock::Clock, private_file::create_private},
+    os::{
+        clock::Clock,
+        private_file::{Provisional, create_private},
+    },
     recording::runs,
     source::{self, rings::Rings},
 };
 
-/// Runs the collector of a job, speaking to `run` over standard input. With `parent`, it starts the job itself.
-pub fn serve(options: &Options, parent: bool) -> anyhow::Result<()> {
-    let inherited = open_descriptors();
-    // A handler, not SIG_IGN, which the job would inherit. A write past `ulimit -f` then fails and kills no one.
-    signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
-    let mut control = Channel::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
-    if let Err(error) = collect(options, parent, &mut control, &inherited) {
+const NO_THREAD: &str = "the collector cannot start a thread; check `ulimit -u`";
+
+/// Runs a collector. Its standard output is the socket to `run`, and its standard input is the job's.
+pub fn serve() -> anyhow::Result<()> {
+    let mut control = Channel::new(UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?))?;
+    dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    let launch: Launch = control.receive().context("this command is for `vramscope run` to start")?;
+    crash::report_panics_to(launch.crash_file.clone());
+    if let Err(error) = collect(&launch, &mut control) {
+        log::error!("{error:#}");
         let _ = control.send(&Reply::Failed { text: format!("{error:#}"), status: job::status_of(&error) });
     }
     Ok(())
 }
 
-fn collect(options: &Options, parent: bool, control: &mut Channel, inherited: &[RawFd]) -> anyhow::Result<()> {
-    let clock = Clock::start();
+fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
+    let (options, clock) = (&launch.options, Clock::start());
     let origin = source::origin(clock, options.interval);
     let mut rings = Rings::open(clock).context("cannot open the collector's socket")?;
-    let mut recorder = Recorder::create(options, &origin)?;
+    let mut recorder = Recorder::create(launch, &origin, control.try_clone()?)?;
     let (sender, messages) = mpsc::channel();
-    let mut described = Job { command: job::shown(&options.command), ..Job::default() };
-    let started = if parent {
-        start_job(options, &recorder.path, rings.name(), &mut described, sender.clone())
-    } else {
-        control.send(&Reply::Listening { socket: rings.name().into() })?;
-        await_job(control, &mut described, sender.clone())
-    };
-    let notices = started.inspect_err(|_| recorder.discard())?;
-    for &descriptor in inherited {
-        // SAFETY: these were open before this program opened anything, so nothing in it owns them.
-        unsafe { libc::close(descriptor) };
-    }
+    let start = if launch.is_parent { start_job } else { await_job };
+    let (described, notices) = start(launch, &recorder.path, rings.name(), control, sender.clone())?;
+    // A pipe that we kept open would never reach its end, nor tell its writer that the job has gone.
+    close_inherited_descriptors();
+    let _ = File::open("/dev/null").map(dup2_stdin);
     // Each traced process takes a few descriptors here.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    runs::remember(&recorder.path);
     rings.expect(described.pid);
     recorder.begin(Origin { job: Some(described.clone()), ..origin }, notices);
-    let _ = control.send(&Reply::Recording { path: recorder.path.clone().into() });
+    runs::remember(&recorder.path);
+    if launch.is_parent {
+        let _ = control.send(&Reply::Started { pid: described.pid, recording: recorder.path.clone().into() });
+    }
     Collector::new(clock, options.interval, described, rings, recorder, sender).run(&messages, control);
     Ok(())
 }
 
 /// With the screen, the collector is the job's parent, so that the job outlives the terminal.
 fn start_job(
-    options: &Options,
+    launch: &Launch,
     recording: &Path,
     socket: &str,
-    described: &mut Job,
+    control: &mut Channel,
     sender: mpsc::Sender<Message>,
-) -> anyhow::Result<Vec<String>> {
-    let (log_path, log) = create_log(options, recording)?;
-    let (mut command, notices) = job::command(&options.command, socket);
+) -> anyhow::Result<(Job, Vec<String>)> {
+    let options = &launch.options;
+    // Beside `train.vrs`, `train.log` is likely to be the user's own.
+    let log_path =
+        if options.record.is_some() { recording.with_added_extension("log") } else { recording.with_extension("log") };
+    let (log, provisional) = Provisional::create(&log_path, options.force, create_private)?;
+    let output = job_log::start(log).context("cannot start the process that keeps the job's log; check `ulimit -u`")?;
+    let (mut command, mut notices) = job::command(&options.command, socket, recording, &launch.signals);
     if std::env::var_os("PYTHONUNBUFFERED").is_none() {
         // The pane is to show lines as a terminal would: when they are printed.
         command.env("PYTHONUNBUFFERED", "1");
     }
-    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);
-    let mut child = job::spawn(&mut command).inspect_err(|_| drop(fs::remove_file(&log_path)))?;
-    described.pid = child.id();
-    described.log = Some(log_path.to_string_lossy().into_owned());
-    thread::spawn(move || sender.send(Message::JobEnded(job::wait(&mut child))));
-    Ok(notices)
+    command.stdout(output.try_clone()?).stderr(output).process_group(0);
+
+    // The thread comes first: nothing may fail once the job has started.
+    let ((started, pids), mut control) = (mpsc::channel(), control.try_clone()?);
+    let wait = move || {
+        let ending = pids.recv().ok().and_then(job::wait);
+        let _ = ending.map(|ending| control.send(&Reply::Ended(ending)));
+        sender.send(Message::JobEnded(ending))
+    };
+    thread::Builder::new().name("wait".into()).spawn(wait).context(NO_THREAD)?;
+    let pid = job::spawn(&mut command)?;
+    let _ = started.send(pid);
+    notices.extend(provisional.keep().err().map(|error| format!("{error:#}")));
+    Ok((Job { command: job::shown(&options.command), pid, log: Some(log_path.to_string_lossy().into()) }, notices))
 }
 
-fn create_log(options: &Options, recording: &Path) -> anyhow::Result<(PathBuf, File)> {
-    // Beside `train.vrs`, `train.log` is likely to be the user's own.
-    let path =
-        if options.record.is_some() { recording.with_added_extension("log") } else { recording.with_extension("log") };
-    Ok((path.clone(), create_private(&path, options.force)?))
-}
-
-fn await_job(control: &mut Channel, described: &mut Job, sender: mpsc::Sender<Message>) -> anyhow::Result<Vec<String>> {
-    let Some(Order::Started { pid, notices }) = control.receive() else { anyhow::bail!("the job did not start") };
-    described.pid = pid;
-    let mut orders = control.take_reader()?;
-    thread::spawn(move || {
+/// With no screen, `run` is the job's parent, and reports its start and its end.
+fn await_job(
+    launch: &Launch,
+    recording: &Path,
+    socket: &str,
+    control: &mut Channel,
+    sender: mpsc::Sender<Message>,
+) -> anyhow::Result<(Job, Vec<String>)> {
+    let ((started, starts), mut orders) = (mpsc::channel(), control.try_clone()?);
+    let listen = move || {
+        let _ = started.send(orders.receive());
         let ending = if let Some(Order::Ended(ending)) = orders.receive() { ending } else { None };
         sender.send(Message::JobEnded(ending))
-    });
-    Ok(notices)
+    };
+    thread::Builder::new().name("orders".into()).spawn(listen).context(NO_THREAD)?;
+    control.send(&Reply::Listening { socket: socket.into(), recording: recording.into() })?;
+    let Ok(Some(Order::Started { pid, notices })) = starts.recv() else { anyhow::bail!("the job did not start") };
+    Ok((Job { command: job::shown(&launch.options.command), pid, log: None }, notices))
 }
 
-/// Those of the caller's beyond the standard three: a pipe that we kept open would never reach its end.
-fn open_descriptors() -> Vec<RawFd> {
+/// Closes the descriptors, beyond the standard three, that the caller of `run` passed on for the job.
+pub(super) fn close_inherited_descriptors() {
     let listed = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let mut descriptors: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // The listing's own descriptor is closed by now.
-    descriptors
-        .retain(|&descriptor| descriptor > 2 && fs::symlink_metadata(format!("/proc/self/fd/{descriptor}")).is_ok());
-    descriptors
+    let descriptors: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in descriptors.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: this program opens everything with close-on-exec, so nothing in it owns a descriptor without that.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) == 0 {
+                libc::close(descriptor);
+            }
+        }
+    }
 }

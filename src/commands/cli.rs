@@ -55,7 +55,9 @@ enum Command {
     /// Show a page of the manual, or a command's flags
     Help(help::Args),
     #[command(hide = true)]
-    Collect(collect::Args),
+    Collect,
+    #[command(hide = true)]
+    KeepLog,
 }
 
 /// Runs the `vramscope` command with this process's arguments.
@@ -80,7 +82,8 @@ pub fn main() -> ExitCode {
         Some(Command::Kernel(args)) => kernel::run(&args),
         Some(Command::Completions(args)) => completions::run(&args, <Cli as clap::CommandFactory>::command()),
         Some(Command::Help(args)) => help::run(&args, <Cli as clap::CommandFactory>::command()),
-        Some(Command::Collect(args)) => collect::run(&args),
+        Some(Command::Collect) => collect::run(),
+        Some(Command::KeepLog) => collect::keep_log(),
     };
     outcome.unwrap_or_else(|error| {
         log::error!("{error:#}");

@@ -1,19 +1,15 @@
-//! The hidden command that `run` starts as the job's collector.
+//! The hidden commands that a run is made of. They take no arguments.
 
 use std::process::ExitCode;
 
-use crate::collector::{self, Options};
+use crate::collector::{self, job_log};
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Start the job, with its output in a log file
-    #[arg(long)]
-    parent: bool,
-    #[command(flatten)]
-    options: Options,
+pub fn run() -> anyhow::Result<ExitCode> {
+    collector::serve()?;
+    Ok(ExitCode::SUCCESS)
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    collector::serve(&args.options, args.parent)?;
+pub fn keep_log() -> anyhow::Result<ExitCode> {
+    job_log::keep()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,9 +8,27 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-use crate::model::text::printable;
+use crate::{model::text::printable, os::private_file::refuse_anothers};
+
+/// Prints an `Installed`. ipykernel's own spec says what this version supports, such as debugging and encryption.
+const DESCRIBE: &str = "
+import glob, importlib.util, json, sys, ipykernel
+spec, logos = {'language': 'python'}, []
+if hasattr(ipykernel, '__path__') and importlib.util.find_spec('ipykernel.kernelspec'):
+    from ipykernel import kernelspec
+    spec, logos = kernelspec.get_kernel_dict(), glob.glob(glob.escape(kernelspec.RESOURCES) + '/logo-*')
+print(json.dumps({'python': sys.executable, 'spec': spec, 'logos': logos}))
+";
+
+#[derive(Deserialize)]
+struct Installed {
+    python: String,
+    spec: Map<String, Value>,
+    logos: Vec<PathBuf>,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,27 +51,37 @@ fn kernel_name(name: &str) -> Result<String, String> {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // The interpreter names itself: a shim or a name on PATH may mean another one where the server runs.
-    let asked = Command::new(&args.python).args(["-c", "import sys, ipykernel; print(sys.executable)"]).output();
+    let asked = Command::new(&args.python).args(["-c", DESCRIBE]).output();
     let shown = args.python.display();
     let answer = asked.with_context(|| format!("cannot run {shown}; name an interpreter with --python"))?;
     ensure!(answer.status.success(), "{shown} has no ipykernel; install it with `{shown} -m pip install ipykernel`");
-    let python = String::from_utf8_lossy(&answer.stdout).lines().last().unwrap_or_default().to_owned();
+    let described = serde_json::from_str(String::from_utf8_lossy(&answer.stdout).lines().last().unwrap_or_default());
+    let Installed { python, mut spec, logos } =
+        described.with_context(|| format!("{shown} is not a Python interpreter"))?;
 
     let folder = data_folder()?.join("kernels").join(&args.name);
     let file = folder.join("kernel.json");
     if file.exists() && !args.force {
         bail!("{} exists; choose another --name, or add --force", file.display());
     }
+    refuse_anothers(&folder).with_context(|| {
+        format!("will not write {} as root; run this as its user, or set JUPYTER_DATA_DIR", folder.display())
+    })?;
     let title = format!("Python ({})", args.name);
     let vramscope = env::current_exe()?.to_string_lossy().into_owned();
-    let spec = json!({
-        "argv": [vramscope, "run", "--no-tui", "--", python, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": title,
-        "language": "python",
-        "metadata": {"debugger": true},
-    });
-    let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, format!("{spec:#}\n")));
+    let argv =
+        json!([vramscope, "run", "--no-tui", "--", python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]);
+    spec.extend([("argv".into(), argv), ("display_name".into(), title.as_str().into())]);
+    let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, format!("{:#}\n", Value::Object(spec))));
     written.with_context(|| format!("cannot write {}", file.display()))?;
+    for logo in logos {
+        // Not `fs::copy`, which would keep a read-only mode and so stop the next `--force`.
+        let copied =
+            fs::read(&logo).and_then(|bytes| fs::write(folder.join(logo.file_name().unwrap_or_default()), bytes));
+        if let Err(error) = copied {
+            log::warn!("cannot copy {}: {error}", logo.display());
+        }
+    }
     let mut out = io::stdout();
     writeln!(out, "Installed {}", printable(&file.to_string_lossy()))?;
     writeln!(out, "Choose the kernel \"{title}\" in your notebook, then run `vramscope` in a terminal.")?;

@@ -21,6 +21,7 @@ use super::filters::{Filters, NoSuchGpu};
 use crate::{
     collector::live::Live,
     model::{record::Record, text::printable, topic, units::Time},
+    os::signals::is_ignored,
     recording::Writer,
 };
 
@@ -49,6 +50,7 @@ fn one_value_each(arg: clap::Arg) -> clap::Arg {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     args.filters.checked()?;
     let interrupted = Arc::new(AtomicBool::new(false));
+    // Under `nohup` a hang-up is ignored, and must not stop the recording.
     for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal)) {
         // A second signal ends it even while a reader holds up the pipe.
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupted))?;
@@ -101,10 +103,4 @@ pub fn discard_if_mistaken(file: &Path, error: &anyhow::Error) {
 
 pub fn cannot_write(error: io::Error) -> anyhow::Error {
     anyhow::Error::new(error).context("cannot write the recording, which ends here but can still be opened")
-}
-
-/// As `nohup` arranges for a hang-up, which must then not stop the recording.
-fn is_ignored(signal: i32) -> bool {
-    let status = procfs::process::Process::myself().and_then(|process| process.status());
-    status.is_ok_and(|status| status.sigign & (1 << (signal - 1)) != 0)
 }

@@ -24,7 +24,7 @@ const FIRST_BYTES: u64 = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording or a TensorRT log; `-` is standard input [default: the last run]
+    /// A recording or a TensorRT log; `-` is standard input [default: the last run, or inside a job its own]
     file: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -73,8 +73,11 @@ pub fn check_budget(budget: &Budget, recording: &Path) -> anyhow::Result<Verdict
     budget.check(|each| recording::read_in_full(recording, each))
 }
 
+/// Inside a job it is that job's run, whatever has started since.
 pub fn last_run() -> anyhow::Result<PathBuf> {
-    runs::list().pop().context("no run has been recorded yet; trace a job with `vramscope run -- CMD`, or name a file")
+    runs::own()
+        .or_else(|| runs::list().pop())
+        .context("no run has been recorded yet; trace a job with `vramscope run -- CMD`, or name a file")
 }
 
 enum Input {

@@ -1,41 +1,32 @@
 //! `vramscope run`: starts a collector and a traced job, and tells how it went.
 
+mod as_parent;
+mod on_screen;
+
 use std::{
-    env,
-    ffi::OsString,
-    io::{self, Write},
-    os::{
-        fd::OwnedFd,
-        unix::{net::UnixStream, process::CommandExt},
-    },
+    io::{self, IsTerminal, Write},
     path::Path,
-    process::{Child, Command, ExitCode, Stdio},
-    thread,
-    time::Duration,
+    process::{ExitCode, Stdio},
 };
 
 use anyhow::{Context, bail};
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::Signals;
 
 use super::{
     report::{check_budget, load},
-    screen::{self, Left, Looks},
+    screen::{self, Looks},
 };
 use crate::{
     collector::{
         Options,
-        control::{Channel, Order, Reply},
-        job,
+        control::{self, Launch, Reply},
     },
     model::text::printable,
+    os::{signals::Inherited, title},
+    recording::runs,
     report::{self, Budget},
-    wire::SOCKET_VARIABLE,
 };
 
 const OVER_BUDGET: u8 = 3;
-/// For a collector that has been stopped: one that is only busy answers in a second or two.
-const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,16 +46,40 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if args.options.record.as_deref() == Some(Path::new("-")) {
         bail!("a run cannot be recorded to standard output, which is the job's; name a file");
     }
-    let with_screen = !args.no_tui && screen::usable();
-    let mut control = start_collector(&args.options, with_screen).context("cannot start the collector")?;
-    let status = match control.receive() {
-        Some(Reply::Listening { socket }) => as_parent(args, &socket, &mut control),
-        Some(Reply::Recording { path }) => on_screen(args, Path::new(&path))?,
-        Some(Reply::Failed { text, status }) => {
-            say(&text);
-            status
+    // With the job's words on our command line, `pkill -f train.py` would reach the job twice: directly, and through us.
+    title::set_command_line("vramscope run");
+    let launch = Launch {
+        options: args.options.clone(),
+        is_parent: !args.no_tui && screen::usable(),
+        signals: Inherited::take(),
+        crash_file: runs::crash_file_name(),
+    };
+    // The screen has the keyboard. Input from a pipe or a file is the job's.
+    let input = if launch.is_parent && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+    let relay = launch.is_parent.then(on_screen::prepare).transpose()?;
+    let mut control =
+        control::start_collector(&launch, input).context("cannot start the collector; check `ulimit -u`")?;
+    let mut early = Vec::new();
+    let status = loop {
+        match (control.receive(), relay.is_some()) {
+            (Some(Reply::Listening { socket, recording }), _) => {
+                break as_parent::run(args, &launch, &socket, Path::new(&recording), control)?;
+            }
+            (Some(Reply::Started { pid, recording }), true) => {
+                let relay = relay.expect("there is a screen");
+                break on_screen::run(args, &launch, pid, Path::new(&recording), control, relay, early);
+            }
+            (Some(Reply::Failed { text, status }), _) => {
+                say(&text);
+                break status;
+            }
+            // A quick job can end before the collector has said that it started.
+            (Some(reply), _) => early.push(reply),
+            (None, _) => {
+                name_crash_file(&launch);
+                bail!("the collector ended before the job could start; `vramscope doctor` may say why");
+            }
         }
-        _ => bail!("the collector ended before the job could start; `vramscope doctor` may say why"),
     };
     Ok(ExitCode::from(status))
 }
@@ -74,48 +89,22 @@ fn say(text: &str) {
     let _ = writeln!(io::stderr(), "vramscope: {}", printable(text));
 }
 
-fn start_collector(options: &Options, with_screen: bool) -> io::Result<Channel> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut collector = Command::new(env::current_exe()?);
-    collector.args(["collect", &format!("--interval={}ms", options.interval.as_seconds() * 1e3)]);
-    collector.args(with_screen.then_some("--parent")).args(options.force.then_some("--force"));
-    for (flag, path) in [("--record=", &options.record), ("--events=", &options.events)] {
-        collector.args(path.as_ref().map(|path| [flag.as_ref(), path.as_os_str()].into_iter().collect::<OsString>()));
+fn name_crash_file(launch: &Launch) {
+    if let Some(file) = runs::find(&launch.crash_file) {
+        say(&format!("the collector panicked, which is a bug in vramscope. The details are in {}", file.display()));
     }
-    collector.arg("--").args(&options.command).env_remove(SOCKET_VARIABLE);
-    collector.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-    // SAFETY: `setsid` is safe to call between fork and exec.
-    unsafe { collector.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
-    collector.spawn()?;
-    let control = Channel::new(ours)?;
-    control.wait_at_most(PATIENCE)?;
-    Ok(control)
 }
 
-/// As `time` is: the job has the terminal, the streams and the keyboard's signals.
-fn as_parent(args: &Args, socket: &str, control: &mut Channel) -> u8 {
-    let (mut command, notices) = job::command(&args.options.command, socket);
-    for notice in &notices {
-        say(notice);
-    }
-    let mut child = match job::spawn(&mut command) {
-        Ok(child) => child,
-        Err(error) => {
-            say(&format!("{error:#}"));
-            // Anything but `Started` has the collector remove its files; its answer says that it has.
-            let _ = control.send(&Order::Ended(None)).map(|()| control.receive::<Reply>());
-            return job::status_of(&error);
-        }
-    };
-    let _ = control.send(&Order::Started { pid: child.id(), notices });
-    let ending = wait_and_relay_signals(&mut child);
-    let status = ending.map_or(1, |ending| ending.status);
-    let _ = control.send(&Order::Ended(ending));
-    let Some(Reply::Recording { path }) = control.receive() else {
-        say("the collector was lost, so there is no recording");
-        return status as u8;
-    };
-    match control.receive() {
+/// For a job that has ended with `status`: awaits the collector's last word in `replies`, prints the summary, and
+/// gives the status to exit with.
+fn conclude(
+    args: &Args,
+    launch: &Launch,
+    recording: &Path,
+    status: u8,
+    mut replies: impl Iterator<Item = Reply>,
+) -> u8 {
+    match replies.find(|reply| matches!(reply, Reply::Flushed { .. })) {
         Some(Reply::Flushed { lingering, trouble }) => {
             trouble.inspect(|trouble| say(&format!("part of the recording could not be written: {trouble}")));
             if lingering {
@@ -124,54 +113,17 @@ fn as_parent(args: &Args, socket: &str, control: &mut Channel) -> u8 {
         }
         _ => say("the collector was killed or stopped, so the recording ends early"),
     }
-    conclude(args, Path::new(&path), Some(status))
-}
-
-/// The terminal sends Ctrl-C to the job itself. A signal that is sent to us by PID is meant for the job.
-fn wait_and_relay_signals(child: &mut Child) -> Option<job::Ending> {
-    let pid = child.id() as i32;
-    // Only now, so that the job has inherited the dispositions that we were given, such as `nohup`'s.
-    let relay = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2]).map(|mut signals| {
-        let handle = signals.handle();
-        thread::spawn(move || {
-            for signal in signals.forever().filter(|signal| ![SIGINT, SIGQUIT].contains(signal)) {
-                // SAFETY: sends a signal to our own child.
-                unsafe { libc::kill(pid, signal) };
-            }
-        });
-        handle
-    });
-    let ending = job::wait(child);
-    relay.iter().for_each(signal_hook::iterator::Handle::close);
-    ending
-}
-
-fn on_screen(args: &Args, recording: &Path) -> anyhow::Result<u8> {
-    let back =
-        format!("the job goes on, and so does its recording. To return: vramscope replay {}", recording.display());
-    match screen::follow_run(recording, &args.looks).with_context(|| back.clone())? {
-        Left::JobEnded => return Ok(conclude(args, recording, None)),
-        Left::Detached if args.budget.is_some() => say(&format!("the budget has not been checked; {back}")),
-        Left::Detached => say(&back),
-        Left::TerminalGone => {}
-    }
-    Ok(0)
-}
-
-/// Prints the summary, and gives the status to exit with.
-fn conclude(args: &Args, recording: &Path, mut status: Option<i32>) -> u8 {
+    name_crash_file(launch);
     let mut text = String::new();
     let mut whole = false;
     match load(recording) {
         Ok(history) => {
-            let exits = || history.processes.values().filter_map(|process| process.exit?.1.status);
-            whole = exits().next().is_some();
-            status = status.or_else(|| exits().next());
+            whole = history.processes.values().any(|process| process.exit.is_some_and(|(_, it)| it.status.is_some()));
             text += &report::summary(&history);
         }
         Err(error) => say(&format!("{error:#}")),
     }
-    let mut status = status.map_or(1, |status| status as u8);
+    let mut status = status;
     if let Some(budget) = &args.budget {
         match check_budget(budget, recording) {
             Ok(verdict) if verdict.over || whole => {

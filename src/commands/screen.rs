@@ -35,12 +35,12 @@ impl Looks {
     }
 }
 
-/// Why the screen of a run closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Left {
-    Detached,
-    JobEnded,
-    TerminalGone,
+/// How things stood when the screen of a run closed.
+#[derive(Clone, Copy, Debug)]
+pub struct Left {
+    pub is_recording: bool,
+    /// The user had interrupted the job with Ctrl-C.
+    pub interrupted: bool,
 }
 
 /// Whether standard output is a terminal that can be drawn on.
@@ -81,15 +81,11 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
 }
 
 /// The screen of `vramscope run`. It stays after the job has ended, until the user leaves.
-pub fn follow_run(recording: &Path, looks: &Looks) -> anyhow::Result<Left> {
-    let screen = looks.screen();
-    let feed = screen.feed();
+pub fn follow_run(screen: Screen, recording: &Path) -> anyhow::Result<Left> {
+    let (feed, mut interrupted) = (screen.feed(), false);
     follow(recording, &feed)?;
-    Ok(match show_run(screen)? {
-        Ending::TerminalGone => Left::TerminalGone,
-        Ending::Quit if !feed.is_live() => Left::JobEnded,
-        Ending::Quit | Ending::Signal(_) => Left::Detached,
-    })
+    show_run(screen, &mut interrupted)?;
+    Ok(Left { is_recording: feed.is_live(), interrupted })
 }
 
 /// Shows a recording that is still being written. That of a run on this machine gets the run's own screen.
@@ -97,7 +93,7 @@ pub fn follow_recording(path: &Path, looks: &Looks) -> anyhow::Result<()> {
     let screen = looks.screen();
     follow(path, &screen.feed())?;
     let own_run = path.is_file() && job::is_ours(path, &screen.feed());
-    pass_on_signal(if own_run { show_run(screen)? } else { screen.run(Source::Replay, drop)? });
+    pass_on_signal(if own_run { show_run(screen, &mut false)? } else { screen.run(Source::Replay, drop)? });
     Ok(())
 }
 
@@ -108,11 +104,12 @@ pub fn pass_on_signal(ending: Ending) {
     }
 }
 
-fn show_run(screen: Screen) -> anyhow::Result<Ending> {
+fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<Ending> {
     let feed = screen.feed();
     job::tail_output(&feed)?;
     screen.run(Source::Run, |request| {
         if request == Request::InterruptJob {
+            *interrupted = true;
             job::interrupt(&feed);
         }
     })

@@ -3,4 +3,6 @@
 pub mod clock;
 pub mod lock;
 pub mod private_file;
+pub mod signals;
+pub mod title;
 pub mod xdg;

@@ -2,9 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{DirBuilder, File},
+    fs::File,
     io::{Read, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::Path,
 };
 
@@ -13,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{event::Baseline, units::Bytes},
-    os::xdg,
+    os::{private_file::create_private_dir, xdg},
 };
 
 /// In the file's name too, so that two versions of vramscope can share a home.
@@ -72,10 +71,7 @@ fn read(folder: &Path, name: &str, driver: &str) -> Option<Stored> {
 }
 
 fn write(folder: &Path, entry: &Stored) -> anyhow::Result<()> {
-    // Under `sudo -E` the home is still the user's, and a private folder of root's there would lock them out.
-    let owner = folder.ancestors().find_map(|path| path.metadata().ok()).map_or(0, |found| found.uid());
-    anyhow::ensure!(owner == 0 || owner == nix::unistd::geteuid().as_raw(), "it belongs to another user");
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    create_private_dir(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     writeln!(file, "{}", serde_json::to_string_pretty(entry)?)?;
     file.persist(folder.join(file_name(&entry.name, &entry.driver)))?;

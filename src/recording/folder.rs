@@ -2,8 +2,8 @@
 
 use std::{
     env,
-    fs::{self, DirBuilder, Metadata, Permissions},
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    fs::{self, Metadata, Permissions},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -13,13 +13,14 @@ use nix::{
     unistd::{AccessFlags, access, geteuid},
 };
 
-use crate::os::xdg;
+use crate::os::{private_file::create_private_dir, xdg};
 
 const LEAST_ROOM: u64 = 4 << 20;
 
 /// Makes `preferred` a private folder. Where it is read-only, full or someone else's, gives a temporary one.
 pub fn private_dir(preferred: &Path) -> anyhow::Result<PathBuf> {
     let Err(fault) = prepare(preferred, true) else { return Ok(preferred.into()) };
+    log::info!("passing over {}: {fault:#}", preferred.display());
     fallbacks().into_iter().find(|folder| prepare(folder, false).is_ok()).ok_or_else(|| {
         let preferred = preferred.display();
         anyhow!("cannot use {preferred} ({fault}) or any temporary folder; set TMPDIR to a folder that you can write")
@@ -54,7 +55,7 @@ fn describe(folder: &Path, may_be_link: bool) -> anyhow::Result<Metadata> {
 }
 
 fn prepare(folder: &Path, may_be_link: bool) -> anyhow::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    create_private_dir(folder)?;
     if describe(folder, may_be_link)?.mode() & 0o077 != 0 {
         fs::set_permissions(folder, Permissions::from_mode(0o700))?;
     }

@@ -4,7 +4,8 @@ use std::{
     env, fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    process,
+    process, thread,
+    time::{Duration, Instant, SystemTime},
 };
 
 use jiff::Timestamp;
@@ -18,6 +19,9 @@ use crate::{
     },
     os::xdg,
 };
+
+/// In a job's environment: the path of its own recording.
+pub const OWN_RECORDING: &str = "VRAMSCOPE_RECORDING";
 
 const MOST_RUNS: usize = 50;
 const MOST_BYTES: Bytes = Bytes::gib(1);
@@ -35,8 +39,34 @@ pub fn remember(recording: &Path) {
     let (Ok(target), Ok(folder)) = (fs::canonicalize(recording), private_dir(&home())) else { return };
     if target.is_file() && target.parent() != fs::canonicalize(&folder).ok().as_deref() {
         prune(&folder, MOST_RUNS - 1, MOST_BYTES);
-        let _ = symlink(target, folder.join(name(Timestamp::now())));
+        if let Err(error) = symlink(target, folder.join(name(Timestamp::now()))) {
+            log::warn!("{} will not be found as the last run: {error}", recording.display());
+        }
     }
+}
+
+/// A fresh name for the file that a collector leaves if it panics.
+pub fn crash_file_name() -> String {
+    name(Timestamp::now()).replace(".vrs", ".panic")
+}
+
+/// Looks for a file in the state folder, and in those that stand in for it.
+pub fn find(name: &str) -> Option<PathBuf> {
+    folder::existing(&home()).into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// The recording of the run that this process is a part of, once it has caught up with the present.
+pub fn own() -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(OWN_RECORDING)?);
+    // The ledger holds readings back for a moment, and the collector writes at least once a second.
+    let (wanted, began) = (SystemTime::now() + Duration::from_millis(100), Instant::now());
+    let is_current = || path.metadata().and_then(|file| file.modified()).is_ok_and(|written| written >= wanted);
+    // With `--force`, the file takes its name just after the job has started.
+    thread::sleep(Duration::from_millis(100));
+    while is_live(&path) && !is_current() && began.elapsed() < Duration::from_secs(2) {
+        thread::sleep(Duration::from_millis(20));
+    }
+    Some(path)
 }
 
 /// This user's runs, the newest last.

@@ -16,7 +16,7 @@ mod wakeups;
 pub use self::{
     draw::Theme,
     feed::Feed,
-    screen::Screen,
+    screen::{Closer, Screen},
     state::{Request, Source},
     wakeups::{Ending, ProbeUpdate},
 };

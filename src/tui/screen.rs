@@ -35,6 +35,15 @@ pub struct Screen {
     theme: Theme,
 }
 
+/// Closes a screen from another thread, as `q` would.
+pub struct Closer(Feed);
+
+impl Closer {
+    pub fn close(&self) {
+        self.0.send(Input::End(Ending::Quit));
+    }
+}
+
 impl Screen {
     pub fn new(theme: Theme) -> Self {
         let (sender, inputs) = mpsc::channel();
@@ -43,6 +52,10 @@ impl Screen {
 
     pub fn feed(&self) -> Feed {
         self.feed.clone()
+    }
+
+    pub fn closer(&self) -> Closer {
+        Closer(self.feed())
     }
 
     /// Shows the feed until the user leaves. The program must end soon after: the listening threads stay.

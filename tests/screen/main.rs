@@ -1,5 +1,6 @@
 //! The real binary on a pseudo-terminal.
 
+mod behind_the_screen;
 mod bench;
 mod recordings;
 mod running;

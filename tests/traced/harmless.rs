@@ -36,7 +36,7 @@ fn forks_vforks_closed_descriptors_and_lookups_are_undisturbed() {
 fn address_sanitizer_accepts_the_tracer() {
     let probe = Command::new("cc").arg("-print-file-name=libasan.so").output().unwrap();
     if !probe.stdout.starts_with(b"/") {
-        return eprintln!("skipped: this compiler has no AddressSanitizer");
+        return support::skip("this compiler has no AddressSanitizer");
     }
     let (rig, program) = (Rig::new(), hazards(&["-fsanitize=address"]));
     let output = same_both_ways(&rig, &[&program, "vfork"], |command| {
@@ -53,7 +53,7 @@ fn the_jobs_own_allocator_stays_preloaded() {
         if name != "libkernel.so"
             && !Path::new(&format!("/usr/lib/{}-linux-gnu/{name}", std::env::consts::ARCH)).exists()
         {
-            eprintln!("skipped: {name} is not installed");
+            support::skip(&format!("{name} is not installed"));
             continue;
         }
         let preload = format!("{name} {}", rig.kernel.display());
@@ -91,7 +91,7 @@ fn a_static_program_is_watched_with_a_notice() {
     let (rig, folder) = (Rig::new(), tempfile::tempdir().unwrap());
     fs::write(folder.path().join("a.c"), "int main(void) { return 7; }").unwrap();
     if !Command::new("cc").args(["-static", "a.c"]).current_dir(&folder).output().unwrap().status.success() {
-        return eprintln!("skipped: this compiler cannot link statically");
+        return support::skip("this compiler cannot link statically");
     }
     let output = same_both_ways(&rig, &[folder.path().join("a.out").to_str().unwrap()], |command| command);
     assert_eq!(output.status.code(), Some(7));
@@ -99,9 +99,31 @@ fn a_static_program_is_watched_with_a_notice() {
 }
 
 #[test]
+fn a_program_linked_to_musl_runs_as_the_job_or_as_its_grandchild() {
+    let (rig, source) = (Rig::new(), "#include <stdio.h>\nint main(void) { puts(\"musl\"); return 7; }");
+    fs::write(rig.sandbox.path("a.c"), source).unwrap();
+    if !rig.sandbox.command("musl-gcc").arg("a.c").status().is_ok_and(|status| status.success()) {
+        return support::skip("musl-gcc is not installed");
+    }
+    for words in [&["./a.out"][..], &["sh", "-c", "env ./a.out; exit $?"]] {
+        let output = same_both_ways(&rig, words, |command| command.env_remove("LD_PRELOAD"));
+        assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"musl\n"[..]));
+    }
+    assert_eq!(rig.report()["processes"][0]["traced"], true);
+}
+
+#[test]
+fn a_script_with_no_interpreter_line_goes_to_the_shell() {
+    let rig = Rig::new();
+    fs::write(rig.sandbox.path("job"), "echo $1").unwrap();
+    fs::set_permissions(rig.sandbox.path("job"), fs::Permissions::from_mode(0o755)).unwrap();
+    assert_eq!(support::succeeded(&rig.run(&[]).args(["./job", "hi"]).output().unwrap()), "hi\n");
+}
+
+#[test]
 fn a_setuid_program_is_watched_with_a_notice() {
     if !nix::unistd::geteuid().is_root() {
-        return eprintln!("skipped: only root can make a program that runs as another user");
+        return support::skip_unsupported("only root can make a program that runs as another user");
     }
     let (rig, folder) = (Rig::new(), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     let program = folder.path().join("setuid");
@@ -186,7 +208,7 @@ fn noexec_and_full_folders_are_passed_over() {
         let script = format!("mount -t tmpfs -o {options},mode=700 none cache || exit 77; exec {job}");
         let output = rig.sandbox.command("unshare").args(["-rm", "sh", "-c", &script]).output();
         let Some(output) = output.ok().filter(|output| stderr(output).contains("vramscope")) else {
-            return eprintln!("skipped: no mount namespace can be made here");
+            return support::skip_unsupported("no mount namespace can be made here");
         };
         assert!(support::succeeded(&output).contains("/run/vramscope/tracer/"), "{}", stderr(&output));
     }
@@ -195,7 +217,7 @@ fn noexec_and_full_folders_are_passed_over() {
 #[test]
 fn another_user_cannot_write_events_into_a_run() {
     if !nix::unistd::geteuid().is_root() {
-        return eprintln!("skipped: only root can become another user");
+        return support::skip_unsupported("only root can become another user");
     }
     let report = Rig::new().python(
         "

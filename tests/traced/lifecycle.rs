@@ -152,7 +152,7 @@ fn a_kill_for_memory_is_reported_as_such() {
         let _ = fs::write(group.join("memory.swap.max"), "0");
         if limited { Some(group) } else { fs::remove_dir(&group).ok().and(None) }
     });
-    let Some(group) = made else { return eprintln!("skipped: no memory cgroup can be made here") };
+    let Some(group) = made else { return support::skip_unsupported("no memory cgroup can be made here") };
     let script = rig.script("mark('start'); ballast = b'x' * (512 * MiB)");
     let job = format!("echo $$ > {}/cgroup.procs; exec {} {script}", group.display(), python());
     let output = rig.run(&[]).args(["sh", "-c", &job]).output().unwrap();
@@ -167,10 +167,16 @@ fn the_kernel_spec_runs_ipykernel_under_the_tracer() {
     let rig = Rig::new();
     let (status, said) = rig.sandbox.failure(&["kernel", "--python", "/bin/false"]);
     assert!(status == 1 && said.contains("pip install ipykernel"), "{said}");
-    fs::write(rig.sandbox.path("ipykernel.py"), "").unwrap();
+    let own = "RESOURCES = 'ipykernel'\ndef get_kernel_dict(): return {'metadata': {'new': 1}, 'argv': [], 'other': 2}";
+    fs::create_dir(rig.sandbox.path("ipykernel")).unwrap();
+    for (name, text) in [("__init__.py", ""), ("kernelspec.py", own), ("logo-32x32.png", "")] {
+        fs::write(rig.sandbox.path("ipykernel").join(name), text).unwrap();
+    }
     rig.sandbox.stdout(&["kernel", "--python", python()]);
     let spec = fs::read(rig.sandbox.path("data/jupyter/kernels/vramscope/kernel.json")).unwrap();
     let spec: serde_json::Value = serde_json::from_slice(&spec).unwrap();
     assert_eq!(items(&spec["argv"])[1..7], ["run", "--no-tui", "--", python(), "-m", "ipykernel_launcher"]);
+    assert_eq!((&spec["metadata"]["new"], &spec["other"]), (&1.into(), &2.into()));
+    assert!(rig.sandbox.path("data/jupyter/kernels/vramscope/logo-32x32.png").exists());
     assert!(rig.sandbox.failure(&["kernel", "--python", python()]).1.contains("--force"));
 }

@@ -1,9 +1,11 @@
 //! `vramscope run` on the real binary, over a stand-in driver that makes the real one's calls.
 
 mod attribution;
+mod files;
 mod harmless;
 mod lifecycle;
 mod python;
+mod signals;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -15,7 +15,7 @@ fn container(sandbox: &Sandbox) -> Option<Python> {
     let flags = ["--pid", "--fork", "--kill-child", "--mount-proc"];
     let user: &[&str] = if nix::unistd::Uid::current().is_root() { &[] } else { &["--map-root-user"] };
     if !sandbox.command("unshare").args(user).args(flags).arg("true").output().is_ok_and(|it| it.status.success()) {
-        eprintln!("skipped: this user may not make namespaces");
+        crate::support::skip_unsupported("this user may not make namespaces");
         return None;
     }
     let mut init = Python::from(sandbox.command("unshare").args(user).args(flags).arg("python3"));
@@ -76,7 +76,7 @@ fn a_reused_pid_is_a_new_process() {
     let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
     let Some(mut container) = container(&sandbox) else { return };
     if container.run("answer = os.access('/proc/sys/kernel/ns_last_pid', os.W_OK)") == false {
-        return eprintln!("skipped: this kernel does not let us choose a PID");
+        return crate::support::skip_unsupported("this kernel does not let us choose a PID");
     }
     let start = |seconds| {
         format!(
@@ -162,7 +162,7 @@ fn without_rights_the_totals_are_right_and_the_rest_is_offered() {
 #[test]
 fn under_hidepid_another_users_process_keeps_its_gpu_figure() {
     if !nix::unistd::Uid::current().is_root() {
-        return eprintln!("skipped: it takes root to be two users");
+        return crate::support::skip_unsupported("it takes root to be two users");
     }
     let sandbox = Sandbox::with_gpus(&[]);
     let Some(mut container) = container(&sandbox) else { return };

@@ -1,4 +1,4 @@
-//! Gives each process one row, though both the watcher and a traced run may speak of it. The run knows more.
+//! Gives each process one row, though both the watcher and a traced run may report it. The run's records win.
 
 use std::collections::BTreeMap;
 
@@ -22,10 +22,10 @@ struct Row {
     id: ProcessId,
     /// Whose records are passed on.
     active_source: Feed,
-    /// The latest time passed on, and what that was when the voice last changed.
+    /// The latest time passed on, and what that was when the active source last changed.
     latest: Time,
     handover: Time,
-    /// What the watcher last said while a run had the voice, in case the run ends first.
+    /// What the watcher last said while a run was the active source, in case the run ends first.
     watched: Option<(Box<Process>, BTreeMap<Memory, Detail>)>,
 }
 
@@ -99,9 +99,14 @@ impl Merge {
 
     fn add_process(&mut self, feed: Feed, id: &mut ProcessId, process: &Process) -> bool {
         let is_known = |pid| self.rows.contains_key(&pid);
-        let is_wanted = self.filter.takes(process) || is_known(process.pid) || process.parent.is_some_and(is_known);
+        let is_wanted = || {
+            self.filter.takes(process)
+                || is_known(process.pid)
+                || process.parent.is_some_and(is_known)
+                || self.filter.names_an_ancestor_of(process)
+        };
         // A run also watches its neighbours, which we do for ourselves.
-        if feed != Feed::Watcher && !self.pids.contains_key(&(feed, *id)) && !(process.traced && is_wanted) {
+        if feed != Feed::Watcher && !self.pids.contains_key(&(feed, *id)) && !(process.traced && is_wanted()) {
             return false;
         }
         self.pids.insert((feed, *id), process.pid);
@@ -132,7 +137,7 @@ impl Merge {
         let Some(row) = self.row(feed, sample.series.process).filter(|row| row.active_source == feed) else {
             return false;
         };
-        // What was passed on is final, so a new voice cannot speak of the time before it.
+        // Clamp timestamps to the handover: samples that were passed on are final.
         (sample.series.process, sample.time) = (row.id, sample.time.max(row.handover));
         row.latest = row.latest.max(sample.time);
         true

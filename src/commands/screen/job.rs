@@ -59,20 +59,20 @@ pub fn tail_output(feed: &Feed) -> anyhow::Result<()> {
 fn tail(log: &Path, feed: &Feed) -> io::Result<()> {
     let mut file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(log)?;
     let (mut position, mut bytes) = (0, Vec::new());
-    loop {
-        let last_round = !feed.is_live();
+    // The job's last lines may still be on their way to the log when its recording ends.
+    let mut rounds_left = 4;
+    while rounds_left > 0 {
+        rounds_left -= i32::from(!feed.is_live());
         let length = file.metadata()?.len();
         if length != position {
-            // A file that has shrunk was emptied, and starts again.
+            // A file that has shrunk was emptied or cut to its limit, and is read afresh.
             let start = if length < position { 0 } else { position };
             position = file.seek(SeekFrom::Start(start.max(length.saturating_sub(MOST_A_ROUND))))?;
             bytes.clear();
             position += (&mut file).take(MOST_A_ROUND).read_to_end(&mut bytes)? as u64;
             feed.output(&bytes);
         }
-        if last_round {
-            return Ok(());
-        }
         thread::sleep(ROUND);
     }
+    Ok(())
 }

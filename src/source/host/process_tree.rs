@@ -44,6 +44,14 @@ impl ProcessTree {
     }
 }
 
+/// Whether any of `ancestors` is above this live process.
+pub fn descends_from(pid: u32, ancestors: &[u32]) -> bool {
+    const DEEPEST: usize = 256;
+    let parent = |&pid: &u32| Some(stat(pid)?.ppid as u32);
+    !ancestors.is_empty()
+        && std::iter::successors(parent(&pid), parent).take(DEEPEST).any(|pid| ancestors.contains(&pid))
+}
+
 /// Every process that has resident memory, largest first.
 pub fn by_size() -> Vec<u32> {
     let mut sizes: Vec<_> = pids().filter_map(|pid| Some((Reverse(stat(pid)?.rss), pid))).collect();

@@ -3,11 +3,11 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, DirBuilder},
-    io::Write,
+    fs,
+    io::{ErrorKind, Write},
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::{DirBuilderExt, MetadataExt},
+        fs::{MetadataExt, symlink},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -23,11 +23,21 @@ use nix::{
 };
 
 use super::listener::RingListener;
-use crate::{os::xdg, wire::SOCKET_VARIABLE};
+use crate::{
+    os::{private_file::create_private_dir, xdg},
+    wire::SOCKET_VARIABLE,
+};
 
 const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
 const PREFIX: &str = "libvramscope-";
 
+/// The tracer needs glibc, and musl's loader ends a program whose preloaded library it cannot link. So `LD_PRELOAD`
+/// names it through this token, which only glibc's loader expands. musl's finds no such file, and goes on in silence.
+const GLIBC_ONLY: &str = "${PLATFORM}";
+/// All that glibc expands the token to, each a link to the tracer. The empty one is for a shell that expanded it first.
+const PLATFORMS: [&str; 4] = [env::consts::ARCH, "haswell", "xeon_phi", ""];
+
+/// The tracer's file.
 pub struct Preload(PathBuf);
 
 impl Preload {
@@ -41,7 +51,10 @@ impl Preload {
         for folder in own.chain(shared) {
             match install_in(&folder) {
                 Ok(file) => return Ok(Self(file)),
-                Err(error) => first_error = first_error.or(Some(error.context(folder.display().to_string()))),
+                Err(error) => {
+                    log::info!("the tracer cannot go in {}: {error:#}", folder.display());
+                    first_error = first_error.or(Some(error.context(folder.display().to_string())));
+                }
             }
         }
         let error = first_error.unwrap_or_else(|| anyhow!("no folder was found"));
@@ -58,7 +71,8 @@ impl Preload {
         };
         let kept =
             theirs.as_bytes().split(|byte| b": ".contains(byte)).filter(|path| !path.is_empty() && !is_tracer(path));
-        let preloads: Vec<_> = [self.0.as_os_str().as_bytes()].into_iter().chain(kept).collect();
+        let ours = alias(&self.0, GLIBC_ONLY);
+        let preloads: Vec<_> = [ours.as_os_str().as_bytes()].into_iter().chain(kept).collect();
         // AddressSanitizer ends a program in which it is not the first library, unless told not to look.
         let mut sanitizer = OsString::from("verify_asan_link_order=0");
         if let Some(options) = env::var_os("ASAN_OPTIONS") {
@@ -74,7 +88,7 @@ impl Preload {
 fn install_in(folder: &Path) -> anyhow::Result<PathBuf> {
     let splits = |path: &Path| path.as_os_str().as_bytes().iter().any(|byte| b": $\t\n".contains(byte));
     ensure!(!splits(folder), "the loader cannot take a path with a space, a colon or a dollar sign");
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    create_private_dir(folder)?;
     let (me, found) = (geteuid().as_raw(), fs::symlink_metadata(folder)?);
     ensure!(
         found.is_dir() && found.uid() == me && found.mode() & 0o777 == 0o700,
@@ -101,7 +115,17 @@ fn install_in(folder: &Path) -> anyhow::Result<PathBuf> {
         fresh.write_all(TRACER)?;
         fresh.persist(&file)?;
     }
+    for platform in PLATFORMS {
+        match symlink(file.file_name().unwrap_or_default(), alias(&file, platform)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+            _ => {}
+        }
+    }
     Ok(file)
+}
+
+fn alias(file: &Path, platform: &str) -> PathBuf {
+    file.with_extension(format!("{platform}.so"))
 }
 
 /// Starts a shell under the tracer, and sees its ring arrive.

@@ -1,6 +1,6 @@
 //! Which processes and devices to show.
 
-use crate::model::record::Process;
+use crate::{model::record::Process, source::host::process_tree::descends_from};
 
 /// An empty list takes everything; a process must pass each list that is not. The default is every GPU process.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +16,11 @@ impl Filter {
         let is_theirs = |user: &String| *user == process.user || user.parse().is_ok_and(|uid| Some(uid) == process.uid);
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && (self.users.is_empty() || self.users.iter().any(is_theirs))
+    }
+
+    /// Whether the process is shown for being below one that is named, such as the `vramscope run` that started it.
+    pub fn names_an_ancestor_of(&self, process: &Process) -> bool {
+        descends_from(process.pid, &self.pids)
     }
 
     pub fn takes_gpu(&self, index: u32) -> bool {

@@ -63,7 +63,13 @@ impl<'a> Judge<'a> {
         let timeline = &self.track.timeline;
         let steady = self.steady_climb(to, climb::SHORTEST);
         let is_sawtooth = steady.as_ref().is_some_and(|climb| climb.repeats(timeline));
-        let judged_from = steady.as_ref().filter(|climb| !climb.is_levelling_off()).map(|climb| climb.from);
+        // Whether a line explains a short climb depends on which temporaries the details happened to catch, so the
+        // verdict on one can differ from second to second. That on a load, or on a long climb, does not.
+        let is_settled = |climb: &&Climb| {
+            !climb.is_levelling_off()
+                && required_length(self.input, climb, None).max(climb.length()) > Time::seconds(60)
+        };
+        let judged_from = steady.as_ref().filter(is_settled).map(|climb| climb.from);
         self.leak_in(steady, to, latest).or_else(|| {
             if is_sawtooth {
                 return None;

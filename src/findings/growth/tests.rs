@@ -313,3 +313,25 @@ fn a_fast_rise_raises_nothing_in_a_forward_pass_a_load_or_a_kv_cache_or_far_from
     let slower = leaking(1000, 90, &[80], list);
     assert!(at(&slower, 9).is_none() && !wants(&slower) && !wants(&leaking(0, 300, &[], list)));
 }
+
+#[test]
+fn it_stays_raised_when_watched_on_the_host_and_under_activations_that_fill_each_step() {
+    let mut flickers = Vec::new();
+    for (seed, period) in (1..).zip([0.5, 1.7, 3.0]) {
+        let steps = uneven_steps(period, 0.3, seed, 100.0);
+        let runs = [(Job::traced(), GPU, 3000.0), (Job::watched(), GPU, 0.0), (Job::traced(), Memory::Host, 0.0)];
+        for (index, (job, memory, activations)) in runs.into_iter().enumerate() {
+            let job = Run::new(job, memory).lasting(90, |second| {
+                let done = steps.partition_point(|&step| step <= second);
+                // Activations build up from a tenth of a second into the step until its end.
+                let into_step = (second - steps[done.saturating_sub(1)] - 0.1).max(0.0) / period;
+                900.0 + 30.0 * period * done as f64 + activations * into_step
+            });
+            let raised: Vec<_> = (0..=90).map(|second| at(&job, second).is_some()).collect();
+            let first = raised.iter().position(|&raised| raised).unwrap_or(0);
+            let gaps: Vec<_> = (first..raised.len()).filter(|&second| !raised[second]).collect();
+            flickers.extend((!gaps.is_empty()).then_some((period, index, first, gaps)));
+        }
+    }
+    assert_eq!(flickers, []);
+}

@@ -2,6 +2,7 @@
 //!
 //! The command line and its JSON are the interface; the library exposes only the entry point.
 
+mod attach;
 mod collector;
 mod commands;
 mod cpython;
@@ -10,6 +11,7 @@ mod history;
 mod ledger;
 mod model;
 mod os;
+mod park;
 mod probe;
 mod recording;
 mod report;

@@ -9,8 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        collect, completions, demo, diagnostics, diff, doctor, help, inspect, kernel, probe, record, replay, report,
-        run, serve, watch,
+        collect, completions, demo, diagnostics, diff, doctor, help, inspect, kernel, park, probe, record, replay,
+        report, resume, run, serve, watch,
     },
     model::text::printable,
 };
@@ -32,6 +32,10 @@ enum Command {
     Run(run::Args),
     /// Ask a traced job who holds its GPU memory, by name
     Inspect(inspect::Args),
+    /// Move all of a process's GPU state, context included, to host memory
+    Park(park::Args),
+    /// Move a parked process back to its GPUs
+    Resume(resume::Args),
     /// Measure what a context and each CUDA library cost
     Probe(probe::Args),
     /// Watch with no screen, into a recording
@@ -71,6 +75,8 @@ pub fn main() -> ExitCode {
         None => watch::run(&cli.watch),
         Some(Command::Run(args)) => run::run(&args),
         Some(Command::Inspect(args)) => inspect::run(&args),
+        Some(Command::Park(args)) => park::run(&args),
+        Some(Command::Resume(args)) => resume::run(&args),
         Some(Command::Probe(args)) => probe::run(&args),
         Some(Command::Record(args)) => record::run(&args),
         Some(Command::Replay(args)) => replay::run(&args),

@@ -3,7 +3,7 @@
 //! Watching only reads. `rings` also writes: it installs the tracer's file, and answers through each ring.
 
 pub mod gpu;
-mod host;
+pub mod host;
 mod pytorch;
 pub mod rings;
 mod watch;

@@ -11,13 +11,18 @@ mod channel;
 mod cpython;
 mod dlsym;
 mod driver;
+mod errand;
+mod got;
 mod heap;
+mod inventory;
 mod ioctl;
 mod lookup;
 mod mark;
 mod native_stack;
+mod parking;
 mod python_api;
 mod python_stack;
+mod regions;
 mod sys;
 mod torch;
 #[allow(dead_code, unused_imports, reason = "the collector uses the reading half")]

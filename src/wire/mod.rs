@@ -2,6 +2,7 @@
 //! way through the ring's control words. Standard library only, since the tracer shares it.
 
 mod message;
+pub mod parking;
 mod ring;
 
 pub use self::{

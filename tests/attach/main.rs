@@ -50,7 +50,8 @@ impl Running {
 
     /// One of the modes of `attach_job.c`.
     fn mode(arguments: &[&str]) -> Self {
-        Self::start(Command::new(&*PROGRAM).args(arguments))
+        // Under Yama, this lets a loader that is another child of ours attach.
+        Self::start(Command::new(&*PROGRAM).args(arguments).env("PTRACER", std::process::id().to_string()))
     }
 
     fn wait_until_ready(&mut self) {

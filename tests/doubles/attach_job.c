@@ -118,7 +118,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < others; i++) pthread_create(&threads[i], NULL, work, NULL);
     if (MODE("protected")) prctl(PR_SET_DUMPABLE, 0);
     if (MODE("seccomp")) add_filter();
-    if (MODE("ptracer")) prctl(0x59616d61, atol(getenv("PTRACER")), 0, 0, 0);
+    if (getenv("PTRACER")) prctl(0x59616d61, atol(getenv("PTRACER")), 0, 0, 0);
 
     double began = now();
     if (MODE("locked")) stay_in_libc(NULL);

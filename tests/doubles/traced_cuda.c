@@ -15,10 +15,10 @@ int ioctl(int, unsigned long, void *);
 
 enum { MIB = 1 << 20, PAGE = 2 * MIB, ROOT = 0xc1, FIRST_HANDLE = 0x5c000000, MOST = 1 << 16 };
 enum { SUBDEVICE = FIRST_HANDLE + 3, DEVICE = FIRST_HANDLE + 0x10 };
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500 };
-enum { ON_HOST = 1, ON_DEVICE = 2 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NOT_FOUND = 500 };
+enum { ON_HOST = 1, ON_DEVICE = 2, MANAGED = 3 };
 
-// `handle` is 0 where the memory belongs to something else: a `cuMemCreate`, or another process.
+// `handle` is 0 where the memory belongs to something else: a `cuMemCreate`.
 static struct range { uint64_t address, size; uint32_t handle, type, ordinal, id; } ranges[MOST];
 static struct { uint64_t size; int ordinal; } blocks[MOST];
 static int visible[16], active[16], count, latest, range_count;
@@ -125,11 +125,12 @@ int cuInit(unsigned flags) {
     for (int ordinal = 0; ordinal < count; ordinal++) {
         uint32_t info[8] = {0x500 + visible[ordinal], 0, 7 + visible[ordinal]};
         control(ROOT, 0x205, info, sizeof info);
+        make(DEVICE + ordinal, SUBDEVICE + ordinal, 0x2080, NULL);
     }
     return flags;
 }
 
-int cuDeviceGetCount(int *out) { return *out = count, 0; }
+int cuDeviceGetCount(int *out) { return count ? *out = count, 0 : NOT_INITIALIZED; }
 int cuDeviceGet(int *out, int ordinal) { return *out = ordinal, 0; }
 int cuCtxGetDevice(int *out) { return *out = current(), 0; }
 int cuCtxGetCurrent(intptr_t *out) { return *out = active[current()] ? current() + 1 : 0, 0; }
@@ -139,7 +140,7 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = limit(), *fre
 
 // Only the clock rate (13) is asked of the kernel each time.
 int cuDeviceGetAttribute(int *out, int attribute, int ordinal) {
-    if (attribute == 13) control(SUBDEVICE, 0x20801002, (uint64_t[2]){0}, 16);
+    if (attribute == 13) control(SUBDEVICE + ordinal, 0x20801002, (uint64_t[2]){0}, 16);
     return *out = attribute == 13, 0;
 }
 
@@ -189,6 +190,12 @@ int cuMemFree_v2(uint64_t address) { return free_buffer(address); }
 int cuMemAllocAsync(uint64_t *address, size_t size, void *stream) { return new_buffer(address, size); }
 int cuMemFreeAsync(uint64_t address, void *stream) { return free_buffer(address); }
 int cuMemcpyHtoD_v2(uint64_t address, const void *source, size_t size) { return !address || !size; }
+
+// NVML does not charge the process for it.
+int cuMemAllocManaged(void **address, size_t size) {
+    *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    return remember((uint64_t)*address, size, 0, MANAGED), 0;
+}
 
 // Memory that is created and mapped in separate steps, as for PyTorch's expandable segments.
 
@@ -242,8 +249,9 @@ int cuIpcGetMemHandle(IpcHandle *out, uint64_t address) {
 }
 
 int cuIpcOpenMemHandle_v2(uint64_t *address, IpcHandle handle, unsigned flags) {
-    call(0x34, 28, (uint32_t[7]){ROOT, DEVICE + current(), ++handles});
-    return *address = remember(reserve(whole_pages(handle.size)), handle.size, 0, ON_DEVICE), 0;
+    uint32_t fields[7] = {ROOT, DEVICE + current(), ++handles, 0, whole_pages(handle.size) >> 12};
+    call(0x34, 28, fields);
+    return *address = remember(reserve(whole_pages(handle.size)), handle.size, fields[2], ON_DEVICE), 0;
 }
 
 int cuIpcCloseMemHandle(uint64_t address) { return free_buffer(address); }
@@ -252,7 +260,8 @@ int cuIpcCloseMemHandle(uint64_t address) { return free_buffer(address); }
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uint64_t address) {
     struct range range = find(address, 0);
     for (unsigned i = 0; i < count; i++) switch (attributes[i]) {
-        case 2: *(uint32_t *)values[i] = range.type; break;
+        case 2: *(uint32_t *)values[i] = range.type == MANAGED ? ON_DEVICE : range.type; break;
+        case 8: *(uint32_t *)values[i] = range.type == MANAGED; break;
         case 9: *(uint32_t *)values[i] = range.ordinal; break;
         case 11: case 19: *(uint64_t *)values[i] = range.address; break;
         case 12: *(uint64_t *)values[i] = range.size; break;

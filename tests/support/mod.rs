@@ -211,17 +211,28 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Builds a C file of `tests/doubles`, once for each content and set of flags.
+/// Builds a C file of `tests/doubles`, once for each content and set of flags. A flag may be another such file.
 pub fn compile(source: &str, flags: &[&str]) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doubles").join(source);
+    let doubles = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doubles");
+    let path = doubles.join(source);
+    let is_source = |flag: &&&str| Path::new(flag).extension().is_some_and(|extension| extension == "c");
+    let others: Vec<_> = flags.iter().filter(is_source).map(|name| fs::read(doubles.join(name)).unwrap()).collect();
     let mut hasher = DefaultHasher::new();
-    (fs::read(&path).unwrap(), flags).hash(&mut hasher);
+    (fs::read(&path).unwrap(), others, flags).hash(&mut hasher);
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let built = folder.join(format!("{}-{:016x}", source.replace('/', "-"), hasher.finish()));
     if !built.exists() {
         let scratch = tempfile::tempdir_in(folder).unwrap();
         let output = scratch.path().join("built");
-        succeeded(&Command::new("cc").args(["-O1", "-o"]).args([&output, &path]).args(flags).output().unwrap());
+        succeeded(
+            &Command::new("cc")
+                .args(["-O1", "-o"])
+                .args([&output, &path])
+                .args(flags)
+                .current_dir(&doubles)
+                .output()
+                .unwrap(),
+        );
         // A link never replaces a file that another test is already using.
         let _ = fs::hard_link(output, &built);
     }

@@ -48,7 +48,7 @@ poweroff -f
 END
 cat >"$root/recipe" <<'END'
 sh /try scope-1 doze | tee /tmp/refusal
-PTRACER=$(sed 's/.*prctl(0x59616d61, \([0-9]*\), 0, 0, 0).*/\1/' /tmp/refusal) sh /try scope-1-recipe ptracer
+PTRACER=$(sed 's/.*prctl(0x59616d61, \([0-9]*\), 0, 0, 0).*/\1/' /tmp/refusal) sh /try scope-1-recipe doze
 exit
 END
 chmod -R a+rX "$root"

@@ -32,7 +32,7 @@ UNVERSIONED = {
 }
 # Hand-written sources and their flags. A library comes after those that it is linked to.
 WRITTEN = {
-    "libcuda": ["traced_cuda.c"],
+    "libcuda": ["traced_cuda.c", "cuda_checkpoint.c"],
     "libcudart": ["cuda_runtime.c", "-ldl"],
     "libcublas": ["cuda_math.c", "-DCUBLAS", "-l:libcudart.so.{major}", "-Wl,-rpath,$ORIGIN"],
     "libcublasLt": ["cuda_math.c", "-DCUBLASLT"],
@@ -106,14 +106,14 @@ def build(soname: str, symbols: dict[str, str], major: str, folder: Path) -> Non
     if versions:
         script.write_text("".join(f"{version} {{ {names}}};\n" for version, names in versions.items()))
         command.append(f"-Wl,--version-script={script}")
-    if written := WRITTEN.get(stem(soname)):
-        command += [str(DOUBLES / written[0]), *(flag.format(major=major) for flag in written[1:])]
+    for word in WRITTEN.get(stem(soname), []):
+        command.append(str(DOUBLES / word) if word.endswith(".c") else word.format(major=major))
     subprocess.run(command, check=True)
 
 
 def stand_ins(venv: Path) -> Path:
     """The folder is named for its sources, so a change to one of them makes a new folder."""
-    sources = [Path(__file__), *(DOUBLES / written[0] for written in WRITTEN.values())]
+    sources = [Path(__file__), *(DOUBLES / word for words in WRITTEN.values() for word in words if word.endswith(".c"))]
     folder = venv / "stand-ins" / hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)

@@ -49,7 +49,7 @@ pub fn load(process: &Process, library: &Library, argument: &[u8]) -> Result<Loa
                 }
                 _ => {
                     let Search { tries, longest_pause, .. } = search;
-                    log::debug!("loading into {}: {outcome:?}, {tries} tries, paused {longest_pause:?}", process.pid());
+                    log::debug!("loading into {} gave {outcome:?} after {tries} tries", process.pid());
                     return outcome.map(|status| Loaded { longest_pause, status });
                 }
             }

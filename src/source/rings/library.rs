@@ -28,7 +28,7 @@ use crate::{
     wire::SOCKET_VARIABLE,
 };
 
-const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
+pub const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
 const PREFIX: &str = "libvramscope-";
 
 /// The tracer needs glibc, and musl's loader ends a program whose preloaded library it cannot link. So `LD_PRELOAD`

@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, io};
 
 use self::{drainer::Drainer, process::TracedProcess, symbols::Files};
 pub use self::{
-    library::{Preload, tracer_loads},
+    library::{Preload, TRACER, tracer_loads},
     process::{PendingMark, RequestState},
 };
 use crate::{

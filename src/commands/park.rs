@@ -1,0 +1,38 @@
+//! `vramscope park`: moves a process's GPU state to host memory.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Context;
+
+use crate::park::{self, Parked, Transition};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The process, which must be yours
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: u32,
+    #[arg(long, hide = true)]
+    pub worker: bool,
+}
+
+pub fn run(&Args { pid, worker }: &Args) -> anyhow::Result<ExitCode> {
+    if worker {
+        return work(Transition::Park, pid);
+    }
+    let done = match park::park(pid).with_context(|| format!("cannot park process {pid}"))? {
+        Parked::Now(bytes) => format!("Parked process {pid}: its {bytes} of GPU memory are in host memory."),
+        Parked::Already => format!("Process {pid} is parked already."),
+    };
+    writeln!(io::stdout(), "{done}\nIts CUDA and NVML calls will wait, silently, until `vramscope resume {pid}`.")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The worker's error goes to standard output, for the command that started it to show.
+pub fn work(transition: Transition, pid: u32) -> anyhow::Result<ExitCode> {
+    let Err(error) = transition.run(pid) else { return Ok(ExitCode::SUCCESS) };
+    writeln!(io::stdout(), "{error:#}")?;
+    Ok(ExitCode::FAILURE)
+}

@@ -1,0 +1,220 @@
+//! `park` and `resume` on the stand-in driver: every check before them, and every failure during them.
+#![cfg(target_arch = "x86_64")]
+
+mod failures;
+mod refusals;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    process::{ChildStdout, Command, Stdio},
+};
+
+use support::{GIB, Gpu, Job, MIB, Sandbox, succeeded, wait_for};
+
+const RUNNING: u32 = 0;
+const LOCKED: u32 = 1;
+const PARKED: u32 = 2;
+const FAILED: u32 = 3;
+
+/// It makes a context of 500 MiB and a buffer of 100, and then runs each line of its input.
+/// For Yama, it names the test as a process whose children may debug it.
+const JOB: &str = "
+import ctypes as C, os, sys
+cuda, out = C.CDLL('libcuda.so.1'), C.c_uint64()
+def allocate(mib): cuda.cuMemAlloc_v2(C.byref(out), C.c_size_t(mib << 20))
+cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(C.byref(out), 0); allocate(100)
+C.CDLL(None).prctl(0x59616d61, int(sys.argv[1]), 0, 0, 0)
+print(os.getpid(), flush=True)
+for line in sys.stdin: exec(line); print('done', flush=True)
+";
+
+/// A machine with one job on it.
+struct Machine {
+    job: Job,
+    output: BufReader<ChildStdout>,
+    pid: String,
+    sandbox: Sandbox,
+}
+
+impl Machine {
+    fn new() -> Self {
+        Self::with(&[Gpu::default()], |sandbox| sandbox.command("python3"))
+    }
+
+    /// `python` gives a command to which Python's arguments can be added.
+    fn with(gpus: &[Gpu], python: impl FnOnce(&Sandbox) -> Command) -> Self {
+        let sandbox = Sandbox::with_gpus(gpus);
+        let kernel = sandbox.install("traced_kernel.c", "libkernel.so", &[]);
+        sandbox.install("traced_cuda.c", "libcuda.so.1", &["cuda_checkpoint.c", "-Wl,-Bsymbolic"]);
+        let mut command = python(&sandbox);
+        command.args(["-c", JOB, &std::process::id().to_string()]);
+        command.env("LD_PRELOAD", kernel).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut job = Job::start(&mut command);
+        let (mut output, mut pid) = (BufReader::new(job.0.stdout.take().unwrap()), String::new());
+        output.read_line(&mut pid).unwrap();
+        Self { job, output, pid: pid.trim().into(), sandbox }
+    }
+
+    fn exec(&mut self, line: &str) {
+        writeln!(self.job.0.stdin.as_mut().unwrap(), "{line}").unwrap();
+        let mut answer = String::new();
+        self.output.read_line(&mut answer).unwrap();
+        assert_eq!(answer, "done\n");
+    }
+
+    #[track_caller]
+    fn does(&self, command: &str, words: &str) {
+        let said = self.sandbox.stdout(&[command, &self.pid]);
+        assert!(said.contains(words), "{said}");
+    }
+
+    #[track_caller]
+    fn fails(&self, command: &str, words: &str) {
+        let (status, said) = self.sandbox.failure(&[command, &self.pid]);
+        let start = format!("vramscope: cannot {command} process {}: ", self.pid);
+        assert!(status == 1 && said.starts_with(&start) && said.contains(words), "{said}");
+    }
+
+    /// As `fails`, and the driver was asked to change nothing.
+    #[track_caller]
+    fn refuses(&self, command: &str, words: &str) {
+        let before = self.calls();
+        self.fails(command, words);
+        assert_eq!(self.calls(), before);
+    }
+
+    fn calls(&self) -> String {
+        fs::read_to_string(self.sandbox.path("standin/checkpoint-calls")).unwrap_or_default().replace('\n', " ")
+    }
+
+    /// `None` while the stand-in is writing it.
+    fn state(&self) -> Option<u32> {
+        let text = fs::read_to_string(self.sandbox.path(&format!("standin/state-{}", self.pid)));
+        text.map_or(Some(RUNNING), |text| text.trim().parse().ok())
+    }
+
+    fn set_state(&self, state: u32) {
+        self.sandbox.script(&format!("state-{}", self.pid), &state.to_string());
+    }
+
+    fn unscript(&self, name: &str) {
+        fs::remove_file(self.sandbox.path("standin").join(name)).unwrap();
+    }
+
+    fn notes(&self) -> usize {
+        fs::read_dir(self.sandbox.path("state/vramscope/parked")).map_or(0, Iterator::count)
+    }
+
+    /// Leaves so much free on the first GPU, beside whatever the job holds.
+    fn leave_free(&self, bytes: u64) {
+        let gpu = Gpu::default();
+        self.sandbox.set_gpu(0, &Gpu { unlisted: gpu.total - gpu.reserved - bytes, ..gpu });
+    }
+}
+
+#[test]
+fn a_job_is_parked_and_resumed_and_goes_on() {
+    let mut machine = Machine::new();
+    machine.does("resume", "is not parked");
+    for round in 1..=2 {
+        machine.does("park", "its 600 MiB of GPU memory are in host memory.\nIts CUDA and NVML calls will wait");
+        assert_eq!((machine.state(), machine.notes()), (Some(PARKED), 1));
+        machine.does("park", "is parked already");
+        machine.does("resume", "it holds 600 MiB of GPU memory again");
+        assert_eq!((machine.state(), machine.notes()), (Some(RUNNING), 0));
+        assert_eq!(machine.calls(), "Lock Checkpoint Restore Unlock ".repeat(round));
+    }
+    machine.exec("allocate(2)");
+    drop(machine.job.0.stdin.take());
+    assert!(machine.job.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_traced_job_is_still_traced_afterwards() {
+    let mut machine = Machine::with(&[Gpu::default()], |sandbox| {
+        let mut run = sandbox.vramscope(&["run", "--no-tui", "--", "python3"]);
+        run.stderr(Stdio::null());
+        run
+    });
+    machine.does("park", "600 MiB");
+    machine.does("resume", "600 MiB");
+    machine.exec("allocate(200); C.CDLL(None).vramscope_mark(b'after')");
+    drop(machine.job.0.stdin.take());
+    assert!(machine.job.0.wait().unwrap().success());
+    let report = machine.sandbox.json(&["report", "--json"]);
+    let gpu = &report["marks"][0]["processes"][0]["gpu"][0];
+    assert!(gpu["total"] == 800 * MIB && gpu["bands"]["unattributed"] == 0, "{gpu}");
+}
+
+#[test]
+fn memory_behind_a_long_run_of_freed_handles_is_found() {
+    let mut machine = Machine::new();
+    machine.exec("[(allocate(2), cuda.cuMemFree_v2(out)) for _ in range(3000)]; allocate(50)");
+    machine.does("park", "650 MiB");
+}
+
+#[test]
+fn a_resume_needs_room_with_a_margin_and_can_wait_for_it() {
+    let machine = Machine::new();
+    machine.does("park", "Parked");
+    machine.leave_free(1111 * MIB);
+    machine.refuses("resume", "with a margin, and GPU 0 has only");
+    let mut command = machine.sandbox.vramscope(&["resume", &machine.pid, "--wait"]);
+    let mut waiting = Job::start(command.stderr(Stdio::piped()).stdout(Stdio::null()));
+    let said = BufReader::new(waiting.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(said.contains("waiting to resume") && machine.state() == Some(PARKED), "{said}");
+    machine.leave_free(1112 * MIB);
+    assert!(wait_for("the resume", || waiting.0.try_wait().unwrap()).success());
+    assert_eq!(machine.state(), Some(RUNNING));
+}
+
+#[test]
+fn a_wait_ends_with_the_job() {
+    let mut machine = Machine::new();
+    machine.does("park", "Parked");
+    machine.leave_free(MIB);
+    let mut waiting = Job::start(machine.sandbox.vramscope(&["resume", &machine.pid, "--wait"]).stderr(Stdio::piped()));
+    let mut lines = BufReader::new(waiting.0.stderr.take().unwrap()).lines();
+    lines.next();
+    machine.job.0.kill().unwrap();
+    assert!(lines.next().unwrap().unwrap().contains("it has ended"));
+    assert_eq!(machine.notes(), 0);
+}
+
+#[test]
+fn a_job_that_had_nearly_filled_its_gpu_fits_again() {
+    let machine = Machine::new();
+    machine.leave_free(700 * MIB);
+    machine.does("park", "Parked");
+    machine.does("resume", "Resumed");
+}
+
+#[test]
+fn only_the_gpus_that_it_used_need_room() {
+    let full = Gpu { unlisted: 79 * GIB, ..Gpu::default() };
+    let machine = Machine::with(&[full.clone(), Gpu::default()], |sandbox| {
+        let mut python = sandbox.command("python3");
+        python.env("CUDA_VISIBLE_DEVICES", "1");
+        python
+    });
+    machine.does("park", "Parked");
+    machine.sandbox.set_gpu(1, &full);
+    machine.refuses("resume", "GPU 1 has only");
+    machine.sandbox.set_gpu(1, &Gpu::default());
+    machine.does("resume", "Resumed");
+}
+
+#[test]
+fn a_job_parked_by_something_else_needs_room_for_all_of_its_host_memory() {
+    let mut machine = Machine::new();
+    machine.exec("copy = b'x' * (100 << 20)");
+    machine.does("park", "Parked");
+    succeeded(&machine.sandbox.command("rm").args(["-r", "state/vramscope/parked"]).output().unwrap());
+    machine.leave_free(600 * MIB);
+    machine.refuses("resume", "was not parked by this user's vramscope");
+    machine.leave_free(GIB);
+    machine.does("resume", "Resumed");
+}

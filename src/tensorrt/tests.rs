@@ -1,4 +1,4 @@
-use std::{fs, path::Path};
+use std::{env, fs, path::PathBuf};
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -39,12 +39,12 @@ fn a_build_and_its_load_are_one_engine() {
     assert_eq!(json!(log(BUILD_AND_LOAD).engines), wanted);
 }
 
+/// `expected.json` in that folder gives each log's name and its `engines`, as `report --json` has them.
 #[test]
+#[ignore = "needs a folder of real logs, named by TEST_TENSORRT_LOGS"]
 fn real_logs_give_their_expected_values() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/tensorrt-logs");
-    let Ok(expected) = fs::read(folder.join("expected.json")) else {
-        return eprintln!("skipped: there are no real logs in {}", folder.display());
-    };
+    let folder = PathBuf::from(env::var_os("TEST_TENSORRT_LOGS").expect("TEST_TENSORRT_LOGS is set"));
+    let expected = fs::read(folder.join("expected.json")).unwrap();
     let expected: serde_json::Map<String, Value> = serde_json::from_slice(&expected).unwrap();
     assert!(!expected.is_empty());
     for (name, engines) in expected {

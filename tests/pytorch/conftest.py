@@ -3,7 +3,7 @@
     VRAMSCOPE=target/debug/vramscope tests/tools/with-pytorch.sh 2.11.0 pytest tests/pytorch
 
 Kernels do nothing, so every value read back from the device is 0, but PyTorch's memory accounting is real.
-There is no cuDNN: a job with convolutions sets `torch.backends.cudnn.enabled = False`.
+There is no cuSOLVER and no cuDNN: a job with convolutions sets `torch.backends.cudnn.enabled = False`.
 """
 
 import json

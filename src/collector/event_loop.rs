@@ -195,8 +195,7 @@ impl Collector {
 
     /// For a process that has died while its marks waited.
     fn record_marks_of(&mut self, pid: u32, time: Time) {
-        let is_its_mark = |waiting: &mut Waiting| matches!(&waiting.waiter, Waiter::Mark(mark) if mark.pid == pid);
-        for waiting in self.waiting.extract_if(.., is_its_mark).collect::<Vec<_>>() {
+        for waiting in self.waiting.extract_if(.., |waiting| waiting.is_mark_of(pid)).collect::<Vec<_>>() {
             self.finish(waiting, time);
         }
     }
@@ -208,7 +207,9 @@ impl Collector {
     }
 
     fn inspect_when_due(&mut self, now: Time) {
-        for (pid, due) in self.inspections.due(now, main_thread_time) {
+        self.inspections.look_for_growth(self.recorder.history(), now);
+        let is_in_mark = |pid| self.waiting.iter().any(|waiting| waiting.is_mark_of(pid));
+        for (pid, due) in self.inspections.due(now, |pid| main_thread_time(pid).filter(|_| !is_in_mark(pid))) {
             match due {
                 Due::Inspection => drop(self.rings.ask(pid, Request::Inspect)),
                 Due::RanOn => {

@@ -4,9 +4,14 @@
 
 use std::{collections::BTreeMap, fs};
 
-use crate::model::{
-    event::{Agent, Driver, Trace},
-    units::Time,
+use crate::{
+    findings,
+    history::History,
+    model::{
+        event::{Agent, Driver, Trace},
+        record::{Memory, Series},
+        units::Time,
+    },
 };
 
 /// For the first few inspections.
@@ -19,6 +24,8 @@ const AFTER_TRYING_TO_FREE: Time = Time::millis(100);
 const SETTLING: Time = Time::millis(500);
 /// A busy job whose total stands still is inspected this many times its last inspection's length apart.
 const ROUTINE: u64 = 1_000;
+/// The least time between inspections of a job whose memory keeps growing.
+const WHILE_GROWING: Time = Time::seconds(1);
 /// How often a job is checked for having gone idle.
 const WINDOW: Time = Time::millis(250);
 /// Less running time than this in a window is a thread that only woke to check on something.
@@ -43,6 +50,8 @@ struct Schedule {
     paid_off: Time,
     /// When an inspection was asked for here, until it ends.
     asked: Option<Time>,
+    /// It is paused for one, or was when it failed.
+    inspecting: bool,
     /// When the latest inspection began, and how long the last whole one took.
     began: Option<Time>,
     took: Time,
@@ -54,6 +63,7 @@ struct Schedule {
     /// When the window ends, and the main thread's running time at its start.
     window: (Time, Option<Time>),
     idle: bool,
+    growth_check: Time,
 }
 
 impl Inspections {
@@ -75,9 +85,13 @@ impl Inspections {
             Trace::Refused { .. } => schedule.wanted = Some(time),
             Trace::InspectionBegin => {
                 let Schedule { paid_off, asked, took, .. } = *schedule;
-                *schedule = Schedule { paid_off, asked, took, began: Some(time), ..Schedule::default() };
+                *schedule =
+                    Schedule { paid_off, asked, took, began: Some(time), inspecting: true, ..Schedule::default() };
             }
+            // What the main thread did while it waited for these is not the job's own running.
+            Trace::Mark(_) => schedule.window = Default::default(),
             Trace::Inspection(_) => {
+                (schedule.inspecting, schedule.window) = Default::default();
                 schedule.took = time - schedule.began.unwrap_or(time);
                 if schedule.asked.take().is_some() {
                     schedule.paid_off = schedule.paid_off.max(time) + Time(schedule.took.0 * SHARE);
@@ -92,9 +106,19 @@ impl Inspections {
         self.0.remove(&pid);
     }
 
-    /// Asks for an inspection as soon as the allowance has room for one.
-    pub fn want(&mut self, pid: u32, now: Time) {
-        self.0.entry(pid).or_default().wanted.get_or_insert(now);
+    /// Memory that keeps growing needs fresh names.
+    pub fn look_for_growth(&mut self, history: &History, now: Time) {
+        for (&process, known) in history.processes.iter().filter(|(_, known)| known.exit.is_none()) {
+            let Some(schedule) = self.0.get_mut(&known.process.pid) else { continue };
+            let is_fresh = schedule.began.is_some_and(|began| now - began < WHILE_GROWING);
+            if schedule.changed.is_some() && !is_fresh && now >= schedule.growth_check {
+                schedule.growth_check = now + WINDOW;
+                let mut series = known.gpus().map(|(device, _)| Series { process, memory: Memory::Gpu(device) });
+                if series.any(|series| findings::wants_inspection(history, series, now)) {
+                    schedule.wanted.get_or_insert(now);
+                }
+            }
+        }
     }
 
     /// The processes whose GPU memory has changed since their latest inspection began.
@@ -102,14 +126,14 @@ impl Inspections {
         self.0.iter().filter(|(_, schedule)| schedule.changed.is_some()).map(|(&pid, _)| pid)
     }
 
-    /// `running_time` is that of a process's main thread.
+    /// `running_time` is that of a process's main thread, unless that is waiting in a mark.
     pub fn due(&mut self, now: Time, running_time: impl Fn(u32) -> Option<Time>) -> Vec<(u32, Due)> {
         let mut due = Vec::new();
         for (&pid, schedule) in &mut self.0 {
             if schedule.began.is_none() && schedule.changed.is_none() {
                 continue;
             }
-            if now >= schedule.window.0 && schedule.close_window(now, running_time(pid)) {
+            if !schedule.inspecting && now >= schedule.window.0 && schedule.close_window(now, running_time(pid)) {
                 due.push((pid, Due::RanOn));
             }
             if schedule.is_due(now) {

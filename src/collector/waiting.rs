@@ -32,6 +32,10 @@ impl Waiting {
         Self { waiter, since: now, asked: pids.filter_map(|pid| Some((pid, rings.ask(pid, request)?))).collect() }
     }
 
+    pub fn is_mark_of(&self, pid: u32) -> bool {
+        matches!(&self.waiter, Waiter::Mark(mark) if mark.pid == pid)
+    }
+
     pub fn is_over(&self, rings: &Rings, now: Time) -> bool {
         self.asked.iter().all(|&(pid, sequence)| match rings.request_state(pid, sequence) {
             RequestState::Waiting => now - self.since > TO_BEGIN,

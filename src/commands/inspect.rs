@@ -1,8 +1,8 @@
 //! `vramscope inspect`: a fresh inspection of a job, printed as `--once` prints a reading.
 
-use std::{io::Read, path::Path, process::ExitCode};
+use std::{io::Read, path::Path, process::ExitCode, thread};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 
 use super::{filters::Filters, once};
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
     history::History,
     model::units::Time,
     recording,
+    tui::{Feed, INSPECT_TOPIC},
 };
 
 #[derive(clap::Args)]
@@ -38,4 +39,15 @@ pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
     once::print(&history, json)?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
     Ok(ExitCode::SUCCESS)
+}
+
+/// For the key `i`. The answer reaches the screen through the recording, and a failure as a notice.
+pub fn ask_from_screen(pid: u32, feed: Feed) {
+    let ask = move || Collector::of(pid)?.context("the job's collector is gone")?.ask(Request::Inspect { pid });
+    let tell = move || {
+        feed.notice(INSPECT_TOPIC, ask().map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")))
+    };
+    if let Err(error) = thread::Builder::new().name("inspect".into()).spawn(tell) {
+        log::warn!("cannot start a thread to inspect process {pid}: {error}");
+    }
 }

@@ -14,7 +14,7 @@ use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
 use self::prober::Prober;
-use super::filters::Filters;
+use super::{filters::Filters, inspect};
 use crate::{
     collector::live::Live,
     os::lock::lock,
@@ -64,13 +64,15 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
         feed.age();
     })?);
 
+    let feed = screen.feed();
     let mut prober = Prober::new(screen.feed(), Arc::clone(&live));
     let ending = screen.run(Source::Watch, |request| match request {
         Request::Mark(name) => live.mark(name),
         Request::CheckProbe(device) => prober.check(device),
         Request::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
         Request::CancelProbe => prober.cancel(),
-        Request::InterruptJob | Request::Inspect(_) => {}
+        Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
+        Request::InterruptJob => {}
     });
     prober.stop();
     live.stop();
@@ -107,11 +109,13 @@ pub fn pass_on_signal(ending: Ending) {
 fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<Ending> {
     let feed = screen.feed();
     job::tail_output(&feed)?;
-    screen.run(Source::Run, |request| {
-        if request == Request::InterruptJob {
+    screen.run(Source::Run, |request| match request {
+        Request::InterruptJob => {
             *interrupted = true;
             job::interrupt(&feed);
         }
+        Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
+        _ => {}
     })
 }
 

@@ -98,7 +98,9 @@ pub struct Interpreter {
 /// A place in a running code object.
 #[derive(Clone, Copy, Default)]
 pub struct Frame {
-    code: u64,
+    #[allow(dead_code, reason = "only the tracer asks")]
+    pub address: u64,
+    pub code: u64,
     /// In bytes from the start of the bytecode.
     offset: u64,
     /// Equal for equal places. Addresses alone would not do: a freed code object's is reused at once.
@@ -130,35 +132,53 @@ impl Interpreter {
     }
 
     /// Hands over the thread's frames, innermost first. `None` if a read failed on the way.
-    pub fn walk(&self, memory: &impl Memory, thread: u64, mut each: impl FnMut(Frame)) -> Option<()> {
-        let layout = &self.layout;
-        let mut frame = memory.word(thread.wrapping_add(layout.top))?;
-        if let Some(field) = layout.through.filter(|_| frame != 0) {
+    pub fn walk(&self, memory: &impl Memory, thread: u64, each: impl FnMut(Frame)) -> Option<()> {
+        self.walk_up_to(MOST_FRAMES, memory, thread, each)
+    }
+
+    #[inline]
+    pub fn walk_up_to(
+        &self,
+        most: usize,
+        memory: &impl Memory,
+        thread: u64,
+        mut each: impl FnMut(Frame),
+    ) -> Option<()> {
+        let mut frame = memory.word(thread.wrapping_add(self.layout.top))?;
+        if let Some(field) = self.layout.through.filter(|_| frame != 0) {
             frame = memory.word(frame.wrapping_add(field))?;
         }
-        for _ in 0..MOST_FRAMES {
+        for _ in 0..most {
             if frame == 0 {
                 break;
             }
-            let field = |offset: u64| frame.wrapping_add(offset);
-            let mut owner = [0];
-            if let Some(offset) = layout.owner {
-                memory.read(field(offset), &mut owner)?;
-            }
-            // From 3.14 the low bits of the reference are tags.
-            let code = if owner[0] < 3 { memory.word(field(layout.code))? & !7 } else { 0 };
-            if code != 0 && memory.word(code.wrapping_add(TYPE))? == self.code_type {
-                let offset = match self.minor {
-                    9 => u64::from(memory.int(field(layout.position))?),
-                    10 => u64::from(memory.int(field(layout.position))?) * 2,
-                    _ => memory.word(field(INSTRUCTION))?.wrapping_sub(code.wrapping_add(layout.position)),
-                };
-                let id = code ^ offset << 48 ^ self.fingerprint(memory, code)?.wrapping_mul(SPREAD);
-                each(Frame { code, offset, id });
-            }
-            frame = memory.word(field(layout.previous))?;
+            self.position(memory, frame)?.map(&mut each);
+            frame = memory.word(frame.wrapping_add(self.layout.previous))?;
         }
         Some(())
+    }
+
+    /// `Some(None)` for one of the interpreter's own frames, which run no code.
+    #[inline]
+    #[allow(clippy::option_option, reason = "the outer one is for a read that failed, as everywhere here")]
+    pub fn position(&self, memory: &impl Memory, frame: u64) -> Option<Option<Frame>> {
+        let (layout, field) = (&self.layout, |offset: u64| frame.wrapping_add(offset));
+        let mut owner = [0];
+        if let Some(offset) = layout.owner {
+            memory.read(field(offset), &mut owner)?;
+        }
+        // From 3.14 the low bits of the reference are tags.
+        let code = if owner[0] < 3 { memory.word(field(layout.code))? & !7 } else { 0 };
+        if code == 0 || memory.word(code.wrapping_add(TYPE))? != self.code_type {
+            return Some(None);
+        }
+        let offset = match self.minor {
+            9 => u64::from(memory.int(field(layout.position))?),
+            10 => u64::from(memory.int(field(layout.position))?) * 2,
+            _ => memory.word(field(INSTRUCTION))?.wrapping_sub(code.wrapping_add(layout.position)),
+        };
+        let id = code ^ offset << 48 ^ self.fingerprint(memory, code)?.wrapping_mul(SPREAD);
+        Some(Some(Frame { address: frame, code, offset, id }))
     }
 
     fn fingerprint(&self, memory: &impl Memory, code: u64) -> Option<u64> {
@@ -201,14 +221,23 @@ impl Interpreter {
         let mut entries = vec![0; memory.word(table.wrapping_add(LENGTH)).filter(|&length| length < 1 << 24)? as usize];
         memory.read(table.wrapping_add(BYTES_DATA), &mut entries)?;
         let first = memory.int(frame.code.wrapping_add(self.layout.first_line))?;
-        Some(Source {
-            file: self.string(memory, field(self.layout.file)?)?,
-            function: self.string(memory, field(self.layout.file + 8)?)?,
-            line: line_table::line(self.minor, &entries, first, frame.offset),
-        })
+        let (file, function) = self.file_and_function(memory, frame.code)?;
+        Some(Source { file, function, line: line_table::line(self.minor, &entries, first, frame.offset) })
     }
 
-    fn string(&self, memory: &impl Memory, object: u64) -> Option<String> {
+    pub fn file_and_function(&self, memory: &impl Memory, code: u64) -> Option<(String, String)> {
+        let string = |offset: u64| self.string(memory, memory.word(code.wrapping_add(offset))?);
+        string(self.layout.file).zip(string(self.layout.file + 8))
+    }
+
+    /// Where the characters of a string are, if they are all ASCII.
+    #[allow(dead_code, reason = "only the tracer asks")]
+    pub fn ascii_start(&self, memory: &impl Memory, object: u64) -> Option<u64> {
+        (memory.int(object.wrapping_add(STRING_STATE))? & 0x60 == 0x60).then(|| object + self.layout.headers[0])
+    }
+
+    /// Its first 1,024 characters.
+    pub fn string(&self, memory: &impl Memory, object: u64) -> Option<String> {
         let state = memory.int(object.wrapping_add(STRING_STATE))?;
         let (width, compact, ascii) = (state as usize >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
         if !compact || !matches!(width, 1 | 2 | 4) {

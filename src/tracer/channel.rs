@@ -15,7 +15,7 @@ use std::{
 use crate::{
     arch,
     sys::{self, Descriptor, address},
-    wire::{Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp},
+    wire::{Control, Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp},
 };
 
 const RING_BYTES: u64 = RING_WORDS as u64 * 8;
@@ -38,6 +38,10 @@ pub struct Local {
     /// Blocks that are known to be cuBLAS's workspaces: it is told of one again before every call.
     pub workspaces: [AtomicU64; 8],
     pub marks: AtomicU64,
+    /// The thread that answers requests has been started.
+    pub listening: AtomicBool,
+    /// How many threads of ours are in the interpreter, or waiting to be.
+    pub in_python: AtomicU64,
     /// Those of `seen` that are in steady use. Spread over that table, each would cost a page walk.
     recent: [AtomicU64; RECENT_SLOTS],
     /// Ids that the collector knows already. A collision only means that one is sent again.
@@ -96,6 +100,11 @@ pub fn ring() -> Option<Ring<'static>> {
     unsafe { local.ring.load(Acquire).as_ref() }.map(Ring)
 }
 
+/// A collector that has not looked at the ring for a second is dead or stopped.
+pub fn is_heard(ring: Ring) -> bool {
+    sys::now().saturating_sub(ring.control(Control::Heartbeat).load(Relaxed)) <= 1_000_000_000
+}
+
 /// Returns false if the message was dropped, or there is no collector.
 pub fn send(message: Message) -> bool {
     ring().is_some_and(|ring| ring.write(Stamp { time: sys::now(), thread: sys::thread_id() }, message))
@@ -141,7 +150,6 @@ pub fn once(id: u64, describe: impl FnOnce() -> bool) -> bool {
 
 impl Setting {
     fn read() -> Option<Self> {
-        const PRIVATE_ANONYMOUS: u64 = 0x22;
         const MADV_WIPEONFORK: u64 = 18;
         const AF_UNIX: u16 = 1;
         let variable = CString::new(SOCKET_VARIABLE).ok()?;
@@ -149,7 +157,7 @@ impl Setting {
         unsafe {
             let name = CStr::from_ptr(sys::getenv(variable.as_ptr()).as_ref()?).to_bytes();
             let size = size_of::<Local>() as u64;
-            let local = sys::call(arch::MMAP, [0, size, READ_WRITE, PRIVATE_ANONYMOUS, u64::MAX])?;
+            let local = sys::map_anonymous(size)?;
             Some(Self {
                 socket: [&AF_UNIX.to_ne_bytes()[..], &[0], name].concat(),
                 file_name: CString::new([RING_FILE_PREFIX.as_bytes(), name].concat()).ok()?,
@@ -186,7 +194,7 @@ impl Setting {
                 sys::call(arch::MADVISE, [mapping, RING_BYTES, MADV_DONTFORK]);
             }
             let ring = Ring(&*(mapping as *const _));
-            ring.control(crate::wire::Control::Heartbeat).store(sys::now(), Relaxed);
+            ring.control(Control::Heartbeat).store(sys::now(), Relaxed);
             hand_over(&socket, &file).map(|_| mapping)
         }
     }

@@ -1,10 +1,11 @@
 //! The library that `vramscope run` preloads into a job.
 //!
-//! Its first duty is to do no harm. It starts no thread, holds no descriptor, takes no lock of its own,
-//! prints nothing, and leaves `errno` as it found it. Only `vramscope_mark` waits.
+//! Its first duty is to do no harm. It holds no descriptor, takes no lock of its own, prints nothing, and leaves
+//! `errno` as it found it. Its one thread starts after CUDA's own, and sleeps until it is asked for something.
+//! Only marks and inspections make the job wait.
 
 mod agent;
-mod agent_calls;
+mod allocator;
 mod arch;
 mod channel;
 #[path = "../cpython/mod.rs"]
@@ -14,6 +15,7 @@ mod driver;
 mod errand;
 mod got;
 mod heap;
+mod inspect;
 mod inventory;
 mod ioctl;
 mod lookup;
@@ -23,6 +25,7 @@ mod parking;
 mod python_api;
 mod python_stack;
 mod regions;
+mod requests;
 mod sys;
 mod torch;
 #[allow(dead_code, unused_imports, reason = "the collector uses the reading half")]
@@ -67,8 +70,9 @@ unsafe extern "C-unwind" fn vramscope_mark(name: *const c_char) {
     // SAFETY: the caller passes a C string, or null.
     let name = if name.is_null() { c"mark" } else { unsafe { CStr::from_ptr(name) } };
     if harmless(|| channel::ring().map(|_| python_stack::announce())).flatten().is_some() {
-        agent::run_for_mark();
-        harmless(|| mark::drop_and_wait(name.to_bytes()));
+        let errno = sys::errno();
+        agent::inspect_and(|| _ = harmless(|| mark::drop_and_wait(name.to_bytes())));
+        sys::set_errno(errno);
     }
 }
 

@@ -64,7 +64,7 @@ pub fn symbol_in(object: &CStr, name: &CStr) -> Option<u64> {
     }
 }
 
-fn object_at(address: u64) -> Option<&'static CStr> {
+pub fn object_at(address: u64) -> Option<&'static CStr> {
     let mut found = sys::Found { file: ptr::null(), rest: [0; 3] };
     // SAFETY: `found` has the shape of a Dl_info, and the name lives as long as its object.
     unsafe { (sys::dladdr(address, &raw mut found) != 0 && !found.file.is_null()).then(|| CStr::from_ptr(found.file)) }

@@ -1,4 +1,4 @@
-//! A mark: the one thing that waits.
+//! A mark, which waits until the collector has recorded the moment.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -7,8 +7,6 @@ use crate::{
     wire::{Control, MARK_WAIT, Message},
 };
 
-/// A collector that has not looked at the ring for this long is dead or stopped.
-const SILENCE: u64 = 1_000_000_000;
 const LONGEST_NAME: usize = 256;
 
 /// Returns whether the collector recorded the mark in time.
@@ -20,8 +18,7 @@ pub fn drop_and_wait(name: &[u8]) -> bool {
         return false;
     }
     while ring.control(Control::Marked).load(Acquire) < sequence {
-        let now = sys::now();
-        if now - start > MARK_WAIT || now.saturating_sub(ring.control(Control::Heartbeat).load(Relaxed)) > SILENCE {
+        if sys::now() - start > MARK_WAIT || !channel::is_heard(ring) {
             return false;
         }
         sys::sleep(500_000);

@@ -51,26 +51,38 @@ functions! {
     Py_AddPendingCall(Pending, Object) -> c_int;
     Py_CompileStringExFlags(*const c_char, *const c_char, c_int, Object, c_int) -> Object;
     Py_DecRef(Object);
+    Py_IncRef(Object);
     PyGILState_GetThisThreadState() -> Object;
     PyGILState_Ensure() -> c_int;
     PyGILState_Release(c_int);
     PyInterpreterState_Get() -> Object;
     PyInterpreterState_Main() -> Object;
+    PyInterpreterState_ThreadHead(Object) -> Object;
+    PyEval_SaveThread() -> Object;
+    PyEval_RestoreThread(Object);
+    PyImport_ImportModule(*const c_char) -> Object;
     PyImport_GetModuleDict() -> Object;
     PyEval_GetBuiltins() -> Object;
     PyEval_EvalCode(Object, Object, Object) -> Object;
     PyDict_New() -> Object;
     PyDict_GetItemString(Object, *const c_char) -> Object;
     PyDict_SetItemString(Object, *const c_char, Object) -> c_int;
+    PyDict_Next(Object, *mut isize, *mut Object, *mut Object) -> c_int;
+    PyList_New(isize) -> Object;
+    PyList_Append(Object, Object) -> c_int;
+    PyTuple_New(isize) -> Object;
+    PyTuple_SetItem(Object, isize, Object) -> c_int;
+    PyWeakref_NewRef(Object, Object) -> Object;
+    PyObject_GetAttrString(Object, *const c_char) -> Object;
+    PyObject_Str(Object) -> Object;
+    PyBytes_FromStringAndSize(*const u8, usize) -> Object;
+    PyLong_AsUnsignedLongLongMask(Object) -> u64;
     PyCFunction_NewEx(*const Method, Object, Object) -> Object;
     PyObject_CallObject(Object, Object) -> Object;
     PyBytes_AsStringAndSize(Object, *mut *const u8, *mut usize) -> c_int;
-    PyLong_FromUnsignedLongLong(u64) -> Object;
     PyErr_Occurred() -> Object;
     PyErr_Clear();
     PyErr_ExceptionMatches(Object) -> c_int;
-    PyErr_Fetch(*mut Object, *mut Object, *mut Object);
-    PyErr_Restore(Object, Object, Object);
 }
 
 static API: AtomicPtr<Api> = AtomicPtr::new(std::ptr::null_mut());
@@ -98,6 +110,37 @@ impl Api {
     pub fn this_thread(&self) -> u64 {
         // SAFETY: it reads a thread-local value, and needs no GIL.
         unsafe { (self.PyGILState_GetThisThreadState)() as u64 }
+    }
+
+    /// `function(argument)`, or null with an exception set.
+    ///
+    /// # Safety
+    /// The GIL is held, and both objects are alive.
+    pub unsafe fn call_with(&self, function: Object, argument: Object) -> Object {
+        // SAFETY: the caller's promise. The tuple takes over the reference that is made for it.
+        unsafe {
+            let arguments = (self.PyTuple_New)(1);
+            if arguments.is_null() {
+                return arguments;
+            }
+            (self.Py_IncRef)(argument);
+            (self.PyTuple_SetItem)(arguments, 0, argument);
+            let result = (self.PyObject_CallObject)(function, arguments);
+            (self.Py_DecRef)(arguments);
+            result
+        }
+    }
+
+    /// # Safety
+    /// The GIL is held.
+    pub unsafe fn without_gil<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let state = (self.PyEval_SaveThread)();
+            let result = work();
+            (self.PyEval_RestoreThread)(state);
+            result
+        }
     }
 }
 

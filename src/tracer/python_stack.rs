@@ -86,6 +86,11 @@ pub fn announce_after_fork() {
     }
 }
 
+/// `None` where there is no interpreter, or its layout is not known.
+pub fn interpreter() -> Option<Interpreter> {
+    PYTHON.get()?.readable
+}
+
 fn own_stack() -> Option<(u64, u64)> {
     let python = PYTHON.get()?.readable.as_ref()?;
     let thread = Some(python_api::running()?.this_thread()).filter(|&thread| thread != 0)?;

@@ -51,6 +51,14 @@ pub fn address<T: ?Sized>(pointer: *const T) -> u64 {
     pointer.cast::<u8>() as u64
 }
 
+/// Private pages of zeroes.
+pub fn map_anonymous(size: u64) -> Option<u64> {
+    const READ_WRITE: u64 = 3;
+    const PRIVATE_ANONYMOUS: u64 = 0x22;
+    // SAFETY: it maps nothing over what is there.
+    unsafe { call(arch::MMAP, [0, size, READ_WRITE, PRIVATE_ANONYMOUS, u64::MAX]) }
+}
+
 pub fn errno() -> c_int {
     // SAFETY: the C library gives each thread a valid location.
     unsafe { *__errno_location() }

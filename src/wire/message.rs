@@ -67,8 +67,9 @@ enums! {
     /// How a name leads to a tensor, from the most direct way to the least.
     HolderKind { Variable, Local, Cache, Traceback, Autograd, Garbage, }
 
-    /// What a storage is to a model. A later one outranks an earlier one.
-    StorageRole { Other, OptimizerState, Buffer, KvCache, Gradient, Parameter, }
+    /// What a storage is to a model. A later one outranks an earlier one: a compiled graph, for one, holds optimizer
+    /// state as its buffers.
+    StorageRole { Other, Buffer, OptimizerState, KvCache, Gradient, Parameter, }
 }
 
 impl Request {

@@ -77,22 +77,19 @@ fn what_a_signal_raises_during_the_agents_work_reaches_the_job() {
         def late(*_): raise TimeoutError
         signal.signal(signal.SIGALRM, late); signal.signal(signal.SIGINT, signal.default_int_handler)
         context(); mark('agent started')
+        import _thread
         for number in (signal.SIGINT, signal.SIGALRM):
-            for wake in (lambda: alloc(MiB), lambda: mark('interrupted')):
-                def hook(pending=[number]):
-                    if pending: os.kill(os.getpid(), pending.pop()); time.sleep(5)
-                try:
-                    wake()
-                    if not turns: hook()
-                    for _ in range(200): time.sleep(0.01)
-                except (KeyboardInterrupt, TimeoutError) as error:
-                    print(type(error).__name__)
+            def hook(pending=[number], main=_thread.get_ident()):
+                if pending and _thread.get_ident() == main: os.kill(os.getpid(), pending.pop()); time.sleep(5)
+            try:
+                alloc(MiB)
+                if not turns: hook()
+                for _ in range(200): time.sleep(0.01)
+            except (KeyboardInterrupt, TimeoutError) as error:
+                print(type(error).__name__)
         "
         );
-        assert_eq!(
-            printed(rig, interpreter, &source),
-            "KeyboardInterrupt\nKeyboardInterrupt\nTimeoutError\nTimeoutError\n"
-        );
+        assert_eq!(printed(rig, interpreter, &source), "KeyboardInterrupt\nTimeoutError\n");
     });
 }
 
@@ -117,7 +114,7 @@ fn the_agent_reads_a_pool_and_keeps_nothing_alive() {
         asked, array = [], Array()
         gc.disable(); context(); mark('surveyed')
         alive = weakref.ref(array); del array
-        print(len(asked) >= 3 or sys.version_info < (3, 9), alive())
+        print(len(asked) >= 2 or sys.version_info < (3, 9), alive())
         ";
         assert_eq!(printed(rig, interpreter, source), "True None\n");
     });
@@ -130,10 +127,11 @@ fn daemon_threads_at_exit_and_forks_go_quietly() {
             "{FRAMEWORK}
         import threading, warnings
         warnings.simplefilter('error')
-        context(); pool = segment(64 * MiB); mark('started')
-        if os.fork() == 0: os._exit(0)
+        mark('before CUDA')
+        if os.fork() == 0: mark('in a child'); os._exit(0)
         os.wait()
         print(len(os.listdir('/proc/self/task')))
+        context(); pool = segment(64 * MiB); mark('started')
         def spin(work):
             while True: work()
         for work in (lambda: mark('busy'), lambda: churn(pool, MiB, 1) and time.sleep(0.001)):

@@ -78,7 +78,10 @@ impl Inspected {
         );
         let mut arrays: [BTreeMap<u64, Bytes>; PoolKind::COUNT] = Default::default();
         (self.entries, self.arrays) = (Vec::new(), Vec::new());
-        for holding in &inspection.holdings {
+        // An inspection that was cut short lists storages with no names only for their roles.
+        let is_known =
+            |holding: &&Holding| holding.native || !holding.names.is_empty() || inspection.cut_short.is_none();
+        for holding in inspection.holdings.iter().filter(is_known) {
             let mut variants = Vec::new();
             for storages in &holding.storages {
                 let [shape, module] = [&storages.shape, &storages.module].map(|text| text.as_deref().map(Arc::from));
@@ -97,6 +100,14 @@ impl Inspected {
                     });
                     let tag = Tag { entry, serial: 0, shape: shape.clone(), module: module.clone() };
                     if let Some((start, block)) = found {
+                        // Of several storages on one block, one that no name frees keeps it all.
+                        if self
+                            .blocks
+                            .get(&start)
+                            .is_some_and(|other| self.entries[other.entry].kind == ReferenceKind::Native)
+                        {
+                            continue;
+                        }
                         let module = tag.module.or_else(|| former_module(start, block));
                         self.blocks.insert(start, Tag { serial: block.serial, module, ..tag });
                     } else if let Some(pool) = pool.filter(|pool| arrays[pool.index()].insert(address, size).is_none())

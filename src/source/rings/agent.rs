@@ -35,8 +35,6 @@ fn split(text: &str) -> (&str, &str) {
 
 fn role(name: &str) -> Option<Role> {
     Some(match name {
-        "parameters" => Role::Parameters,
-        "buffers" => Role::Buffers,
         "gradients" => Role::Gradients,
         _ => return None,
     })

@@ -1,6 +1,5 @@
 """The agent that the tracer runs inside a Python job.
 
-It starts no thread, imports no framework, starts no backend and keeps nothing alive. It imports only
-modules that are built into the interpreter, so that no file of the job's can be mistaken for one.
-The tracer joins these files into one namespace.
+It imports no framework, starts no backend and keeps nothing alive. It imports only modules that are built into
+the interpreter, so that no file of the job's can be mistaken for one.
 """

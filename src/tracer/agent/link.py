@@ -6,29 +6,22 @@ import _signal  # type: ignore[import-not-found]
 import sys
 import time
 
+from .native import send
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    # The tracer provides these.
-    def _send(message: bytes) -> int: ...
-    def _mark(name: bytes) -> int: ...
-    def _status() -> int: ...
-    def _stop() -> int: ...
-
-
-__name__ = "vramscope_agent"
-
 NUMBERS_IN_A_MESSAGE = 8000
 
 
-def encode(text: str) -> bytes:
-    return text.encode("utf-8", "replace")
+def encode(*words: object) -> bytes:
+    return " ".join(map(str, words)).encode("utf-8", "replace")
 
 
 def say(*words: object) -> None:
-    _send(encode(" ".join(map(str, words))))
+    send(encode(*words))
 
 
 def say_numbers(lead: str, numbers: Iterable[int]) -> None:
@@ -55,7 +48,7 @@ def raised_by_signal_handler(error: Exception) -> bool:
     return step is not None
 
 
-def attempt(work: Callable[..., object], *arguments: object) -> None:
+def attempt(work: Callable[..., object], *arguments: object) -> bool:
     """Keeps the agent's own failures from the job, but not what the job's signal handlers raise meanwhile."""
     try:
         work(*arguments)
@@ -63,6 +56,8 @@ def attempt(work: Callable[..., object], *arguments: object) -> None:
         if raised_by_signal_handler(error):
             raise
         say("trouble", work.__name__, type(error).__name__)
+        return False
+    return True
 
 
 class Budget:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from .link import NUMBERS_IN_A_MESSAGE, TYPE_CHECKING, say, say_numbers
-from .roles import instances, living, plain_tensors, with_subclasses
+from .link import TYPE_CHECKING, say, say_numbers
 
 if TYPE_CHECKING:
     from typing import Any
+
+# What was last said of each pool, by its allocator and its device.
+counters: dict[tuple[str, int], tuple[int, int]] = {}
 
 
 def native_allocator(torch: Any) -> bool:
     return bool(torch.cuda.get_allocator_backend() == "native")
 
 
-def say_graph_pools(torch: Any) -> None:
+def say_graph_pools(torch: Any, owners: list[Any]) -> None:
     """The segments that `empty_cache` would leave, however empty they are."""
     pools = set()
-    for owner in living("graphs"):
+    for owner in owners:
         try:
             pools.add(tuple(owner.pool() if isinstance(owner, torch.cuda.CUDAGraph) else owner.id))
         except RuntimeError:
@@ -50,31 +52,30 @@ def say_pinned_cache(torch: Any) -> None:
     held, used = (stats.get(name, {}).get("current", 0) for name in names)
     if used and "active_bytes" in stats and torch.__version__ < "2.13":
         # These versions go on counting a block as in use if it is freed without ever having been on a stream.
-        used = pinned_in_tensors(torch)
-    say("pinned-cache", max(0, held - used))
+        say("pinned-pool", held)
+    else:
+        say("pinned-cache", max(0, held - used))
 
 
-def pinned_in_tensors(torch: Any) -> int:
-    with torch._C.DisableTorchFunction():
-        tensors = plain_tensors(torch, instances(with_subclasses(torch.Tensor)))
-        storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.is_pinned()]
-    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
-    return sum(1 << (size - 1).bit_length() for size in sizes.values())
+def say_counters(allocator: str, device: int, size: int, used: int) -> None:
+    if counters.get((allocator, device), (0, 0)) != (size, used):
+        counters[allocator, device] = (size, used)
+        say("pool", allocator, device, size, used)
 
 
 def say_cupy(cupy: Any) -> None:
+    """CuPy gives the counters of the calling thread's device."""
     pool = cupy.get_default_memory_pool()
-    say("pool cupy", cupy.cuda.runtime.getDevice(), pool.total_bytes(), pool.used_bytes())
+    say_counters("cupy", cupy.cuda.runtime.getDevice(), pool.total_bytes(), pool.used_bytes())
 
 
-def say_cupy_blocks(cupy: Any) -> None:
-    """The blocks of live arrays, if they account for all that is in use: they tell what `free_all_blocks` leaves."""
-    device = cupy.cuda.runtime.getDevice()
-    memories = [array.data.mem for array in instances(with_subclasses(cupy.ndarray)) if array.data is not None]
-    pooled = [memory for memory in memories if isinstance(memory, cupy.cuda.memory.PooledMemory)]
-    blocks = {memory.ptr: memory.size for memory in pooled if memory.device_id == device}
-    if len(blocks) <= NUMBERS_IN_A_MESSAGE and sum(blocks.values()) == cupy.get_default_memory_pool().used_bytes():
-        say_cupy(cupy)
+def say_every_cupy(cupy: Any) -> None:
+    """Only for a thread of ours. Choosing a device makes a context on it, so these are devices that have one."""
+    say_cupy(cupy)
+    for allocator, device in list(counters):
+        if allocator == "cupy" and device != cupy.cuda.runtime.getDevice():
+            cupy.cuda.runtime.setDevice(device)
+            say_cupy(cupy)
 
 
 def say_jax(bridge: Any) -> None:
@@ -83,4 +84,4 @@ def say_jax(bridge: Any) -> None:
         for device in backend.local_devices() if name in ("cuda", "gpu") else ():
             stats = device.memory_stats() or {}
             if stats.get("pool_bytes"):
-                say("pool jax", device.local_hardware_id, stats["pool_bytes"], stats["bytes_in_use"])
+                say_counters("jax", device.local_hardware_id, stats["pool_bytes"], stats["bytes_in_use"])

@@ -1,0 +1,90 @@
+"""Prepares an inspection: tells the tracer's walk what it cannot know by itself."""
+
+from __future__ import annotations
+
+from _operator import attrgetter, methodcaller
+
+from .link import TYPE_CHECKING, attempt, encode, loaded
+from .native import instances, walk
+from .pools import say_graph_pools
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# The most specific first: a role for `inspect/classes.rs`, a module, and a class in it.
+TYPES = (
+    ("parameter", "torch.nn", "Parameter"),
+    ("tensor", "torch", "Tensor"),
+    ("storage", "torch._C", "StorageBase"),
+    ("context", "torch._C", "_FunctionBase"),
+    ("parallel", "torch.nn.parallel", "DistributedDataParallel"),
+    ("module", "torch.nn", "Module"),
+    ("optimizer", "torch.optim", "Optimizer"),
+)
+# A module, its class of arrays, and how to ask one for its memory's address and size, its type's name and its shape.
+# None of these may run Python code, which would let other threads change what is being read.
+ARRAYS = (
+    ("cupy", "ndarray", *map(attrgetter, ("data.mem.ptr", "data.mem.size", "dtype.type.__name__", "shape"))),
+    (
+        "jax._src.array",
+        "ArrayImpl",
+        *map(methodcaller, ("unsafe_buffer_pointer", "on_device_size_in_bytes")),
+        *map(attrgetter, ("aval.dtype.type.__name__", "aval.shape")),
+    ),
+)
+
+learned: list[bytes] = []
+
+
+def class_in(module: str, name: str) -> Any:
+    """Read from the module's own dict, since asking a lazy module for an attribute may import more."""
+    found = getattr(loaded(module), "__dict__", {}).get(name)
+    return found if isinstance(found, type) else None
+
+
+def learn(torch: Any) -> None:
+    from .layout import Layout
+
+    learned.extend(Layout(torch).lines)
+
+
+def thread_names() -> Iterator[bytes]:
+    threading = loaded("threading")
+    for identity, thread in list(getattr(threading, "_active", {}).items()):
+        name = "" if thread is threading._main_thread else vars(thread).get("_name", "")
+        yield encode("thread", identity, *str(name).split())
+
+
+def scripted_tensors(module: Any) -> Iterator[bytes]:
+    """A scripted module keeps its tensors in C++."""
+    for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
+        for _, tensor in vars(module).get(table, {}).items():
+            if tensor is not None:
+                yield encode("scripted", role, id(module), tensor._cdata)
+
+
+def search_pytorch(torch: Any, lines: list[bytes]) -> None:
+    """Asks the few objects that only their own methods can explain."""
+    graphs = tuple(filter(None, (class_in("torch.cuda", name) for name in ("CUDAGraph", "MemPool"))))
+    scripted = tuple(filter(None, [class_in("torch.jit._script", "RecursiveScriptModule")]))
+    references = instances(encode(*map(id, graphs + scripted)))
+    if isinstance(references, list):
+        found = [reference() for reference in references]
+        lines += [line for item in found if issubclass(type(item), scripted) for line in scripted_tensors(item)]
+        say_graph_pools(torch, [item for item in found if issubclass(type(item), graphs)])
+
+
+def inspect_heap(uses_gpu: bool) -> None:
+    lines = [encode("type", role, id(kind)) for role, *place in TYPES if (kind := class_in(*place))]
+    if class_in("torch", "Tensor"):
+        torch = loaded("torch")
+        if not learned:
+            learn(torch)
+        if uses_gpu and torch.cuda.is_initialized():
+            attempt(search_pytorch, torch, lines)
+    for module, name, *readers in ARRAYS:
+        if uses_gpu and (kind := class_in(str(module), str(name))):
+            lines.append(encode("type array", id(kind), *map(id, readers)))
+    if not walk(b"\n".join([*lines, *learned, *thread_names()])):
+        raise RuntimeError

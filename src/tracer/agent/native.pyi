@@ -1,0 +1,30 @@
+"""The functions that the tracer provides, in `calls.rs`. Numbers are in decimal, and objects are given by `id`."""
+
+from typing import Any
+from weakref import ref
+
+def source(module: bytes) -> bytes: ...
+def send(line: bytes) -> bytes: ...
+def driver_changes(nothing: bytes) -> bytes:
+    """How often the driver's total has changed in this process. In a forked child it starts at 0."""
+
+def blocks_wanted(nothing: bytes) -> bytes:
+    """Not empty, once, after the collector has lost track of the pool's blocks."""
+
+def peek(address: bytes) -> bytes:
+    """The word at any address, or nothing."""
+
+def saved_offsets(type_first_size: bytes) -> bytes:
+    """See `inspect/nodes.rs`."""
+
+def watch(function: bytes) -> bytes:
+    """Has each call of a C function reported as a try at freeing memory."""
+
+def walk(settings: bytes) -> bytes:
+    """Inspects the job and sends the result. It gives nothing if it fails. See `inspect/settings.rs`."""
+
+def instances(types: bytes) -> list[ref[Any]] | bytes:
+    """It gives empty bytes if the heap is too large to search in time."""
+
+def inspect_and_wait(nothing: bytes) -> bytes: ...
+def mark(name: bytes) -> bytes: ...

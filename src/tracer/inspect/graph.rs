@@ -1,0 +1,65 @@
+//! Who refers to whom. The vertices are the heap's objects, by number, and then those that are not Python's.
+
+/// How one vertex holds another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// In a way that the garbage collector sees.
+    Python,
+    Native,
+    /// A tensor holds its base, or a storage of which it covers under half.
+    View,
+    /// Into an autograd graph.
+    Autograd,
+}
+
+const END: u32 = u32::MAX;
+const ROOT: u32 = u32::MAX - 1;
+
+/// Keeps each vertex's holders, as a linked list: the search goes backwards from the storages.
+pub struct Graph {
+    heads: Vec<u32>,
+    /// The holder, shifted to make room for the link, and the next edge of the list.
+    edges: Vec<(u32, u32)>,
+}
+
+impl Graph {
+    pub fn new(objects: u32) -> Self {
+        Self { heads: vec![END; objects as usize], edges: Vec::new() }
+    }
+
+    pub fn add_vertex(&mut self) -> u32 {
+        push(&mut self.heads, END)
+    }
+
+    /// A root is never dropped, so who holds it does not matter.
+    pub fn make_root(&mut self, vertex: u32) {
+        self.heads[vertex as usize] = ROOT;
+    }
+
+    pub fn is_root(&self, vertex: u32) -> bool {
+        self.heads[vertex as usize] == ROOT
+    }
+
+    pub fn link(&mut self, holder: u32, held: u32, link: Link) {
+        if let Some(head) = self.heads.get_mut(held as usize).filter(|head| **head != ROOT) {
+            *head = push(&mut self.edges, (holder << 2 | link as u32, *head));
+        }
+    }
+
+    pub fn holders(&self, vertex: u32) -> impl Iterator<Item = (u32, Link)> {
+        let edge = |index: u32| self.edges.get(index as usize);
+        let list = std::iter::successors(edge(self.heads[vertex as usize]), move |&&(_, next)| edge(next));
+        list.map(|&(holder, _)| {
+            (holder >> 2, [Link::Python, Link::Native, Link::View, Link::Autograd][holder as usize & 3])
+        })
+    }
+}
+
+/// Returns the item's index. Doubling would take half of the memory cap for nothing.
+fn push<T>(items: &mut Vec<T>, item: T) -> u32 {
+    if items.len() == items.capacity() {
+        items.reserve_exact(items.len() / 8 + 4096);
+    }
+    items.push(item);
+    items.len() as u32 - 1
+}

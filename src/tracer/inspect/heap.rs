@@ -1,0 +1,141 @@
+//! Every object that the garbage collector tracks, the frozen ones included, each with a number.
+//!
+//! There is a bit for each 16 bytes of the heap, and an object's number is the rank of its bit. That takes 2% of
+//! the heap's size, and lets objects be visited in the order of their addresses, which is many times faster.
+
+use super::{
+    limits::{Limits, Map},
+    objects::{Object, Python},
+};
+use crate::wire::Stop;
+
+const REGION_BITS: u32 = 20;
+const WORDS: usize = 1 << (REGION_BITS - 10);
+
+/// Hands `each` every tracked object, and whether `gc.freeze()` has set it aside.
+pub fn each_tracked(python: Python, limits: &Limits, mut each: impl FnMut(Object, bool)) -> Result<(), Stop> {
+    const HEADER: u64 = 16;
+    const GENERATION: u64 = 24;
+    // SAFETY: the GIL is held, and `each` makes no object, so the lists stand still.
+    unsafe {
+        let next = |link: u64| *(link as *const u64) & !3;
+        // A new container is the last of the youngest list, so it leads to the lists' heads with no table of offsets.
+        let probe = (python.api.PyList_New)(0);
+        if probe.is_null() {
+            (python.api.PyErr_Clear)();
+            return Err(Stop::MemoryCap);
+        }
+        let young = next(probe as u64 - HEADER);
+        (python.api.Py_DecRef)(probe);
+        // Some versions keep a pointer to the youngest list before the frozen one.
+        let frozen = young + 3 * GENERATION + if next(young + 3 * GENERATION) == young { 8 } else { 0 };
+        for head in [young, young + GENERATION, young + 2 * GENERATION, frozen] {
+            let mut link = next(head);
+            while link != head {
+                limits.step()?;
+                Object::at(link + HEADER).inspect(|&object| each(object, head == frozen));
+                link = next(link);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// One MiB of the address space.
+struct Region {
+    start: u64,
+    tracked: [u64; WORDS],
+    frozen: [u64; WORDS],
+    /// How many objects come before each word.
+    ranks: [u32; WORDS],
+}
+
+#[derive(Default)]
+pub struct Heap {
+    regions: Vec<Region>,
+    index: Map<u64, usize>,
+    pub count: u32,
+}
+
+fn place(address: u64) -> (usize, u64) {
+    ((address >> 10) as usize % WORDS, 1 << (address >> 4 & 63))
+}
+
+impl Heap {
+    /// Also hands each object to `each`. A heap that was cut short has the objects up to there.
+    pub fn number(python: Python, limits: &Limits, mut each: impl FnMut(Object)) -> (Self, Result<(), Stop>) {
+        let (mut heap, mut latest) = (Self::default(), (u64::MAX, 0));
+        let outcome = each_tracked(python, limits, |object, frozen| {
+            let key = object.address() >> REGION_BITS;
+            if latest.0 != key {
+                latest = (key, heap.region_for(key));
+            }
+            let (region, (word, bit)) = (&mut heap.regions[latest.1], place(object.address()));
+            region.tracked[word] |= bit;
+            region.frozen[word] |= if frozen { bit } else { 0 };
+            each(object);
+        });
+        for region in &mut heap.regions {
+            for (rank, word) in region.ranks.iter_mut().zip(&region.tracked) {
+                *rank = heap.count;
+                heap.count += word.count_ones();
+            }
+        }
+        (heap, outcome)
+    }
+
+    fn region_for(&mut self, key: u64) -> usize {
+        *self.index.entry(key).or_insert_with(|| {
+            self.regions.push(Region {
+                start: key << REGION_BITS,
+                tracked: [0; WORDS],
+                frozen: [0; WORDS],
+                ranks: [0; WORDS],
+            });
+            self.regions.len() - 1
+        })
+    }
+
+    fn region_of(&self, address: u64) -> Option<&Region> {
+        self.regions.get(*self.index.get(&(address >> REGION_BITS))?).filter(|_| address.is_multiple_of(16))
+    }
+
+    /// `None` unless a tracked object is at the address, which may be any word at all.
+    pub fn number_of(&self, address: u64) -> Option<u32> {
+        let (region, (word, bit)) = (self.region_of(address)?, place(address));
+        (region.tracked[word] & bit != 0).then(|| region.ranks[word] + (region.tracked[word] & (bit - 1)).count_ones())
+    }
+
+    pub fn object_at(&self, address: u64) -> Option<Object> {
+        // SAFETY: a tracked object is alive.
+        self.number_of(address).and_then(|_| unsafe { Object::at(address) })
+    }
+
+    pub fn object(&self, number: u32) -> Option<Object> {
+        let region = self.regions[..self.regions.partition_point(|region| region.ranks[0] <= number)].last()?;
+        let word = region.ranks.partition_point(|&rank| rank <= number) - 1;
+        region.objects_in(word).nth((number - region.ranks[word]) as usize)
+    }
+
+    pub fn is_frozen(&self, object: Object) -> bool {
+        let (word, bit) = place(object.address());
+        self.region_of(object.address()).is_some_and(|region| region.frozen[word] & bit != 0)
+    }
+
+    /// In the order of their numbers.
+    pub fn objects(&self) -> impl Iterator<Item = Object> {
+        self.regions.iter().flat_map(|region| (0..WORDS).flat_map(|word| region.objects_in(word)))
+    }
+}
+
+impl Region {
+    fn objects_in(&self, word: usize) -> impl Iterator<Item = Object> + use<> {
+        let (start, mut bits) = (self.start + ((word as u64) << 10), self.tracked[word]);
+        std::iter::from_fn(move || {
+            let bit = (bits != 0).then(|| bits.trailing_zeros())?;
+            bits &= bits - 1;
+            // SAFETY: a tracked object is alive.
+            unsafe { Object::at(start + u64::from(bit) * 16) }
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! What an inspection may cost the job: its deadline, and the cap on its scratch memory.
+
+use std::{
+    cell::Cell,
+    collections::{HashMap, HashSet},
+    ffi::CStr,
+    hash::{BuildHasherDefault, Hasher},
+};
+
+use crate::{allocator, cpython::mix, sys, wire::Stop};
+
+const MIB: u64 = 1 << 20;
+/// The cap is half of the memory that is left, within these.
+const CAP: (u64, u64) = (32 * MIB, 256 * MIB);
+const STEPS_BETWEEN_CHECKS: u32 = 512;
+
+pub struct Limits {
+    deadline: u64,
+    /// Of `allocator::in_use`.
+    cap: u64,
+    steps: Cell<u32>,
+}
+
+impl Limits {
+    pub fn new(nanoseconds: u64) -> Self {
+        let cap = memory_left().map_or(CAP.1, |left| (left / 2).clamp(CAP.0, CAP.1));
+        // An allocation that failed would abort the job, so under `ulimit -v` the room is tried first.
+        let cap = if allocator::could_map(2 * cap) { allocator::in_use() + cap } else { 0 };
+        Self { deadline: sys::now() + nanoseconds, cap, steps: Cell::new(0) }
+    }
+
+    /// To be called in every loop whose length depends on the job.
+    pub fn step(&self) -> Result<(), Stop> {
+        if self.steps.replace(self.steps.get().wrapping_add(1)).is_multiple_of(STEPS_BETWEEN_CHECKS) {
+            self.check()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    pub fn check(&self) -> Result<(), Stop> {
+        if allocator::in_use() >= self.cap {
+            return Err(Stop::MemoryCap);
+        }
+        if sys::now() > self.deadline { Err(Stop::Deadline) } else { Ok(()) }
+    }
+}
+
+/// On the machine, or in the container if that has less.
+fn memory_left() -> Option<u64> {
+    let number = |path: &CStr, after: &str| {
+        let mut buffer = [0; 256];
+        let text = str::from_utf8(sys::read_file(path, &mut buffer)?).ok()?;
+        text.split_once(after)?.1.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    let in_container = number(c"/sys/fs/cgroup/memory.max", "").zip(number(c"/sys/fs/cgroup/memory.current", ""));
+    let on_machine = number(c"/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
+    on_machine.into_iter().chain(in_container.map(|(most, used)| most.saturating_sub(used))).min()
+}
+
+/// The standard hasher is five times slower, and asks the kernel for a seed.
+#[derive(Default)]
+pub struct Mixer(u64);
+
+impl Hasher for Mixer {
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    fn write_u32(&mut self, value: u32) {
+        self.write_u64(value.into());
+    }
+
+    fn write_u64(&mut self, value: u64) {
+        self.0 = mix(self.0, value);
+    }
+}
+
+pub type Map<K, V> = HashMap<K, V, BuildHasherDefault<Mixer>>;
+pub type Set<K> = HashSet<K, BuildHasherDefault<Mixer>>;

@@ -1,0 +1,64 @@
+//! Names, as a tree of steps. Siblings that are spelled alike, as `[*]` spells them, are one name.
+
+use std::{borrow::Cow, iter};
+
+use super::limits::Map;
+
+pub type NameId = usize;
+pub type Step = Cow<'static, str>;
+
+#[derive(Clone)]
+pub struct Name {
+    pub parent: Option<NameId>,
+    /// As in `.cache`, `['state']` or `[*]`. For garbage, a class.
+    pub step: Step,
+    /// An index into `Roots::scopes`. Garbage has none.
+    pub scope: Option<usize>,
+    pub depth: u32,
+    /// It will be gone when a call returns, so it is told only of bytes that have no other name.
+    pub is_passing: bool,
+    pub is_cache: bool,
+    pub is_module: bool,
+}
+
+#[derive(Default)]
+pub struct Names {
+    pub all: Vec<Name>,
+    index: Map<(Option<usize>, Option<NameId>, Step), NameId>,
+}
+
+impl Names {
+    fn add(&mut self, name: Name) -> NameId {
+        *self.index.entry((name.scope, name.parent, name.step.clone())).or_insert_with(|| {
+            self.all.push(name);
+            self.all.len() - 1
+        })
+    }
+
+    pub fn first(&mut self, scope: Option<usize>, step: Step, is_passing: bool, is_cache: bool) -> NameId {
+        self.add(Name { parent: None, step, scope, depth: 0, is_passing, is_cache, is_module: false })
+    }
+
+    pub fn child(&mut self, parent: NameId, step: Step) -> NameId {
+        let Name { scope, depth, is_cache, .. } = self.all[parent];
+        self.add(Name {
+            parent: Some(parent),
+            step,
+            scope,
+            depth: depth + 1,
+            is_passing: false,
+            is_cache,
+            is_module: false,
+        })
+    }
+
+    /// The name itself, then those that it is made from.
+    pub fn prefixes(&self, name: NameId) -> impl Iterator<Item = NameId> {
+        iter::successors(Some(name), |&name| self.all[name].parent)
+    }
+
+    pub fn expression(&self, name: NameId) -> String {
+        let steps: Vec<_> = self.prefixes(name).map(|name| &*self.all[name].step).collect();
+        steps.into_iter().rev().collect::<String>().trim_start_matches('.').into()
+    }
+}

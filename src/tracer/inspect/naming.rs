@@ -1,0 +1,246 @@
+//! Gives each object its shortest name, and with that names the edges that the job can cut.
+
+use std::{cmp::Reverse, collections::BinaryHeap, iter};
+
+use super::{
+    classes::Class,
+    heap::Heap,
+    limits::Limits,
+    names::{NameId, Names, Step},
+    objects::{Object, Python},
+    pages::Pages,
+    roots::{Root, Roots, Slot},
+    spelling::{Speller, Spelling, Style, is_identifier},
+    subgraph::{Subgraph, Via},
+};
+use crate::wire::Stop;
+
+/// Steps after the first. What lies deeper goes by the last name on the way to it.
+const DEEPEST: u32 = 8;
+/// Added to a name that is a worse way to what it leads to than an ordinary variable is.
+const OBSCURE: u32 = 4;
+
+/// A name that a vertex may get. The order of the fields is that of preference.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    length: u32,
+    order: usize,
+    vertex: usize,
+    name: NameId,
+    style: Style,
+    edge: Option<usize>,
+}
+
+/// One of a vertex's edges, spelled.
+struct Labelled {
+    to: usize,
+    name: NameId,
+    droppable: bool,
+    /// What it adds to the length of a name that goes on through it. `None` if none may.
+    length: Option<u32>,
+    style: Style,
+}
+
+pub struct Naming<'a> {
+    python: Python,
+    heap: &'a Heap,
+    memory: &'a Pages,
+    roots: &'a Roots,
+    speller: Speller,
+    names: Names,
+    candidates: BinaryHeap<Reverse<Candidate>>,
+    offered: usize,
+    /// For each vertex that has a name: the vertex that it goes through, or itself.
+    parents: Vec<Option<usize>>,
+}
+
+impl<'a> Naming<'a> {
+    pub fn new(python: Python, heap: &'a Heap, memory: &'a Pages, roots: &'a Roots) -> Self {
+        let (names, candidates, offered, parents) = Default::default();
+        Self { python, heap, memory, roots, speller: Speller::new(python), names, candidates, offered, parents }
+    }
+
+    pub fn run(mut self, subgraph: &mut Subgraph, limits: &Limits) -> Result<Names, Stop> {
+        self.parents = vec![None; subgraph.vertices.len()];
+        let mut roots: Vec<_> = self
+            .roots
+            .by_vertex
+            .iter()
+            .filter_map(|(number, root)| Some((*number, *subgraph.index.get(number)?, root)))
+            .collect();
+        // Frames are numbered from the outermost, whose names last longest.
+        roots.sort_unstable_by_key(|&(number, ..)| number);
+        for (_, vertex, root) in roots {
+            self.start_at(vertex, root, subgraph);
+        }
+        while let Some(Reverse(Candidate { length, vertex, name, style, edge, .. })) = self.candidates.pop() {
+            limits.step()?;
+            if self.parents[vertex].is_none() {
+                self.parents[vertex] = Some(edge.map_or(vertex, |edge| subgraph.edges[edge].from));
+                edge.inspect(|&edge| subgraph.edges[edge].is_on_path = true);
+                self.go_through(vertex, name, style, length, subgraph);
+            }
+        }
+        Ok(self.names)
+    }
+
+    fn offer(&mut self, length: u32, vertex: usize, name: NameId, style: Style, edge: Option<usize>) {
+        self.offered += 1;
+        self.candidates.push(Reverse(Candidate { length, order: self.offered, vertex, name, style, edge }));
+    }
+
+    fn vertex_at(&self, address: u64, subgraph: &Subgraph) -> Option<usize> {
+        subgraph.index.get(&self.heap.number_of(address)?).copied()
+    }
+
+    fn start_at(&mut self, vertex: usize, root: &Root, subgraph: &mut Subgraph) {
+        let (Root::Namespace(index) | Root::Class(index, _) | Root::Frame(index, _)) = *root else { return };
+        let (python, scope) = (self.python, &self.roots.scopes[index]);
+        let qualified = |name: String| if scope.module.is_empty() { name } else { format!("{}.{name}", scope.module) };
+        let mut labelled = Vec::new();
+        match root {
+            Root::Class(_, name) => {
+                let name = self.names.first(
+                    Some(index),
+                    qualified(python.text(*name).unwrap_or_default()).into(),
+                    false,
+                    scope.is_compiler,
+                );
+                return self.offer(scope.distance, vertex, name, Style::Plain, None);
+            }
+            Root::Namespace(_) => {
+                let Some(dict) = subgraph.vertices[vertex].object else { return };
+                let outputs = python.item(dict, "_oh");
+                for (key, value) in python.items(dict) {
+                    let Some((to, key)) = self.vertex_at(value.address(), subgraph).zip(python.text(key)) else {
+                        continue;
+                    };
+                    let is_obscure =
+                        key.starts_with('_') || outputs.is_some() && ["exit", "quit", "get_ipython"].contains(&&*key);
+                    let style = if Some(value) == outputs { Style::Outputs } else { Style::Plain };
+                    let step = qualified(if is_identifier(&key) { key } else { "__dict__[*]".into() }).into();
+                    let name = self.names.first(Some(index), step, false, scope.is_compiler || style == Style::Outputs);
+                    labelled.push(Labelled {
+                        to,
+                        name,
+                        droppable: true,
+                        length: Some(if is_obscure { OBSCURE } else { 0 }),
+                        style,
+                    });
+                }
+            }
+            Root::Frame(_, slots) => {
+                for (slot, value) in slots {
+                    let Some(to) = self.vertex_at(*value, subgraph) else { continue };
+                    let step: Step = match *slot {
+                        Slot::Variable(name) => python.interpreter.string(self.memory, name).unwrap_or_default().into(),
+                        Slot::Snapshot => "locals()".into(),
+                        Slot::HandledException => "sys.exception()".into(),
+                    };
+                    // A comprehension's iterator is called `.0`.
+                    let is_passing = scope.is_passing || step == "self" || step.starts_with('.');
+                    let length = (!scope.is_passing).then_some(if is_passing { OBSCURE } else { 0 });
+                    let step = if step.starts_with('.') { TEMPORARY } else { step };
+                    let style = if subgraph.vertices[to].class == Class::Cell { Style::Variable } else { Style::Plain };
+                    labelled.push(Labelled {
+                        to,
+                        name: self.names.first(Some(index), step, is_passing, false),
+                        droppable: true,
+                        length,
+                        style,
+                    });
+                }
+            }
+            Root::Module => {}
+        }
+        self.parents[vertex] = Some(vertex);
+        self.label_edges(vertex, labelled, None, scope.distance, subgraph);
+    }
+
+    fn go_through(&mut self, vertex: usize, name: NameId, style: Style, length: u32, subgraph: &mut Subgraph) {
+        let (Some(object), class) = (subgraph.vertices[vertex].object, subgraph.vertices[vertex].class) else { return };
+        self.names.all[name].is_module |= class.is_module();
+        if style == Style::Variable {
+            // Dropping the variable empties its cell, for every closure that shares it.
+            let content = Labelled { to: 0, name, droppable: true, length: Some(0), style: Style::Plain };
+            subgraph.edges[subgraph.vertices[vertex].edges.clone()].iter_mut().for_each(|edge| edge.via = Via::Nothing);
+            return self.label_edges(vertex, Vec::new(), Some(content), length, subgraph);
+        }
+        if class == Class::LruCache {
+            self.label_cache(vertex, object, name, subgraph);
+        }
+        if self.names.all[name].depth >= DEEPEST {
+            return;
+        }
+        let (mut spellings, heap) = (Vec::new(), self.heap);
+        let matters =
+            |value: Object| heap.number_of(value.address()).is_some_and(|number| subgraph.index.contains_key(&number));
+        let rest = self.speller.spell(object, class, style, matters, &mut spellings);
+        let mut labelled = Vec::new();
+        for Spelling { target, step, droppable, style } in spellings {
+            let Some(to) = self.vertex_at(target.address(), subgraph) else { continue };
+            let length = Some(u32::from(step.is_some()));
+            labelled.push(Labelled {
+                to,
+                name: step.map_or(name, |step| self.names.child(name, step)),
+                droppable,
+                length,
+                style,
+            });
+        }
+        let rest = rest.map(|(step, droppable)| Labelled {
+            to: 0,
+            name: self.names.child(name, step),
+            droppable,
+            length: Some(1),
+            style: Style::Plain,
+        });
+        self.label_edges(vertex, labelled, rest, length, subgraph);
+    }
+
+    /// All that a memoised function holds, but for its attributes and the function itself, goes with `cache_clear()`.
+    fn label_cache(&self, vertex: usize, wrapper: Object, name: NameId, subgraph: &mut Subgraph) {
+        let dict = self.python.dict_of(wrapper);
+        let own = [dict, dict.and_then(|dict| self.python.item(dict, "__wrapped__"))];
+        for edge in &mut subgraph.edges[subgraph.vertices[vertex].edges.clone()] {
+            if !own.contains(&subgraph.vertices[edge.to].object) {
+                (edge.name, edge.via) = (Some(name), Via::Cache);
+            }
+        }
+    }
+
+    /// Gives each label to one edge that has its target, and `rest` to those that are left.
+    fn label_edges(
+        &mut self,
+        vertex: usize,
+        mut labelled: Vec<Labelled>,
+        rest: Option<Labelled>,
+        length: u32,
+        subgraph: &mut Subgraph,
+    ) {
+        labelled.sort_by_key(|label| label.to);
+        let mut labelled = labelled.iter().peekable();
+        for index in subgraph.vertices[vertex].edges.clone() {
+            let to = subgraph.edges[index].to;
+            while labelled.next_if(|label| label.to < to).is_some() {}
+            let is_class = subgraph.vertices[vertex].object.is_some_and(|object| {
+                subgraph.vertices[to].object.map(Object::address) == Some(object.kind().address())
+            });
+            let Some(label) = labelled.next_if(|label| label.to == to).or(rest.as_ref().filter(|_| !is_class)) else {
+                continue;
+            };
+            // A pointer back to an object that the name went through, as `child.parent` is, is no way to free that.
+            let mut path =
+                iter::successors(Some(vertex), |&vertex| self.parents[vertex].filter(|&parent| parent != vertex));
+            if label.droppable && !path.any(|passed| passed == to) {
+                subgraph.edges[index].name = Some(label.name);
+            }
+            if let Some(added) = label.length.filter(|_| self.parents[to].is_none()) {
+                self.offer(length + added, to, label.name, label.style, Some(index));
+            }
+        }
+    }
+}
+
+/// What a function is working on, and has given no name.
+pub const TEMPORARY: Step = Step::Borrowed("<temporary>");

@@ -1,0 +1,53 @@
+//! What the agent tells an inspection: the frameworks' types, PyTorch's layout, and the threads' names.
+//!
+//! It is text, a line for each thing. Objects are given by address, and the agent keeps them alive meanwhile.
+
+use super::{classes::Class, limits::Map};
+use crate::wire::StorageRole;
+
+#[derive(Default)]
+pub struct Settings<'a> {
+    /// Base classes, the most specific first.
+    pub types: Vec<(u64, Class)>,
+    /// For each `Class::Array`: C functions that give an array's address, size, type's name and shape.
+    pub array_readers: Vec<[u64; 4]>,
+    /// Offsets and other facts that were learned from samples. `agent/layout.py` says what each is.
+    pub layout: Map<&'a str, u64>,
+    /// For each class of autograd node: the offsets of its saved tensors. An odd one, less 1, is of a vector of them.
+    pub saved: Map<&'a str, Vec<u64>>,
+    /// Tensors that a scripted module keeps in C++: the module, the tensor's `TensorImpl`, and its role.
+    pub scripted: Vec<(u64, u64, StorageRole)>,
+    pub threads: Map<u64, &'a str>,
+}
+
+impl<'a> Settings<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let mut settings = Self::default();
+        text.lines().try_for_each(|line| settings.add(line)).map(|()| settings)
+    }
+
+    fn add(&mut self, line: &'a str) -> Option<()> {
+        let mut parts = line.splitn(3, ' ');
+        let (topic, name, rest) = (parts.next()?, parts.next()?, parts.next().unwrap_or_default());
+        if topic == "thread" {
+            self.threads.insert(name.parse().ok()?, rest);
+            return Some(());
+        }
+        let numbers: Vec<u64> = rest.split_whitespace().map(|word| word.parse().ok()).collect::<Option<_>>()?;
+        match (topic, name, &numbers[..]) {
+            ("type", "array", &[kind, address, size, dtype, shape]) => {
+                self.types.push((kind, Class::Array(self.array_readers.len() as u8)));
+                self.array_readers.push([address, size, dtype, shape]);
+            }
+            ("type", _, &[kind]) => self.types.push((kind, Class::named(name)?)),
+            ("layout", _, &[value]) => drop(self.layout.insert(name, value)),
+            ("saved", ..) => drop(self.saved.insert(name, numbers)),
+            ("scripted", "parameter", &[module, tensor]) => {
+                self.scripted.push((module, tensor, StorageRole::Parameter))
+            }
+            ("scripted", "buffer", &[module, tensor]) => self.scripted.push((module, tensor, StorageRole::Buffer)),
+            _ => return None,
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,165 @@
+//! Adds to the graph what the garbage collector cannot see: storages, gradients, bases and autograd graphs.
+//!
+//! A Python tensor and its C++ half keep each other alive, so they are one vertex. So are a storage's two halves.
+
+use super::{
+    classes::Class,
+    graph::{Graph, Link},
+    heap::Heap,
+    limits::{Limits, Map},
+    objects::Object,
+    torch::{Location, Part, Torch},
+};
+use crate::wire::{Stop, StorageRole};
+
+/// Memory on a GPU, and the vertex that stands for it.
+pub struct GpuStorage {
+    pub vertex: u32,
+    pub address: u64,
+    pub size: u64,
+    pub borrowed: bool,
+    pub role: StorageRole,
+    /// The bytes and the shape of the largest tensor on it.
+    pub largest: (u64, Option<String>),
+}
+
+#[derive(Default)]
+pub struct Tensors {
+    pub storages: Vec<GpuStorage>,
+    /// Indices into `storages`, by the address of a C++ storage or of an array's memory.
+    pub storage_index: Map<u64, usize>,
+    /// By the address of a C++ object.
+    pub vertices: Map<u64, u32>,
+    /// For the vertex of each tensor and storage: how many C++ objects hold it.
+    pub native_holders: Map<u32, u32>,
+    /// Sizes by address, of parameters on the host and of page-locked storages.
+    pub host_parameters: Map<u64, u64>,
+    pub pinned: Map<u64, u64>,
+    waiting: Vec<(u32, Part)>,
+}
+
+impl Tensors {
+    /// `objects` are the Python tensors, storages, nodes and contexts.
+    pub fn add_objects(
+        &mut self,
+        objects: &[(Object, Class)],
+        heap: &Heap,
+        torch: &Torch,
+        graph: &mut Graph,
+        limits: &Limits,
+    ) -> Result<(), Stop> {
+        let numbered = || {
+            objects
+                .iter()
+                .filter_map(|&(object, class)| Some((heap.number_of(object.address())?, object.address(), class)))
+        };
+        for (vertex, address, class) in numbered() {
+            limits.step()?;
+            let part = match class {
+                Class::Tensor | Class::Parameter => {
+                    torch.tensor_in(address).filter(|&tensor| self.matters(tensor, class, torch)).map(Part::Tensor)
+                }
+                Class::Storage => torch.storage_in(address).map(Part::Storage),
+                _ => None,
+            };
+            match part {
+                // Up to PyTorch 2.1, a storage can have several Python objects.
+                Some(Part::Storage(storage)) if self.vertices.contains_key(&storage) => {
+                    graph.link(vertex, self.vertices[&storage], Link::Native)
+                }
+                Some(part @ (Part::Tensor(address) | Part::Storage(address))) => {
+                    self.add_part(vertex, address, part, true, torch)
+                }
+                _ => {}
+            }
+        }
+        let mut held = Vec::new();
+        for (vertex, address, class) in numbered() {
+            limits.step()?;
+            match class {
+                Class::Node => held.extend(torch.node_in(address).map(|node| (Part::Node(node), Link::Autograd))),
+                Class::Context => drop(torch.held_by_context(address, &mut held)),
+                _ => {}
+            }
+            held.drain(..).for_each(|(part, link)| self.link(vertex, part, link, heap, torch, graph));
+        }
+        Ok(())
+    }
+
+    /// A job may have millions of plain tensors on the host. They are summed, and get no place in the graph.
+    fn matters(&mut self, tensor: u64, class: Class, torch: &Torch) -> bool {
+        let Some(storage) = torch.storage_of(tensor).and_then(|storage| torch.storage(storage)) else { return true };
+        match storage.location {
+            Location::Gpu => return true,
+            Location::Pinned => drop(self.pinned.insert(storage.address, storage.size)),
+            // What it has borrowed is likely a mapped file, and is counted as that.
+            Location::Host if class == Class::Parameter && !storage.borrowed => {
+                drop(self.host_parameters.insert(storage.address, storage.size))
+            }
+            Location::Host | Location::Elsewhere => {}
+        }
+        !torch.is_plain(tensor)
+    }
+
+    fn add_part(&mut self, vertex: u32, address: u64, part: Part, has_wrapper: bool, torch: &Torch) {
+        self.vertices.insert(address, vertex);
+        if !matches!(part, Part::Node(_)) {
+            self.native_holders.insert(vertex, torch.holders(part, has_wrapper));
+        }
+        match torch.storage(address).filter(|_| part == Part::Storage(address)) {
+            Some(found) if found.location == Location::Gpu => {
+                drop(self.add_storage(address, vertex, (found.address, found.size), found.borrowed))
+            }
+            Some(found) if found.location == Location::Pinned => drop(self.pinned.insert(found.address, found.size)),
+            _ => self.waiting.push((vertex, part)),
+        }
+    }
+
+    pub fn add_storage(&mut self, key: u64, vertex: u32, (address, size): (u64, u64), borrowed: bool) -> usize {
+        self.storages.push(GpuStorage {
+            vertex,
+            address,
+            size,
+            borrowed,
+            role: StorageRole::Other,
+            largest: (0, None),
+        });
+        self.storage_index.insert(key, self.storages.len() - 1);
+        self.storages.len() - 1
+    }
+
+    pub fn link(&mut self, holder: u32, part: Part, link: Link, heap: &Heap, torch: &Torch, graph: &mut Graph) {
+        let held = match part {
+            Part::Python(address) => heap.number_of(address),
+            Part::Tensor(address) | Part::Storage(address) | Part::Node(address) => {
+                if !self.vertices.contains_key(&address) {
+                    self.add_part(graph.add_vertex(), address, part, false, torch);
+                }
+                self.vertices.get(&address).copied()
+            }
+        };
+        held.inspect(|&held| graph.link(holder, held, link));
+    }
+
+    /// Follows all that has been added to whatever it holds.
+    pub fn expand(&mut self, heap: &Heap, torch: &Torch, graph: &mut Graph, limits: &Limits) -> Result<(), Stop> {
+        let mut held = Vec::new();
+        while let Some((vertex, holder)) = self.waiting.pop() {
+            torch.list_held(holder, &mut held);
+            for (part, link) in held.drain(..) {
+                limits.step()?;
+                self.link(vertex, part, link, heap, torch, graph);
+                if let (Part::Tensor(tensor), Part::Storage(storage)) = (holder, part)
+                    && let Some(storage) = self.storage_index.get(&storage).map(|&index| &mut self.storages[index])
+                {
+                    // A tensor that was expanded claims more bytes than there are.
+                    let bytes = Some(torch.bytes_of(tensor)).filter(|&bytes| bytes <= storage.size).unwrap_or(1);
+                    if bytes > storage.largest.0 {
+                        storage.largest = (bytes, torch.shape_of(tensor));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

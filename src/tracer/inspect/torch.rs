@@ -1,0 +1,271 @@
+//! Reads PyTorch's C++ objects: tensors, storages and autograd nodes. The offsets are learned by `agent/layout.py`.
+
+use std::{cell::RefCell, rc::Rc};
+
+use super::{graph::Link, limits::Map, pages::Pages, settings::Settings};
+use crate::{cpython::Memory, lookup};
+
+/// In the order of `c10::ScalarType`, with the size of an element.
+const DTYPES: [(&str, u64); 30] = [
+    ("uint8", 1),
+    ("int8", 1),
+    ("int16", 2),
+    ("int32", 4),
+    ("int64", 8),
+    ("float16", 2),
+    ("float32", 4),
+    ("float64", 8),
+    ("complex32", 4),
+    ("complex64", 8),
+    ("complex128", 16),
+    ("bool", 1),
+    ("qint8", 1),
+    ("quint8", 1),
+    ("qint32", 4),
+    ("bfloat16", 2),
+    ("quint4x2", 1),
+    ("quint2x4", 1),
+    ("bits1x8", 1),
+    ("bits2x4", 1),
+    ("bits4x2", 1),
+    ("bits8", 1),
+    ("bits16", 2),
+    ("float8_e5m2", 1),
+    ("float8_e4m3fn", 1),
+    ("float8_e5m2fnuz", 1),
+    ("float8_e4m3fnuz", 1),
+    ("uint16", 2),
+    ("uint32", 4),
+    ("uint64", 8),
+];
+
+/// A C++ object, by its address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Tensor(u64),
+    Storage(u64),
+    Node(u64),
+    /// It may be anything: only the heap can say whether a Python object is there.
+    Python(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Location {
+    Gpu,
+    Host,
+    Pinned,
+    Elsewhere,
+}
+
+pub struct Storage {
+    pub address: u64,
+    pub size: u64,
+    pub location: Location,
+    /// It did not allocate its memory.
+    pub borrowed: bool,
+}
+
+pub struct Torch<'a> {
+    settings: &'a Settings<'a>,
+    memory: &'a Pages,
+    /// By table of virtual functions.
+    class_names: RefCell<Map<u64, Option<Rc<str>>>>,
+    /// By a storage's deleter.
+    pins: RefCell<Map<u64, bool>>,
+}
+
+impl<'a> Torch<'a> {
+    pub fn new(settings: &'a Settings, memory: &'a Pages) -> Self {
+        Self { settings, memory, class_names: RefCell::default(), pins: RefCell::default() }
+    }
+
+    fn learned(&self, name: &str) -> Option<u64> {
+        self.settings.layout.get(name).copied()
+    }
+
+    fn place(&self, object: u64, field: &str) -> Option<u64> {
+        Some(object.wrapping_add(self.learned(field)?))
+    }
+
+    fn follow(&self, object: u64, field: &str) -> Option<u64> {
+        self.memory.pointer(object, self.learned(field)?)
+    }
+
+    fn class_of(&self, object: u64) -> Option<Rc<str>> {
+        let table = self.memory.pointer(object, 0)?;
+        self.class_names
+            .borrow_mut()
+            .entry(table)
+            .or_insert_with(|| self.memory.class_name(table).map(Rc::from))
+            .clone()
+    }
+
+    fn is_tensor(&self, address: u64) -> bool {
+        let is_defined = |name: Rc<str>| {
+            (name.ends_with("TensorImpl") || name.ends_with("TensorWrapper")) && !name.starts_with("Undefined")
+        };
+        self.class_of(address).is_some_and(is_defined)
+    }
+
+    /// The C++ object behind a Python tensor.
+    pub fn tensor_in(&self, wrapper: u64) -> Option<u64> {
+        self.follow(wrapper, "wrapper.tensor").filter(|&tensor| self.is_tensor(tensor))
+    }
+
+    pub fn storage_in(&self, wrapper: u64) -> Option<u64> {
+        self.follow(wrapper, "wrapper.storage")
+    }
+
+    pub fn node_in(&self, wrapper: u64) -> Option<u64> {
+        self.follow(wrapper, "wrapper.node")
+    }
+
+    pub fn storage_of(&self, tensor: u64) -> Option<u64> {
+        self.follow(tensor, "tensor.storage")
+    }
+
+    pub fn grad_of(&self, tensor: u64) -> Option<u64> {
+        self.follow(self.follow(tensor, "tensor.autograd")?, "autograd.grad").filter(|&grad| self.is_tensor(grad))
+    }
+
+    /// Whether it holds nothing but its storage.
+    pub fn is_plain(&self, tensor: u64) -> bool {
+        self.follow(tensor, "tensor.autograd").is_none() && self.storage_of(tensor).is_some()
+    }
+
+    /// How many hold a tensor or a storage, beside its Python object if it has one.
+    pub fn holders(&self, part: Part, has_wrapper: bool) -> u32 {
+        let (address, counted_in_wrapper) = match part {
+            Part::Tensor(address) => (address, "tensor.counted_in_wrapper"),
+            Part::Storage(address) => (address, "storage.counted_in_wrapper"),
+            Part::Node(_) | Part::Python(_) => return 0,
+        };
+        let count = self.memory.int(address.wrapping_add(8)).unwrap_or(0);
+        // Where the first of them adds one to the Python object's count, that stands for it.
+        count.saturating_sub(if has_wrapper { 1 + self.learned(counted_in_wrapper).unwrap_or(0) as u32 } else { 0 })
+    }
+
+    pub fn storage(&self, storage: u64) -> Option<Storage> {
+        // A `c10::DataPtr`: the data, a deleter and its argument in the standard library's order, and a device.
+        let data = self.place(storage, "storage.data")?;
+        let (address, context) =
+            (self.memory.pointer(data, 0)?, self.memory.word(self.place(storage, "storage.context")?)?);
+        let location = match self.memory.byte(data + 24)? {
+            0 if context != address && self.is_pinning(self.follow(storage, "storage.deleter")?) => Location::Pinned,
+            0 => Location::Host,
+            1 => Location::Gpu,
+            _ => Location::Elsewhere,
+        };
+        Some(Storage { address, size: self.follow(storage, "storage.size")?, location, borrowed: context != address })
+    }
+
+    fn is_pinning(&self, deleter: u64) -> bool {
+        let in_cuda_library =
+            || lookup::object_at(deleter).is_some_and(|file| file.to_bytes().ends_with(b"libtorch_cuda.so"));
+        *self.pins.borrow_mut().entry(deleter).or_insert_with(in_cuda_library)
+    }
+
+    fn sizes(&self, tensor: u64) -> Option<(impl Iterator<Item = u64> + use<'a>, (&'static str, u64))> {
+        const MOST_INLINE: u64 = 5;
+        let (sizes, memory) = (self.place(tensor, "tensor.sizes")?, self.memory);
+        let dimensions = memory.word(sizes).filter(|&dimensions| dimensions <= 64)?;
+        let first = if dimensions > MOST_INLINE { memory.pointer(sizes, 8)? } else { sizes + 8 };
+        let dtype = DTYPES.get(usize::from(memory.byte(self.place(tensor, "tensor.dtype")?)?)).copied();
+        Some((
+            (0..dimensions).filter_map(move |index| memory.word(first.wrapping_add(index * 8))),
+            dtype.unwrap_or(("", 1)),
+        ))
+    }
+
+    pub fn bytes_of(&self, tensor: u64) -> u64 {
+        self.sizes(tensor).map_or(0, |(sizes, (_, element))| sizes.fold(element, u64::saturating_mul))
+    }
+
+    /// As in `float32[32768, 1024]`.
+    pub fn shape_of(&self, tensor: u64) -> Option<String> {
+        let (sizes, (dtype, _)) = self.sizes(tensor)?;
+        Some(format!("{dtype}[{}]", sizes.map(|size| size.to_string()).collect::<Vec<_>>().join(", ")))
+    }
+
+    /// Adds all that a part holds to `held`.
+    pub fn list_held(&self, part: Part, held: &mut Vec<(Part, Link)>) {
+        match part {
+            Part::Tensor(tensor) => self.held_by_tensor(tensor, held),
+            Part::Node(node) => self.held_by_node(node, held),
+            Part::Storage(_) | Part::Python(_) => None,
+        };
+    }
+
+    fn held_by_tensor(&self, tensor: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        let (storage, class) = (self.storage_of(tensor), self.class_of(tensor)?);
+        if let Some(storage) = storage {
+            let covers_it = self.bytes_of(tensor) >= self.follow(storage, "storage.size").unwrap_or(0) / 2;
+            held.push((Part::Storage(storage), if covers_it { Link::Native } else { Link::View }));
+        } else if class.starts_with("Sparse") {
+            // Its indices and values are the first tensors after the fields that every tensor has.
+            let words =
+                (0..16).filter_map(|index| self.memory.pointer(self.place(tensor, "tensor.dtype")? & !7, index * 8));
+            let parts =
+                words.filter(|&word| self.is_tensor(word)).take(if &*class == "SparseTensorImpl" { 2 } else { 3 });
+            held.extend(parts.map(|part| (Part::Tensor(part), Link::Native)));
+        }
+        let autograd = self.follow(tensor, "tensor.autograd")?;
+        held.extend(self.grad_of(tensor).map(|grad| (Part::Tensor(grad), Link::Native)));
+        held.extend(self.follow(autograd, "autograd.node").map(|node| (Part::Node(node), Link::Autograd)));
+        let base = self
+            .follow(autograd, "view.base")
+            .filter(|_| self.class_of(autograd).as_deref() == Some("DifferentiableViewMeta"))?;
+        // The field is optional, and what an empty one has in it is not defined.
+        held.extend(
+            (self.is_tensor(base) && self.storage_of(base) == storage).then_some((Part::Tensor(base), Link::View)),
+        );
+        Some(())
+    }
+
+    fn held_by_node(&self, node: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        let edges = self.memory.elements(self.place(node, "node.next")?, self.learned("edge.size")?);
+        held.extend(
+            edges.filter_map(|edge| self.memory.pointer(edge, 0)).map(|next| (Part::Node(next), Link::Autograd)),
+        );
+        let part = match &*self.class_of(node)? {
+            "AccumulateGrad" => Part::Tensor(self.follow(node, "leaf.tensor").filter(|&leaf| self.is_tensor(leaf))?),
+            "PyNode" => Part::Python(self.follow(node, "function.context")?),
+            "CopySlices" => Part::Node(self.follow(node, "slices.node")?),
+            class => {
+                for &offset in self.settings.saved.get(class)? {
+                    if offset & 1 == 0 {
+                        self.held_by_saved(node + offset, held)
+                    } else {
+                        self.held_by_all_saved(node + offset - 1, held)
+                    };
+                }
+                return Some(());
+            }
+        };
+        held.push((part, Link::Autograd));
+        Some(())
+    }
+
+    /// What `ctx.save_for_backward` has saved.
+    pub fn held_by_context(&self, context: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        self.held_by_all_saved(self.place(context, "context.saved")?, held)
+    }
+
+    fn held_by_all_saved(&self, vector: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        for saved in self.memory.elements(vector, self.learned("saved.size")?) {
+            self.held_by_saved(saved, held);
+        }
+        Some(())
+    }
+
+    /// A `SavedVariable` has a tensor, or else the hooks that packed one, as checkpointing and offloading do.
+    fn held_by_saved(&self, saved: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        let tensor = self.follow(saved, "saved.tensor").filter(|&tensor| self.is_tensor(tensor));
+        held.extend(tensor.map(|tensor| (Part::Tensor(tensor), Link::Autograd)));
+        let hooks = self.follow(saved, "saved.hooks")?;
+        let objects =
+            ["hooks.pack", "hooks.unpack", "hooks.packed"].into_iter().filter_map(|field| self.follow(hooks, field));
+        held.extend(objects.map(|object| (Part::Python(object), Link::Autograd)));
+        Some(())
+    }
+}

@@ -1,0 +1,194 @@
+"""The promise of an inspection: dropping an entry's names frees its bytes. Each case hides tensors in one way."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from conftest import JOBS, VRAMSCOPE, MiB
+
+ROWS = "torch.ones(2048, 4096, device='cuda')"
+IN_THREAD = """
+ready, go, dropped = threading.Event(), threading.Event(), threading.Event()
+def release(): go.set(); dropped.wait()
+worker = threading.Thread(target=serve, name='Server'); worker.start(); ready.wait()
+"""
+
+# A source, and its entries as (kind, paths, MiB), the largest first. A tensor() is 32 MiB and a linear() 64.
+CASES = {
+    "global": ("x = tensor()", [("variable", ["x"], 32)]),
+    "two names": ("a = b = tensor()", [("variable", ["a", "b"], 32)]),
+    "list": ("xs = [tensor() for _ in range(3)]", [("variable", ["xs[*]"], 96)]),
+    "tuple": ("pair = (tensor(), [0, (tensor(64),)])", [("variable", ["pair[*][*]"], 64), ("variable", ["pair"], 32)]),
+    "dict": ("d = {'state': tensor(64), 7: tensor()}", [("variable", ["d['state']"], 64), ("variable", ["d[*]"], 32)]),
+    "private keys": ("d = {'user_48213': tensor(), 'a@b.c': tensor()}", [("variable", ["d[*]"], 64)]),
+    "many keys": ("d = {name: tensor() for name in 'abcde'}", [("variable", ["d[*]"], 160)]),
+    "set, deque and key": (
+        "s = {tensor(96)}; q = collections.deque([tensor(64)]); k = collections.OrderedDict({tensor(): 1})",
+        [("variable", ["s[*]"], 96), ("variable", ["q[*]"], 64), ("variable", ["k[*]"], 32)],
+    ),
+    "attribute": ("class Box: pass\nbox = Box(); box.größe = tensor()", [("variable", ["box.größe"], 32)]),
+    "attribute in a dict": ("class Box: pass\nbox = Box(); vars(box)['t'] = tensor()", [("variable", ["box.t"], 32)]),
+    "slot": ("class Box: __slots__ = ('t',)\nbox = Box(); box.t = tensor()", [("variable", ["box.t"], 32)]),
+    "class attribute": ("class Box: shared = tensor()\nbox = Box()", [("variable", ["Box.shared"], 32)]),
+    "frozen dataclass": (
+        "box = dataclasses.make_dataclass('Box', ['t'], frozen=True)(tensor())",
+        [("variable", ["box"], 32)],
+    ),
+    "closure": ("def make(t): return lambda: t\nf = make(tensor())", [("variable", ["f"], 32)]),
+    "default": ("def f(t=tensor()): pass", [("variable", ["f"], 32)]),
+    "partial": ("f = functools.partial(print, tensor())", [("variable", ["f"], 32)]),
+    "bound method": ("f = tensor().sum", [("variable", ["f"], 32)]),
+    "generator": ("def make():\n t = tensor()\n yield\ng = make(); next(g)", [("variable", ["g"], 32)]),
+    "thread-local": ("mine = threading.local(); mine.t = tensor()", [("variable", ["mine"], 32)]),
+    "view": ("corner = tensor()[:1]", [("variable", ["corner"], 32)]),
+    "detached view": ("corner = tensor()[:1].detach()", [("variable", ["corner"], 32)]),
+    "storage": ("raw = tensor().untyped_storage()", [("variable", ["raw"], 32)]),
+    "tensor's attribute": ("t = torch.ones(1, requires_grad=True); t.big = tensor(); v = t[:1]; del t", [("variable", ["v"], 32)]),
+    "gradient": ("w = tensor(requires_grad=True); w.grad = tensor()", [("variable", ["w"], 64)]),
+    "sparse": (
+        "s = torch.sparse_coo_tensor(torch.zeros(1, 8192, dtype=torch.int64, device='cuda'), tensor(), (9, 1024))",
+        [("variable", ["s"], 32)],
+    ),
+    "model": ("net = torch.nn.Sequential(linear(), linear())", [("variable", ["net"], 128)]),
+    "submodule": (
+        "net = torch.nn.Sequential(linear(), linear(), linear()); head = net[0]",
+        [("variable", ["net"], 128), ("variable", ["head", "net"], 64)],
+    ),
+    "alias in a model": ("net = linear(); net.flat = [net.weight]", [("variable", ["net"], 64)]),
+    "optimizer": ("adam = torch.optim.Adam(linear().parameters())", [("variable", ["adam"], 64)]),
+    "optimizer's state": (
+        "net = linear(); adam = torch.optim.Adam(net.parameters()); net.weight.grad = net.weight.detach() + 1\n"
+        "adam.step(); adam.zero_grad()",
+        [("variable", ["adam"], 128), ("variable", ["adam", "net"], 64)],
+    ),
+    "hooks' leftovers": (
+        "nets = [torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU()) for _ in range(2)]\n"
+        "[setattr(layer, 'last_seen', tensor()) for net in nets for layer in net]",
+        [("variable", ["nets[*][*].last_seen"], 128)],
+    ),
+    "hook's closure": (
+        "net = torch.nn.ReLU(); net.register_forward_hook((lambda t: lambda *_: t)(tensor()))",
+        [("variable", ["net._forward_hooks[*]"], 32)],
+    ),
+    "scripted": ("net = torch.jit.trace(linear(), torch.ones(1, 4096, device='cuda')); gc.collect()", [("variable", ["net"], 64)]),
+    "model in a cycle": ("net = linear(); net.step = net.forward", [("variable", ["net"], 64)]),
+    "pointer back": (
+        "class Trainer: pass\nnet = linear(); net.trainer = Trainer(); net.trainer.net = net",
+        [("variable", ["net"], 64)],
+    ),
+    "garbage": (
+        "class Node: pass\nfor _ in range(3): n = Node(); n.me, n.t = n, tensor()\ndel n",
+        [("garbage", ["Node"], 96)],
+    ),
+    "frozen garbage": ("class Node: pass\nn = Node(); n.me, n.t = n, tensor(); gc.freeze(); del n", [("garbage", ["Node"], 32)]),
+    "a name and garbage": ("x = tensor(); loop = [x]; loop.append(loop); del loop", [("variable", ["x"], 32)]),
+    "lru_cache": ("@functools.lru_cache\ndef table(n): return tensor()\ntable(1); table(2)", [("cache", ["table"], 64)]),
+    "cached method": (
+        "class Net:\n @functools.cache\n def f(self): pass\nn = Net(); n.t = tensor(); n.f(); del n",
+        [("cache", ["Net.f"], 32)],
+    ),
+    "traceback": (
+        "def f():\n t = tensor()\n raise ValueError\ntry: f()\nexcept ValueError as e: saved = e",
+        [("traceback", ["saved"], 32)],
+    ),
+    "autograd": (f"loss = linear()({ROWS}).relu().sum()", [("autograd", ["loss"], 128)]),
+    "grad_fn": ("node = tensor(requires_grad=True).exp().sum().grad_fn", [("autograd", ["node"], 64)]),
+    "saved list": (
+        "w = torch.ones(8, device='cuda', requires_grad=True)\n"
+        "loss = w[torch.zeros(4 * MiB, dtype=torch.int64, device='cuda')].sum()",
+        [("autograd", ["loss"], 32)],
+    ),
+    "custom function": (
+        "class F(torch.autograd.Function):\n @staticmethod\n def forward(ctx, w):\n"
+        "  ctx.save_for_backward(tensor()); ctx.other = tensor(); return w + 1\n"
+        "y = F.apply(torch.ones(1, requires_grad=True)) + 1",
+        [("autograd", ["y"], 64)],
+    ),
+    "in place on a view": (
+        "y = torch.ones(2, 1, 1, device='cuda', requires_grad=True) + 0\n"
+        "y[0].mul_(tensor()[:1, :1].detach())",
+        [("autograd", ["y"], 32)],
+    ),
+    "saving hooks": (
+        "with torch.autograd.graph.saved_tensors_hooks(lambda t: [t + 0], lambda p: p[0]):\n"
+        " loss = (torch.ones(1, device='cuda', requires_grad=True) * tensor()).sum()",
+        [("autograd", ["loss"], 32)],
+    ),
+    "checkpoint": (
+        "w = torch.ones(1, device='cuda', requires_grad=True)\n"
+        "loss = torch.utils.checkpoint.checkpoint(torch.mul, w, tensor(), use_reentrant=False, preserve_rng_state=False).sum()",
+        [("autograd", ["loss"], 32)],
+    ),
+    "another thread's local": (
+        "def serve():\n sessions = {1: tensor()}; ready.set(); go.wait(); sessions.clear(); dropped.set()" + IN_THREAD,
+        [("local", ["sessions[*], in serve()"], 32)],
+    ),
+    "local in a cell": (
+        "def serve():\n t = tensor(); f = lambda: t; ready.set(); go.wait(); del t; dropped.set()" + IN_THREAD,
+        [("local", ["t, in serve()"], 32)],
+    ),
+    "running generator": (
+        "def steps():\n t = tensor(); ready.set(); go.wait(); del t; dropped.set(); yield\n"
+        "def serve(): list(steps())" + IN_THREAD,
+        [("local", ["t, in steps()"], 32)],
+    ),
+    "exception being handled": (
+        "def fail():\n t = tensor(); raise ValueError\n"
+        "def serve():\n try: fail()\n except ValueError: ready.set(); go.wait()\n dropped.set()" + IN_THREAD,
+        [("traceback", ["sys.exception()"], 32)],
+    ),
+    "coroutine": (
+        "async def handle():\n t = tensor(); await asyncio.sleep(0); del t; await asyncio.sleep(0)\n"
+        "c = handle(); c.send(None)\ndef release(): c.send(None)",
+        [("local", ["t, in handle()"], 32)],
+    ),
+}
+
+# What no name frees must get none. `release` drops every name that there is.
+UNNAMED = {
+    "object array": "x = tensor(); box = numpy.empty(1, object); box[0] = x\ndef release(): del globals()['x']",
+    "pybind object": "x = tensor(); box = torch.futures.Future(); box.set_result(x)\ndef release(): del globals()['x']",
+    "borrowed": "x = tensor(); y = torch.from_dlpack(x)\ndef release(): del globals()['x']",
+    "graph in a cycle": "w = tensor(requires_grad=True); w.grad = w * w; del w\ndef release(): gc.collect()",
+}
+
+
+def traced(tmp_path, script, *arguments, text=""):
+    command = [VRAMSCOPE, "run", "--no-tui", "--record", tmp_path / "job.vrs", "--", sys.executable, JOBS / script]
+    env = os.environ | {"VRAMSCOPE": VRAMSCOPE}
+    job = subprocess.run([*command, *arguments], input=text, env=env, capture_output=True, text=True, timeout=900)
+    assert job.returncode == 0, job.stderr[-3000:]
+    assert json.loads(subprocess.check_output([VRAMSCOPE, "report", "--json", tmp_path / "job.vrs"]))["notices"] == []
+    return json.loads(job.stdout)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    sources = {name: textwrap.dedent(source) for name, (source, _) in CASES.items()} | UNNAMED
+    return traced(tmp_path_factory.mktemp("cases"), "hiding_places.py", text=json.dumps(sources))
+
+
+def entries_of(result):
+    assert "error" not in result, result["error"]
+    return [(entry["kind"], entry["paths"], entry["bytes"] // MiB) for entry in result["entries"]]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_names_are_right_and_dropping_them_frees_the_bytes(results, case):
+    assert entries_of(results[case]) == CASES[case][1]
+    assert results[case]["freed"] >= results[case]["entries"][0]["bytes"]
+
+
+@pytest.mark.parametrize("case", UNNAMED)
+def test_what_no_name_frees_is_given_none(results, case):
+    assert {(kind, tuple(paths)) for kind, paths, _ in entries_of(results[case])} == {("native", ())}
+    assert results[case]["freed"] == 0
+
+
+def test_random_object_graphs_keep_every_promise(tmp_path):
+    kinds = traced(tmp_path, "random_graphs.py", os.environ.get("SEEDS", "12"))
+    assert {"variable", "autograd", "cache", "garbage"} <= set(kinds)
+    assert "native" not in kinds

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{Options, job::Ending};
 use crate::{
     os::{lock::lock, signals::Inherited},
+    report::{Budget, Verdict},
     wire::SOCKET_VARIABLE,
 };
 
@@ -31,6 +32,7 @@ pub struct Launch {
     pub options: Options,
     /// The collector is to start the job, with its output in a log.
     pub is_parent: bool,
+    pub budget: Option<Budget>,
     pub signals: Inherited,
     /// The name of the file in the state folder that a panic is written to.
     pub crash_file: String,
@@ -59,15 +61,23 @@ pub enum Reply {
     Ended(Ending),
     /// The first write to the recording that failed.
     Trouble(String),
-    /// The job's exit is in the recording. `lingering` says that traced processes of its have outlived it.
-    Flushed {
-        lingering: bool,
-        trouble: Option<String>,
-    },
+    /// The job's exit is in the recording.
+    Finished(Outcome),
     Failed {
         text: String,
         status: u8,
     },
+}
+
+/// How the job went. The collector works it out from what it saw, so it holds even if the disk was full.
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub summary: String,
+    pub verdict: Option<Verdict>,
+    /// Traced processes of the job have outlived it.
+    pub lingering: bool,
+    /// Why a part of the recording could not be written.
+    pub trouble: Option<String>,
 }
 
 /// Starts a collector in a session of its own. `input` is for a job that the collector starts.

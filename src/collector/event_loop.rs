@@ -19,9 +19,11 @@ use crate::{
     model::{
         event::{Event, EventKind, Trace},
         record::{Exit, Job, Process},
+        topic,
         units::{Bytes, Time},
     },
-    os::clock::Clock,
+    os::{clock::Clock, signals},
+    report::Budget,
     source::{
         Filter, Watcher,
         rings::{Drained, RequestState, Rings},
@@ -34,6 +36,8 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 const READING_LIMIT: Duration = Duration::from_millis(900);
 /// How long the job's children may take to follow it out, and its parent to say how it ended.
 const GRACE: Time = Time::seconds(1);
+/// The samples of a running collector can be nearly this far apart.
+const SHORTEST_PAUSE: Time = Time::millis(100);
 const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub enum Message {
@@ -88,6 +92,7 @@ impl Collector {
         let watcher = Watcher::start(Filter::default(), interval, clock, move |events| {
             let _ = sender.send(Message::Events(events));
         });
+        recorder.budget.as_ref().and_then(Budget::host).inspect(|&limit| watcher.set_host_limit(limit));
         let (drained, known, inspections, callers, waiting, stuck) = Default::default();
         Self {
             clock,
@@ -114,9 +119,11 @@ impl Collector {
         self.receive(messages.try_iter());
         // The other readings wait for the rings: a quick job has done much by now, and that came before them.
         self.apply_early(|kind| matches!(kind, EventKind::Device(_)));
+        let mut last_turn = Time::ZERO;
         loop {
             self.receive(messages.recv_timeout(BETWEEN_LOOKS).into_iter());
             let now = self.clock.now();
+            self.note_pause(mem::replace(&mut last_turn, now), now);
             self.turn(messages);
             self.inspect_when_due(now);
             self.recorder.tick(now);
@@ -131,14 +138,24 @@ impl Collector {
                 JobState::Recorded(_) | JobState::Reported if self.rings.is_empty() => break,
                 JobState::Recorded(time) if now - time > GRACE => {
                     self.recorder.flush(now);
-                    let _ = control.send(&Reply::Flushed { lingering: true, trouble: self.recorder.trouble.clone() });
+                    let _ = control.send(&Reply::Finished(self.recorder.outcome(true)));
                     self.state = JobState::Reported;
                 }
                 _ => {}
             }
         }
         self.recorder.finish(self.clock.now());
-        let _ = control.send(&Reply::Flushed { lingering: false, trouble: self.recorder.trouble.take() });
+        if !matches!(self.state, JobState::Reported) {
+            let _ = control.send(&Reply::Finished(self.recorder.outcome(false)));
+        }
+    }
+
+    /// A slow turn of this loop loses nothing, since other threads go on reading. A SIGSTOP stops them all.
+    fn note_pause(&mut self, from: Time, now: Time) {
+        if now - from > SHORTEST_PAUSE && signals::take_pending(libc::SIGCONT) {
+            let text = format!("The collector was stopped from {from} to {now}, so host memory was not read then.");
+            self.apply(Event { time: now, kind: EventKind::Notice { topic: topic::PAUSED.into(), text } });
+        }
     }
 
     fn turn(&mut self, messages: &Receiver<Message>) {
@@ -162,14 +179,12 @@ impl Collector {
         }
         let over: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.is_over(&self.rings, now)).collect();
         if !over.is_empty() {
-            let pids = over.iter().flat_map(|waiting| match &waiting.waiter {
-                Waiter::Mark(mark) => vec![mark.pid],
-                Waiter::Caller(_, pids) => pids.clone(),
-            });
-            self.watcher.read_now(&pids.collect::<Vec<_>>(), READING_LIMIT);
+            self.watcher.read_job_now(READING_LIMIT);
             self.gather(messages);
             self.apply_drained();
-            over.into_iter().for_each(|waiting| self.finish(waiting, self.clock.now()));
+            for waiting in over {
+                self.finish(waiting, self.clock.now());
+            }
         }
     }
 
@@ -213,7 +228,7 @@ impl Collector {
             match due {
                 Due::Inspection => drop(self.rings.ask(pid, Request::Inspect)),
                 Due::RanOn => {
-                    self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace: Trace::RanOn } })
+                    self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace: Trace::RanOn } });
                 }
             }
         }

@@ -10,7 +10,7 @@ use anyhow::ensure;
 
 use super::{
     baselines::Baselines,
-    control::{Channel, Launch, Reply},
+    control::{Channel, Launch, Outcome, Reply},
 };
 use crate::{
     history::History,
@@ -22,6 +22,7 @@ use crate::{
     },
     os::private_file::{Provisional, create_private},
     recording::{Writer, is_live, runs},
+    report::{self, Budget, BudgetCheck},
 };
 
 type EventFile = BufWriter<zstd::stream::AutoFinishEncoder<'static, File>>;
@@ -38,6 +39,9 @@ pub struct Recorder {
     control: Channel,
     baselines: Baselines,
     history: History,
+    pub budget: Option<Budget>,
+    /// Made once the job has started.
+    check: Option<BudgetCheck>,
     records: Vec<Record>,
 }
 
@@ -62,7 +66,20 @@ impl Recorder {
             provisional.push(file);
         }
         let (trouble, ledger, baselines, history, records) = Default::default();
-        Ok(Self { path, trouble, ledger, writer, events, provisional, control, baselines, history, records })
+        Ok(Self {
+            path,
+            trouble,
+            ledger,
+            writer,
+            events,
+            provisional,
+            control,
+            baselines,
+            history,
+            budget: launch.budget.clone(),
+            check: None,
+            records,
+        })
     }
 
     /// Every record so far, also those that could not be written. It is aged, and so bounded.
@@ -74,6 +91,8 @@ impl Recorder {
     pub fn begin(&mut self, origin: Origin, mut notices: Vec<String>) {
         notices
             .extend(self.provisional.drain(..).filter_map(|file| file.keep().err()).map(|error| format!("{error:#}")));
+        self.check =
+            self.budget.clone().zip(origin.job.as_ref()).map(|(budget, job)| BudgetCheck::new(budget, job.pid));
         self.records.push(Record::Start(origin));
         let notices =
             notices.into_iter().enumerate().map(|(index, text)| Record::Notice { topic: format!("run {index}"), text });
@@ -87,6 +106,7 @@ impl Recorder {
                 serde_json::to_writer(&mut *file, &event).map_err(io::Error::from).and_then(|()| file.write_all(b"\n"));
             self.note(written);
         }
+        self.check.iter_mut().for_each(|check| check.add_event(&event));
         if matches!(event.kind, EventKind::Exit { .. }) {
             self.save_baselines();
         }
@@ -121,10 +141,17 @@ impl Recorder {
         self.events = None;
     }
 
+    /// Call it after `flush` or `finish`.
+    pub fn outcome(&mut self, lingering: bool) -> Outcome {
+        let verdict = self.check.take().map(|mut check| check.verdict(&self.history));
+        Outcome { summary: report::summary(&self.history), verdict, lingering, trouble: self.trouble.clone() }
+    }
+
     pub fn write(&mut self) {
         for record in std::mem::take(&mut self.records) {
             let written = self.writer.as_mut().map_or(Ok(()), |writer| writer.write(&record));
             self.note(written);
+            self.check.iter_mut().for_each(|check| check.add_record(&self.history, &record));
             self.history.apply(record);
         }
         self.history.age();

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     collector::{
         Options,
-        control::{self, Launch, Reply},
+        control::{self, Launch, Outcome, Reply},
     },
     model::text::printable,
     os::{signals::Inherited, title},
@@ -51,6 +51,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let launch = Launch {
         options: args.options.clone(),
         is_parent: !args.no_tui && screen::usable(),
+        budget: args.budget.clone(),
         signals: Inherited::take(),
         crash_file: runs::crash_file_name(),
     };
@@ -104,39 +105,38 @@ fn conclude(
     status: u8,
     mut replies: impl Iterator<Item = Reply>,
 ) -> u8 {
-    match replies.find(|reply| matches!(reply, Reply::Flushed { .. })) {
-        Some(Reply::Flushed { lingering, trouble }) => {
-            trouble.inspect(|trouble| say(&format!("part of the recording could not be written: {trouble}")));
-            if lingering {
-                say("processes that the job started are still running, and still being recorded");
-            }
-        }
-        _ => say("the collector was killed or stopped, so the recording ends early"),
-    }
+    let outcome = replies.find_map(|reply| if let Reply::Finished(outcome) = reply { Some(outcome) } else { None });
+    let Outcome { summary, verdict, lingering, trouble } = outcome.unwrap_or_else(|| salvage(args, recording));
     name_crash_file(launch);
-    let mut text = String::new();
-    let mut whole = false;
-    match load(recording) {
-        Ok(history) => {
-            whole = history.processes.values().any(|process| process.exit.is_some_and(|(_, it)| it.status.is_some()));
-            text += &report::summary(&history);
-        }
-        Err(error) => say(&format!("{error:#}")),
+    trouble.inspect(|trouble| say(&format!("part of the recording could not be written: {trouble}")));
+    if lingering {
+        let budget = if verdict.is_some() { "; the budget covers them only until now" } else { "" };
+        say(&format!("processes that the job started are still running, and still being recorded{budget}"));
     }
-    let mut status = status;
-    if let Some(budget) = &args.budget {
-        match check_budget(budget, recording) {
-            Ok(verdict) if verdict.over || whole => {
-                text += &verdict.text;
-                status = if status == 0 && verdict.over { OVER_BUDGET } else { status };
-            }
-            // A budget that was not held against the whole job must not pass.
-            _ => {
-                say("the budget could not be checked: the recording does not reach the job's end");
-                status = status.max(1);
-            }
+    // A budget that was not held against the whole job must not pass.
+    let budget_status = match &verdict {
+        Some(verdict) if verdict.over => OVER_BUDGET,
+        Some(verdict) => verdict.unsure.into(),
+        None if args.budget.is_some() => {
+            say("the budget could not be checked: the recording does not reach the job's end");
+            1
         }
-    }
+        None => 0,
+    };
+    let text = summary + verdict.as_ref().map_or("", |verdict| &verdict.text);
     let _ = writeln!(io::stderr(), "{}\nRecording: {}", text.trim_end(), printable(&recording.to_string_lossy()));
-    status
+    if status == 0 { budget_status } else { status }
+}
+
+/// What can still be said from the file, when the collector has gone without a word.
+fn salvage(args: &Args, recording: &Path) -> Outcome {
+    say("the collector was killed or stopped, so the recording ends early");
+    let history = load(recording).inspect_err(|error| say(&format!("{error:#}")));
+    let verdict = args.budget.as_ref().and_then(|budget| check_budget(budget, recording).ok());
+    Outcome {
+        summary: history.map(|history| report::summary(&history)).unwrap_or_default(),
+        verdict: verdict.filter(|verdict| verdict.over),
+        lingering: false,
+        trouble: None,
+    }
 }

@@ -18,8 +18,8 @@ pub use self::{
 use crate::model::{
     bands::{Band, Bands},
     record::{
-        Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId, Record,
-        Sample, Series,
+        Detail, Device, Exit, Failure, HostLoad, Line, Load, Memory, Moment, MomentKind, Origin, Process, ProcessId,
+        Record, Sample, Series,
     },
     units::{Bytes, Time},
 };
@@ -28,6 +28,7 @@ const MOST_EXITED: usize = 256;
 const MOST_LABELS: usize = 2_000;
 const MOST_MARKS: usize = 10_000;
 const FULL_MARKS: usize = 100;
+const MOST_HOST_LOADS: usize = 2_000;
 const MOST_FAILURES: usize = 200;
 
 #[derive(Clone, Debug, Default)]
@@ -44,6 +45,8 @@ pub struct History {
     pub now: Time,
     /// The recording was closed in good order.
     pub ended: bool,
+    /// In order of time, and thinned when there are too many.
+    host_loads: Vec<HostLoad>,
     /// When `age` last did its work.
     aged: Time,
 }
@@ -114,6 +117,7 @@ impl History {
             Record::Start(origin) => self.origin = origin,
             Record::Device(device) => self.devices.entry(device.index).or_default().device.clone_from(&device),
             Record::Load(load) => self.add_load(load),
+            Record::HostLoad(load) => self.add_host_load(load),
             Record::Process(id, process) => self.processes.entry(id).or_default().process = *process,
             Record::Sample(sample) => self.with_track(sample.series, |track| track.add_sample(sample)),
             Record::Detail(detail) => self.with_track(detail.sample.series, |track| track.add_detail(*detail)),
@@ -131,6 +135,11 @@ impl History {
 
     pub fn track(&self, series: Series) -> Option<&Track> {
         self.processes.get(&series.process)?.tracks.get(&series.memory)
+    }
+
+    /// The machine's memory at `time`. `None` in recordings from before it was recorded.
+    pub fn host_load_at(&self, time: Time) -> Option<&HostLoad> {
+        self.host_loads[..self.host_loads.partition_point(|load| load.time <= time)].last()
     }
 
     /// Every process that is alive now.
@@ -162,6 +171,13 @@ impl History {
         if let Some(process) = self.processes.get_mut(&series.process) {
             change(process.tracks.entry(series.memory).or_default());
         }
+    }
+
+    fn add_host_load(&mut self, load: HostLoad) {
+        if self.host_loads.len() >= MOST_HOST_LOADS {
+            self.host_loads = self.host_loads.iter().copied().step_by(2).collect();
+        }
+        self.host_loads.push(load);
     }
 
     fn add_load(&mut self, load: Load) {

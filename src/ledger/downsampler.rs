@@ -8,6 +8,7 @@ use crate::model::{
 
 const WINDOW: Time = Time::millis(50);
 const BETWEEN_DETAILS: Time = Time::seconds(1);
+const BETWEEN_URGENT_DETAILS: Time = Time::millis(250);
 
 /// The extremes of one short stretch, each with its place in the order seen.
 struct Window {
@@ -24,6 +25,7 @@ pub struct Downsampler {
     highest: Option<(Bytes, Bytes)>,
     /// Something that a detail would show has changed.
     changed: bool,
+    last_detail: Time,
     next_detail: Time,
     written: Option<Detail>,
     peak: Option<Detail>,
@@ -63,6 +65,14 @@ impl Downsampler {
     pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Record>) {
         detail.sample.time = self.not_before(detail.sample.time);
         self.observe(detail.sample, out);
+        // Samples do not carry PSS, so a large move in it that RSS does not show must not wait for the next detail.
+        let others_share = |it: &Detail| it.pss.map(|pss| (it.sample.bands.total() - pss).0);
+        if let (Some(old), Some(new), Some(pss)) =
+            (self.written.as_ref().and_then(others_share), others_share(&detail), detail.pss)
+            && old.abs_diff(new) > (pss.0 / 25).max(Bytes::mib(4).0)
+        {
+            self.next_detail = self.next_detail.min(self.last_detail + BETWEEN_URGENT_DETAILS);
+        }
         if Some(detail.sample.bands.rank()) > self.highest {
             self.highest = Some(detail.sample.bands.rank());
             self.peak = Some(detail);
@@ -92,7 +102,7 @@ impl Downsampler {
         out.extend(self.peak.take().map(|peak| Record::Peak(Box::new(peak))));
         detail.sample.time = Time::ZERO;
         if self.written.as_ref() != Some(&detail) {
-            self.next_detail = time + BETWEEN_DETAILS;
+            (self.last_detail, self.next_detail) = (time, time + BETWEEN_DETAILS);
             self.written = Some(detail.clone());
             detail.sample.time = time;
             out.push(Record::Detail(Box::new(detail)));

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::builder::BreakdownBuilder;
 use crate::model::{
     bands::Band,
-    event::{Mapped, MappingKind, Mappings, Resident},
+    event::{Mapped, MappingKind, Mappings, Resident, Share},
     record::{Detail, Series, owner},
     units::{Bytes, Time},
 };
@@ -33,6 +33,11 @@ pub struct Inside {
 pub struct Host {
     resident: Option<Resident>,
     mappings: Option<Mappings>,
+    share: Option<Share>,
+    is_share_estimated: bool,
+    /// The share came with mappings, and belongs to the next resident set. The kernel's running count of that can be
+    /// megabytes away from the sum over `smaps`.
+    share_awaits_resident: bool,
 }
 
 /// Takes parts out of a whole.
@@ -45,16 +50,28 @@ fn take(whole: &mut Bytes, part: Bytes) -> Bytes {
 impl Host {
     pub fn set_resident(&mut self, resident: Resident) {
         self.resident = Some(resident);
+        if let Some(share) = self.share.as_mut().filter(|_| std::mem::take(&mut self.share_awaits_resident)) {
+            share.resident = resident;
+        }
+    }
+
+    pub fn set_share(&mut self, share: Share, estimated: bool) {
+        (self.share, self.is_share_estimated, self.share_awaits_resident) = (Some(share), estimated, false);
     }
 
     pub fn set_mappings(&mut self, mut mappings: Mappings) {
         mappings.parts.sort_by_key(|part| Reverse(part.bytes));
         self.resident.get_or_insert(mappings.resident);
+        if let Some(pss) = mappings.pss {
+            let (private, copied) = (mappings.private.unwrap_or_default(), self.share.and_then(|share| share.copied));
+            self.set_share(Share { resident: mappings.resident, pss, private, copied, ..Share::default() }, false);
+            self.share_awaits_resident = true;
+        }
         self.mappings = Some(mappings);
     }
 
     pub fn forget_mappings(&mut self) {
-        self.mappings = None;
+        (self.mappings, self.share) = (None, None);
     }
 
     pub fn mapped(&self, kind: MappingKind) -> Bytes {
@@ -70,7 +87,7 @@ impl Host {
         let mut builder = BreakdownBuilder::of(resident.total);
         let Some(mappings) = &self.mappings else {
             builder.estimated(Band::Workspace, "heap", resident.anonymous);
-            return Some(builder.into_detail(time, series));
+            return Some(self.with_share(builder.into_detail(time, series), resident));
         };
         // The kernel keeps the anonymous figure current. Any other growth waits for the next survey, unattributed.
         let surveyed = self.mapped(MappingKind::Arena) + self.mapped(MappingKind::Anonymous);
@@ -100,7 +117,22 @@ impl Host {
         builder.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
         self.claim_files(&mut builder, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");
         builder.measured(Band::Workspace, "mapped files", self.mapped(MappingKind::File));
-        Some(Detail { pss: mappings.pss, high_water: mappings.high_water, ..builder.into_detail(time, series) })
+        Some(self.with_share(Detail { high_water: mappings.high_water, ..builder.into_detail(time, series) }, resident))
+    }
+
+    fn with_share(&self, detail: Detail, now: Resident) -> Detail {
+        let Some(share) = self.share else { return detail };
+        let moved =
+            now.anonymous.0.abs_diff(share.resident.anonymous.0) + now.mapped().0.abs_diff(share.resident.mapped().0);
+        // Events from before `private` was read have PSS alone.
+        let has_private = self.mappings.as_ref().is_none_or(|mappings| mappings.private.is_some());
+        Detail {
+            pss: Some(share.pss_at(now)),
+            pss_estimated: self.is_share_estimated || moved > (share.pss.0 / 100).max(Bytes::mib(1).0),
+            private: has_private.then(|| share.private_at(now)),
+            copied: share.copied,
+            ..detail
+        }
     }
 
     fn claim_files(&self, builder: &mut BreakdownBuilder, kind: MappingKind, band: Band, prefix: &str, rest: &str) {

@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 
 use self::process_ledger::ProcessLedger;
 use crate::model::{
-    event::{Baseline, Event, EventKind, GpuProcess},
-    record::{Load, Moment, MomentKind, ProcessId, Record},
+    event::{Baseline, Basis, Event, EventKind, GpuProcess},
+    record::{HostLoad, Load, Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
 
@@ -90,7 +90,7 @@ impl Ledger {
                 }
             }
             EventKind::GpuProcesses { device, began, gpu_processes } => {
-                self.add_gpu_processes(device, began, time, gpu_processes, out)
+                self.add_gpu_processes(device, began, time, gpu_processes, out);
             }
             EventKind::Baseline { device, baseline } => {
                 self.card(device).baseline = Some(baseline);
@@ -118,6 +118,14 @@ impl Ledger {
                     });
                 }
             }
+            EventKind::Shares(shares) => {
+                for share in shares.each {
+                    if let Some(process_ledger) = self.processes.get_mut(&share.pid) {
+                        process_ledger.set_share(time, share, shares.basis != Basis::Reading);
+                    }
+                }
+            }
+            EventKind::HostLoad(load) => out.push(Record::HostLoad(HostLoad { time, ..load })),
             EventKind::Mark(name) => self.add_moment(Moment { time, process: None, kind: MomentKind::Mark(name) }, out),
             EventKind::Notice { topic, text } => out.push(Record::Notice { topic, text }),
             EventKind::Resident { pid, .. }

@@ -10,7 +10,7 @@ use super::{
     watched::Watched,
 };
 use crate::model::{
-    event::{Baseline, EventKind, GpuProcess, MappingKind, Resident, Trace},
+    event::{Baseline, EventKind, GpuProcess, MappingKind, Resident, Share, Trace},
     record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Record, Series},
     units::{Bytes, Time},
 };
@@ -158,6 +158,11 @@ impl ProcessLedger {
             self.traced.iter_mut().for_each(|traced| traced.end_details());
         }
         kind.map(|kind| Moment { time, process: Some(self.id), kind })
+    }
+
+    pub fn set_share(&mut self, time: Time, share: Share, estimated: bool) {
+        self.host.set_share(share, estimated);
+        self.unseen.entry(Memory::Host).or_insert(time);
     }
 
     /// Something outside the process that its estimates rest on has changed.

@@ -10,6 +10,10 @@ pub const FILTER: &str = "filter";
 pub const GPU: &str = "gpu ";
 /// A single reading had no time to place every process's host memory.
 pub const HURRIED: &str = "hurried";
+/// No thread could be started for some readings.
+pub const THREADS: &str = "threads";
+/// The collector was stopped for a while, and read nothing.
+pub const PAUSED: &str = "paused";
 /// What would place the bytes that are unattributed: in general, and by letting us read one job.
 pub const OFFERS: [&str; 2] = ["unattributed", "ptrace"];
 

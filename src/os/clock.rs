@@ -32,3 +32,11 @@ impl Clock {
 pub fn monotonic_ns() -> u64 {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
 }
+
+/// The time that this thread has spent on a processor. On a busy machine it measures work better than the wall clock.
+pub fn thread_time() -> Time {
+    Time(
+        clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
+            .map_or(0, |now| std::time::Duration::from(now).as_micros() as u64),
+    )
+}

@@ -6,3 +6,7 @@ pub mod private_file;
 pub mod signals;
 pub mod title;
 pub mod xdg;
+
+pub fn host_name() -> String {
+    sysinfo::System::host_name().unwrap_or_default()
+}

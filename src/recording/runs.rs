@@ -9,7 +9,6 @@ use std::{
 };
 
 use jiff::Timestamp;
-use nix::unistd::gethostname;
 
 use super::{folder, is_live, private_dir, read};
 use crate::{
@@ -17,7 +16,7 @@ use crate::{
         record::{Moment, MomentKind, Origin, Record},
         units::Bytes,
     },
-    os::xdg,
+    os::{host_name, xdg},
 };
 
 /// In a job's environment: the path of its own recording.
@@ -104,7 +103,7 @@ fn name(started: Timestamp) -> String {
 }
 
 fn host() -> String {
-    plain(&gethostname().unwrap_or_default().to_string_lossy())
+    plain(&host_name())
 }
 
 fn plain(text: &str) -> String {

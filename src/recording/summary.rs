@@ -25,6 +25,7 @@ pub struct Summary {
     samples: FxHashMap<Series, Samples>,
     details: FxHashMap<Series, Details>,
     loads: FxHashMap<u32, Loads>,
+    host_load: Option<Placed<Entry>>,
     tick: Option<Placed<Entry>>,
 }
 
@@ -65,6 +66,7 @@ impl Summary {
                 }
             }
             Record::Load(load) => self.add_load((place, *load)),
+            Record::HostLoad(_) => self.host_load = Some((place, entry)),
             Record::Tick(_) => self.tick = Some((place, entry)),
             Record::Moment(Moment { kind: MomentKind::Mark(_) | MomentKind::Failure(_), .. }) => {
                 self.settle();
@@ -81,7 +83,7 @@ impl Summary {
 
     pub fn into_entries(mut self) -> impl Iterator<Item = Placed<Entry>> {
         self.settle();
-        self.kept.entries.extend(self.tick);
+        self.kept.entries.extend(self.host_load.into_iter().chain(self.tick));
         self.kept.entries.into_iter()
     }
 

@@ -17,7 +17,7 @@ mod view;
 mod words;
 
 pub use self::{
-    budget::{Budget, Verdict},
+    budget::{Budget, BudgetCheck, Verdict},
     html::html,
     json::json,
     json_out::{json_text, write_json},

@@ -23,7 +23,7 @@ use crate::{
 /// Describes a recording that starts on this machine with `clock`.
 pub fn origin(clock: Clock, interval: Time) -> Origin {
     Origin {
-        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        host: crate::os::host_name(),
         started: clock.started,
         interval,
         version: env!("CARGO_PKG_VERSION").into(),

@@ -19,7 +19,9 @@ fn force_replaces_files_only_once_the_job_has_started() {
     let rig = Rig::new();
     let (flags, files) =
         (["--force", "--record", "r.vrs", "--events", "e"], ["r.vrs", "e"].map(|it| rig.sandbox.path(it)));
-    files.iter().for_each(|file| fs::write(file, "old").unwrap());
+    for file in &files {
+        fs::write(file, "old").unwrap();
+    }
     let count = || fs::read_dir(rig.sandbox.path("")).unwrap().count();
     let before = count();
     assert_eq!(rig.run(&flags).arg("no-such-program").output().unwrap().status.code(), Some(127));
@@ -47,7 +49,9 @@ fn root_leaves_nothing_in_a_users_home() {
     }
     let rig = Rig::new();
     let theirs = ["home", "run"].map(|name| rig.sandbox.path(name));
-    theirs.iter().for_each(|folder| chown(folder, Some(65534), None).unwrap());
+    for folder in &theirs {
+        chown(folder, Some(65534), None).unwrap();
+    }
     fs::write(rig.sandbox.path("ipykernel.py"), "").unwrap();
     let sudo = |words: &[&str]| {
         let mut command = rig.sandbox.vramscope(words);

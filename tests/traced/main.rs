@@ -3,6 +3,7 @@
 mod attribution;
 mod files;
 mod harmless;
+mod host_memory;
 mod lifecycle;
 mod python;
 mod signals;

@@ -89,7 +89,9 @@ fn a_signal_to_every_process_or_by_name_arrives_once() {
         if pattern == "train.py" {
             assert_eq!(matching.len(), 1, "only the job has its own words");
         }
-        matching.into_iter().for_each(|pid| send(pid as i32, libc::SIGTERM));
+        for pid in matching {
+            send(pid as i32, libc::SIGTERM);
+        }
         counted.expect_once(libc::SIGTERM);
         thread::sleep(Duration::from_millis(200));
     }
@@ -108,7 +110,9 @@ fn the_collector_records_the_shutdown_that_a_scheduler_asks_for() {
     );
     let mut run = Job::start(rig.run(&[]).args([python(), script]).stderr(Stdio::null()));
     wait_for("the job", || rig.sandbox.path("ready").exists().then_some(()));
-    family(run.pid()).into_iter().for_each(|pid| send(pid as i32, libc::SIGTERM));
+    for pid in family(run.pid()) {
+        send(pid as i32, libc::SIGTERM);
+    }
     assert_eq!(run.0.wait().unwrap().code(), Some(5));
     let report = rig.report();
     assert_eq!((&report["complete"], items(&report["marks"]).len()), (&true.into(), 2));

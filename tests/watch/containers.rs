@@ -197,3 +197,36 @@ fn running_a_client_says_that_only_it_would_be_traced_and_what_works() {
         assert!(said.contains(&format!("only the {client} client")) && said.contains(recipe), "{said}");
     }
 }
+
+/// Prints the PID of a worker that `multiprocessing` started in the way that its argument names, and waits.
+const LAUNCHER: &str = "
+import multiprocessing, sys, time
+if __name__ == '__main__':
+    worker = multiprocessing.get_context(sys.argv[1]).Process(target=time.sleep, args=[600]); worker.start()
+    print(worker.pid, flush=True); time.sleep(600)
+";
+
+#[test]
+fn a_worker_is_an_orphan_under_any_first_process_but_its_own_launcher() {
+    for method in ["spawn", "forkserver"] {
+        let sandbox = Sandbox::new();
+        std::fs::write(sandbox.path("launcher.py"), LAUNCHER).unwrap();
+        let Some(mut container) = container(&sandbox) else { return };
+        // Each worker holds enough for the finding.
+        std::fs::write(sandbox.path("sitecustomize.py"), "ballast = b'x' * (40 << 20)").unwrap();
+        let started = container.run(&format!(
+            "import multiprocessing; os.environ['PYTHONPATH'] = '.'; ctypes.CDLL(None).prctl(15, b'any-name')
+own = multiprocessing.get_context('{method}').Process(target=time.sleep, args=[600]); own.start()
+launcher = subprocess.Popen([sys.executable, 'launcher.py', '{method}'], stdout=subprocess.PIPE)
+answer = [own.pid, int(launcher.stdout.readline())]; time.sleep(1)"
+        ));
+        let pids = [0, 1].map(|index| number(&started[index]));
+        let orphans = |container: &mut Python| {
+            let report = container.run(&format!("answer = once('-p', '{},{}')", pids[0], pids[1]));
+            pids.map(|pid| !finding(row(&report, pid), "orphan-holder").is_null())
+        };
+        assert_eq!(orphans(&mut container), [false, false], "{method}");
+        container.run("launcher.kill(); launcher.wait()");
+        assert_eq!(orphans(&mut container), [false, true], "{method}");
+    }
+}

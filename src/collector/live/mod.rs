@@ -142,7 +142,7 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Command>, mut send: 
         live_stream.add_events(gathered, &mut out);
         match order {
             Ok(Command::Mark(name)) => {
-                live_stream.add_events([Event { time: now, kind: EventKind::Mark(name) }], &mut out)
+                live_stream.add_events([Event { time: now, kind: EventKind::Mark(name) }], &mut out);
             }
             Ok(Command::Include(pid)) => _ = watcher.include(pid),
             Ok(Command::ReloadBaselines) => live_stream.load_baselines(now, &mut out),

@@ -1,7 +1,7 @@
 //! Moves a record to another timeline.
 
 use crate::model::{
-    record::{Load, Moment, Record, Sample},
+    record::{HostLoad, Load, Moment, Record, Sample},
     units::Time,
 };
 
@@ -10,6 +10,7 @@ pub fn shift(record: &mut Record, to: impl Fn(Time) -> Time) {
     let shift = |time: &mut Time| *time = to(*time);
     match record {
         Record::Load(Load { time, .. })
+        | Record::HostLoad(HostLoad { time, .. })
         | Record::Sample(Sample { time, .. })
         | Record::Moment(Moment { time, .. })
         | Record::Tick(time)

@@ -58,7 +58,9 @@ pub fn run(
     let (feed, closer) = (screen.feed(), screen.closer());
     let mut supervisor =
         Supervisor { pid, control: Some(control), relay, feed, closer, sender, has_ended: false, is_done: false };
-    early.into_iter().for_each(|reply| supervisor.hear(reply));
+    for reply in early {
+        supervisor.hear(reply);
+    }
     let supervisor = Arc::new(Mutex::new(supervisor));
     let theirs = Arc::clone(&supervisor);
     let left = match thread::Builder::new().name("supervise".into()).spawn(move || lock(&theirs).run(true)) {
@@ -161,7 +163,7 @@ impl Supervisor {
     fn hear(&mut self, reply: Reply) {
         match &reply {
             Reply::Ended(_) => self.has_ended = true,
-            Reply::Flushed { .. } => self.is_done = true,
+            Reply::Finished(_) => self.is_done = true,
             Reply::Trouble(error) => {
                 let text = format!("The recording cannot be written, so this screen is out of date: {error}.");
                 self.feed.notice("record", text);

@@ -12,10 +12,10 @@ use std::{
 use anyhow::Context;
 use nix::{
     sys::signal::{Signal, killpg},
-    unistd::{Pid, gethostname, getuid},
+    unistd::{Pid, getuid},
 };
 
-use crate::{model::record::Job, tui::Feed};
+use crate::{model::record::Job, os::host_name, tui::Feed};
 
 /// Of a job that prints faster than this in one round, only the end is read.
 const MOST_A_ROUND: u64 = 256 << 10;
@@ -30,7 +30,7 @@ fn logged(feed: &Feed) -> Option<Job> {
 pub fn is_ours(recording: &Path, feed: &Feed) -> bool {
     let host = feed.with_history(|history| history.origin.host.clone());
     logged(feed).is_some()
-        && gethostname().is_ok_and(|name| name == *host)
+        && host_name() == host
         && fs::metadata(recording).is_ok_and(|file| file.uid() == getuid().as_raw())
 }
 

@@ -86,7 +86,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let fed = Arc::clone(&state);
     let window = args.window;
     let _live = Live::start(args.filters.checked()?, args.filters.interval, move |records| {
-        lock(&fed).take_in(records, window)
+        lock(&fed).take_in(records, window);
     })?;
     let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
 

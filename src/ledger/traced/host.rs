@@ -29,9 +29,11 @@ impl TracedHost {
         self.uncharged = self.uncharged.saturating_add(total.0 as i64 - before.0 as i64);
     }
 
-    pub fn running(&mut self, site: SiteId) {
+    /// Charges a line with `change`, or else with all since the last charge. What no thread claims goes to no line.
+    pub fn running(&mut self, site: SiteId, change: Option<i64>) {
+        let uncharged = std::mem::take(&mut self.uncharged);
         let growth = self.growth.entry(site).or_default();
-        *growth = growth.saturating_add(std::mem::take(&mut self.uncharged));
+        *growth = growth.saturating_add(change.unwrap_or(uncharged));
     }
 
     pub fn cost(&mut self, start_up: bool, change: i64) {

@@ -165,7 +165,7 @@ impl Traced {
             Trace::Give { address, allocated, ordinal } => self.give(address, allocated, ordinal, scope),
             Trace::Workspace { address } => self.lend_to_cublas(address, scope),
             Trace::HostCost { start_up, change } => self.host.cost(start_up, change),
-            Trace::Running { stack } => self.host.running(self.sites.of(stack)),
+            Trace::Running { stack, change } => self.host.running(self.sites.of(stack), change),
             Trace::Malloc { kept } => self.host.inside.malloc_kept = Some(kept),
             Trace::Sent { address } => self.note_sent(address, scope),
             Trace::TriedToFree => {

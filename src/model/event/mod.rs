@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{inspection::*, trace::*};
 use crate::model::{
-    record::{Device, Exit, Process},
+    record::{Device, Exit, HostLoad, Process},
     units::{Bytes, Time},
 };
 
@@ -56,6 +56,10 @@ pub enum EventKind {
         pid: u32,
         mappings: Box<Mappings>,
     },
+    /// The PSS of related processes, all of one moment.
+    Shares(Box<Shares>),
+    /// The machine's memory, when it has moved.
+    HostLoad(HostLoad),
     /// PyTorch's counters, read from outside, when they change. Empty once they can no longer be read.
     Counters {
         pid: u32,
@@ -100,12 +104,69 @@ pub struct Resident {
     pub anonymous: Bytes,
 }
 
+impl Resident {
+    /// The part that files and shared memory back.
+    pub fn mapped(self) -> Bytes {
+        self.total - self.anonymous
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shares {
+    pub each: Vec<Share>,
+    pub basis: Basis,
+    /// What the processes mapped while they were being read. As much as this may have been counted twice.
+    pub overlap: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Basis {
+    /// From `smaps`.
+    #[default]
+    Reading,
+    /// From a sample of pages.
+    Estimate,
+    /// An estimate that is over the job's budget. A reading follows at once.
+    EstimateToCheck,
+}
+
+/// One process's part of the pages that it has in common with others. See `Detail` for the figures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub pid: u32,
+    /// The resident set that the figures belong to.
+    pub resident: Resident,
+    pub pss: Bytes,
+    pub private: Bytes,
+    pub copied: Option<Bytes>,
+}
+
+impl Share {
+    pub fn pss_at(&self, now: Resident) -> Bytes {
+        self.carry(self.pss, now)
+    }
+
+    pub fn private_at(&self, now: Resident) -> Bytes {
+        self.carry(self.private, now)
+    }
+
+    /// Carries a figure forward to a later resident set, erring low. New anonymous pages are private, and count in
+    /// full. New mapped pages may be in another process's figure already, and are left out. Lost pages are taken off.
+    fn carry(&self, figure: Bytes, now: Resident) -> Bytes {
+        (figure + now.anonymous - self.resident.anonymous - (self.resident.mapped() - now.mapped())).min(now.total)
+    }
+}
+
 /// A process's resident pages by what is mapped. The parts add up to `resident.total`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Mappings {
     pub resident: Resident,
     pub pss: Option<Bytes>,
+    /// The pages that no other process maps.
+    pub private: Option<Bytes>,
+    /// The anonymous pages that another process does map, as after a fork.
+    pub shared_anonymous: Bytes,
     pub high_water: Option<Bytes>,
     /// One entry for each kind and file name.
     pub parts: Vec<Mapped>,

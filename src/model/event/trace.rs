@@ -86,9 +86,10 @@ pub enum Trace {
         start_up: bool,
         change: i64,
     },
-    /// Where the main thread is, just after the resident set moved.
+    /// Where a thread is, just after it moved the resident set by `change`. `None` is all that it has moved since.
     Running {
         stack: StackId,
+        change: Option<i64>,
     },
     /// What `malloc`'s arenas would keep after a trim.
     Malloc {

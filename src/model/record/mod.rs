@@ -24,11 +24,12 @@ pub enum Record {
     /// A device is known, or its description changed.
     Device(Device),
     Load(Load),
+    HostLoad(HostLoad),
     /// A process is known, or its description changed. Comes before its samples.
     Process(ProcessId, Box<Process>),
     /// Holds until the next one of its series: none is written while nothing changes.
     Sample(Sample),
-    /// On change, at most once a second; also before each mark, failure and exit.
+    /// On change, about once a second at most; also before each mark, failure and exit.
     Detail(Box<Detail>),
     /// What the peak at `Detail::time` was made of. Comes later than that time, and comes again
     /// when a role learnt late amends it.
@@ -49,6 +50,7 @@ impl Record {
     pub fn time(&self) -> Option<Time> {
         match self {
             Self::Load(Load { time, .. })
+            | Self::HostLoad(HostLoad { time, .. })
             | Self::Sample(Sample { time, .. })
             | Self::Moment(Moment { time, .. })
             | Self::Tick(time)
@@ -109,6 +111,18 @@ pub struct Load {
     pub unlisted: Option<Bytes>,
     /// Percent.
     pub busy: Option<u8>,
+}
+
+/// The machine's memory and swap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostLoad {
+    pub time: Time,
+    pub total: Bytes,
+    /// What a new program could not have: the page cache that the kernel would give up is not in it.
+    pub used: Bytes,
+    pub swap_total: Bytes,
+    pub swap_used: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

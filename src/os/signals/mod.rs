@@ -40,6 +40,7 @@ pub fn is_ignored(signal: i32) -> bool {
 
 /// The signals that our caller had ignored or blocked. The job starts with the same, as it would under `env`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[allow(clippy::unsafe_derive_deserialize, reason = "any number is safe to pass as a signal")]
 pub struct Inherited {
     ignored: Vec<i32>,
     blocked: Vec<i32>,
@@ -95,4 +96,11 @@ pub fn take_default_action(signal: i32) {
         libc::raise(signal);
     }
     let _ = set.thread_unblock().and_then(|()| set.thread_block());
+}
+
+/// Whether a blocked signal has come since the last call.
+pub fn take_pending(signal: i32) -> bool {
+    let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the set and the time are valid, and no details are asked for.
+    unsafe { libc::sigtimedwait(set_of(&[signal]).as_ref(), ptr::null_mut(), &raw const no_wait) == signal }
 }

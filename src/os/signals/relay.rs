@@ -64,7 +64,9 @@ impl Relay {
     /// Blocks every signal but those `left`, for good. Call it before any thread starts, so that all inherit that.
     pub fn start(left: &[Signal]) -> io::Result<Self> {
         let mut taken = SigSet::all();
-        left.iter().for_each(|&signal| taken.remove(signal));
+        for &signal in left {
+            taken.remove(signal);
+        }
         let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         taken.thread_block()?;
         let (witness, held, witnessed, stop_asked, interrupted) = Default::default();

@@ -1,11 +1,16 @@
 //! Holds a job's peak against a limit.
 
-mod shares;
+mod host;
 mod tally;
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, str::FromStr};
 
-use self::tally::{Measure, PeakTally, Together};
+use serde::{Deserialize, Serialize};
+
+use self::{
+    host::{HostTally, JobPeak},
+    tally::{Measure, PeakTally, Together},
+};
 use super::{
     layout::Page,
     view::in_job,
@@ -14,7 +19,9 @@ use super::{
 use crate::{
     history::History,
     model::{
+        event::{Event, EventKind, Trace},
         record::{Memory, Record},
+        topic,
         units::Bytes,
     },
 };
@@ -23,11 +30,14 @@ const MOST_NAMED: usize = 4;
 const NAMES: [(&str, Measure); 3] = [("gpu", Measure::Gpu), ("gpu-in-use", Measure::GpuInUse), ("host", Measure::Host)];
 
 /// `gpu=8GiB,gpu-in-use=6GiB,host=16GiB`, or any part of it. A GPU limit holds for each device.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Budget(BTreeMap<Measure, Bytes>);
 
+#[derive(Serialize, Deserialize)]
 pub struct Verdict {
     pub over: bool,
+    /// A limit was kept as far as was measured, but a stretch was not measured.
+    pub unsure: bool,
     pub text: String,
 }
 
@@ -58,26 +68,106 @@ impl fmt::Display for Measure {
 }
 
 impl Budget {
-    /// `read` gives every record of the recording to the function that it is handed.
+    pub fn host(&self) -> Option<Bytes> {
+        self.0.get(&Measure::Host).copied()
+    }
+
+    /// From a recording alone, which may have holes, and has no sum of host memory: trust only `over`.
+    /// `read` gives every record to the function that it is handed.
     pub fn check<E>(&self, read: impl FnOnce(&mut dyn FnMut(Record)) -> Result<(), E>) -> Result<Verdict, E> {
-        let (mut history, mut tally) = (History::default(), PeakTally::default());
+        let (mut history, mut check) = (History::default(), BudgetCheck::new(self.clone(), 0));
         read(&mut |record| {
-            tally.apply(&history, &record);
+            check.add_record(&history, &record);
             history.apply(record);
         })?;
-        let peaks = tally.finish();
-        let (mut page, mut over) = (Page::default(), false);
-        for (&measure, &limit) in &self.0 {
-            let mut reached = peaks.iter().filter(|((of, _), _)| *of == measure).peekable();
-            if reached.peek().is_none() {
-                page.hanging(0, 2, &format!("Budget {measure}={limit}: {}", why_no_figure(&history, measure)));
+        Ok(check.verdict(&history))
+    }
+}
+
+/// Follows a job as it runs, so that its verdict does not depend on what could be written to the disk.
+pub struct BudgetCheck {
+    budget: Budget,
+    peaks: PeakTally,
+    host: Option<HostTally>,
+    /// Why every reading was missing for a while.
+    no_readings: Option<&'static str>,
+    driver_hung: bool,
+    /// Some of the tracer's events were lost: of pools' blocks, and of the driver's calls.
+    dropped: [bool; 2],
+}
+
+impl BudgetCheck {
+    pub fn new(budget: Budget, first_pid: u32) -> Self {
+        let host = budget.host().map(|limit| HostTally::new(limit, first_pid));
+        Self { budget, peaks: PeakTally::default(), host, no_readings: None, driver_hung: false, dropped: [false; 2] }
+    }
+
+    pub fn add_event(&mut self, event: &Event) {
+        self.host.iter_mut().for_each(|host| host.apply(event));
+        match &event.kind {
+            EventKind::Notice { topic, text } if !text.is_empty() => match topic.as_str() {
+                topic::PAUSED => self.no_readings = Some("the collector was stopped"),
+                topic::THREADS => self.no_readings = Some("no thread could be started for readings"),
+                topic::STALE => self.driver_hung = true,
+                _ => {}
+            },
+            EventKind::Trace { trace: Trace::Dropped { plentiful, vital }, .. } => {
+                self.dropped = [self.dropped[0] || *plentiful > 0, self.dropped[1] || *vital > 0];
             }
-            for (&(_, memory), peak) in reached {
-                over |= peak.sum > limit;
-                judge(&mut page, &history, (measure, limit), memory, peak);
+            _ => {}
+        }
+    }
+
+    /// `history` has every record before this one.
+    pub fn add_record(&mut self, history: &History, record: &Record) {
+        self.peaks.apply(history, record);
+    }
+
+    pub fn verdict(&mut self, history: &History) -> Verdict {
+        let peaks = self.peaks.clone().finish();
+        let together = self.host.as_mut().map(|host| host.peak().clone()).filter(|peak| peak.shares.len() > 1);
+        let (mut page, mut over, mut unsure) = (Page::default(), false, false);
+        for (&measure, &limit) in &self.budget.0 {
+            let reached: Vec<_> = peaks.iter().filter(|((of, _), _)| *of == measure).collect();
+            let highest = reached.iter().map(|(_, peak)| peak.sum).max().unwrap_or_default();
+            let together = together.as_ref().filter(|peak| measure == Measure::Host && peak.sum > highest);
+            let highest = together.map_or(highest, |peak| peak.sum);
+            over |= highest > limit;
+            let total_fits = peaks.iter().all(|((of, _), peak)| *of != Measure::Gpu || peak.sum <= limit);
+            if let Some(why) = self.gap(history, measure, total_fits).filter(|_| highest <= limit) {
+                unsure = true;
+                let text = format!(
+                    "could not be checked, for a stretch was not measured: {why}. Outside it, the peak was {highest}."
+                );
+                page.hanging(0, 2, &format!("Budget {measure}={limit}: {text}"));
+            } else if let Some(peak) = together {
+                judge_together(&mut page, history, limit, peak);
+            } else if reached.is_empty() {
+                page.hanging(0, 2, &format!("Budget {measure}={limit}: {}", why_no_figure(history, measure)));
+            } else {
+                for (&(_, memory), peak) in reached {
+                    judge(&mut page, history, (measure, limit), memory, peak);
+                }
             }
         }
-        Ok(Verdict { over, text: page.finish() })
+        Verdict { over, unsure, text: page.finish() }
+    }
+
+    /// Why a higher peak may have gone unseen. `total_fits`: even the GPU's total was within this limit.
+    fn gap(&self, history: &History, measure: Measure, total_fits: bool) -> Option<&'static str> {
+        if measure == Measure::Host {
+            let is_unchecked = self.host.as_ref().is_some_and(HostTally::has_unchecked_estimate);
+            return self
+                .no_readings
+                .or(is_unchecked.then_some("an estimate was over the limit, and its processes left before a reading"));
+        }
+        if measure == Measure::GpuInUse && self.dropped[0] && !total_fits {
+            return Some("some of the tracer's events were dropped");
+        }
+        // A ring keeps a traced process's calls until they are read, so only an untraced one depends on readings.
+        let job = || history.processes.values().filter(|past| in_job(history, &past.process));
+        let needs_readings = self.dropped[1] || job().any(|past| !past.process.traced && past.gpus().next().is_some());
+        self.no_readings.or(self.driver_hung.then_some("the driver did not answer")).filter(|_| needs_readings)
     }
 }
 
@@ -94,25 +184,43 @@ fn why_no_figure(history: &History, measure: Measure) -> &'static str {
     }
 }
 
+fn headline((measure, limit): (Measure, Bytes), peak: Bytes, how: &str) -> String {
+    if peak > limit {
+        format!("Over budget {measure}={limit}: {how}, {} too much.", peak - limit)
+    } else {
+        format!("Within budget {measure}={limit}: {how}, {} to spare.", limit - peak)
+    }
+}
+
+fn judge_together(page: &mut Page, history: &History, limit: Bytes, peak: &JobPeak) {
+    let how = format!("host memory peaked at {} at {}", words::figure(peak.sum, true), peak.time);
+    page.hanging(0, 2, &headline((Measure::Host, limit), peak.sum, &how));
+    page.hanging(2, 4, &format!("That is the PSS of {} processes: shared pages count once.", peak.shares.len()));
+    let mut shares = peak.shares.clone();
+    shares.sort_by_key(|&(_, pss)| Reverse(pss));
+    for &(pid, pss) in shares.iter().take(MOST_NAMED) {
+        let found = history.processes.values().find(|past| past.process.pid == pid && past.alive_at(peak.time));
+        let name = found.map_or_else(|| format!("PID {pid}"), |past| who(&past.process));
+        page.hanging(2, 4, &format!("{name} had a share of {pss}."));
+    }
+    name_the_rest(page, shares.len());
+}
+
+fn name_the_rest(page: &mut Page, processes: usize) {
+    if processes > MOST_NAMED {
+        page.line(&format!("  ({})", count(processes - MOST_NAMED, "smaller process", "smaller processes")));
+    }
+}
+
 fn judge(page: &mut Page, history: &History, (measure, limit): (Measure, Bytes), memory: Memory, peak: &Together) {
     let what = match measure {
         Measure::Gpu => memory.to_string(),
         Measure::GpuInUse => format!("memory in use on {memory}"),
         Measure::Host => "host memory".into(),
     };
-    let (word, margin) = if peak.sum > limit {
-        ("Over", format!("{} too much", peak.sum - limit))
-    } else {
-        ("Within", format!("{} to spare", limit - peak.sum))
-    };
-    let is_shared = measure == Measure::Host && peak.parts.len() > 1;
     let when =
         if peak.between_samples { "by the kernel's high-water mark".into() } else { format!("at {}", peak.time) };
-    let reached = words::figure(peak.sum, is_shared);
-    page.hanging(0, 2, &format!("{word} budget {measure}={limit}: {what} peaked at {reached} {when}, {margin}."));
-    if is_shared {
-        page.hanging(2, 4, &format!("That is the PSS of {} processes: shared pages count once.", peak.parts.len()));
-    }
+    page.hanging(0, 2, &headline((measure, limit), peak.sum, &format!("{what} peaked at {} {when}", peak.sum)));
 
     let mut parts = peak.parts.clone();
     parts.sort_by_key(|part| Reverse(part.bands.total()));
@@ -129,9 +237,7 @@ fn judge(page: &mut Page, history: &History, (measure, limit): (Measure, Bytes),
             page.hanging(2, 4, &sentence);
         }
     }
-    if parts.len() > MOST_NAMED {
-        page.line(&format!("  ({})", count(parts.len() - MOST_NAMED, "smaller process", "smaller processes")));
-    }
+    name_the_rest(page, parts.len());
 }
 
 #[cfg(test)]

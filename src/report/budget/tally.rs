@@ -1,8 +1,11 @@
-//! The peak of a job's processes together. Their own peaks do not add up to it, for they come at different moments.
+//! From records: the peak of a job's processes together on each GPU, and the peak of any one of them on the host.
+//!
+//! Their own peaks do not add up to the job's, because they come at different moments.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::shares::Shares;
+use serde::{Deserialize, Serialize};
+
 use crate::{
     history::History,
     model::{
@@ -15,7 +18,7 @@ use crate::{
 /// Each series is written in order of time, but one may lag behind another by this much.
 const LAG: Time = Time::seconds(3);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Measure {
     Gpu,
     GpuInUse,
@@ -31,34 +34,33 @@ pub struct Together {
     pub between_samples: bool,
 }
 
+#[derive(Clone)]
 enum Step {
-    Sample { sample: Sample, parent: Option<ProcessId>, pss: Option<Bytes> },
+    Sample(Sample),
     HighWater(Sample, Bytes),
     Exit(ProcessId),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PeakTally {
-    /// The job's live processes, each with its parent.
-    members: BTreeMap<ProcessId, Option<ProcessId>>,
+    /// The job's live processes.
+    members: BTreeSet<ProcessId>,
     waiting: BTreeMap<(Time, u64), Step>,
     arrivals: u64,
     held: BTreeMap<Series, Sample>,
-    shares: Shares,
     peaks: BTreeMap<(Measure, Memory), Together>,
 }
 
 impl PeakTally {
     /// `history` has every record before this one.
     pub fn apply(&mut self, history: &History, record: &Record) {
-        let is_member = |id: &ProcessId| self.members.contains_key(id);
+        let is_member = |id: &ProcessId| self.members.contains(id);
         match record {
-            Record::Process(id, process) if history.origin.job.is_none() || in_job(history, process) => {
-                let parent = history.processes.iter().rfind(|(_, past)| Some(past.process.pid) == process.parent);
-                self.members.insert(*id, parent.map(|(id, _)| *id));
+            Record::Process(id, process) if in_job(history, process) => {
+                self.members.insert(*id);
             }
             Record::Sample(sample) if is_member(&sample.series.process) => {
-                self.wait_with(*sample, None);
+                self.wait(sample.time, Step::Sample(*sample));
             }
             Record::Detail(detail) if is_member(&detail.sample.series.process) => self.add_detail(detail),
             // It comes late, and can be higher than any sample that was written.
@@ -79,7 +81,7 @@ impl PeakTally {
 
     fn add_detail(&mut self, detail: &Detail) {
         let sample = detail.sample;
-        self.wait_with(sample, detail.pss);
+        self.wait(sample.time, Step::Sample(sample));
         if let Some(mark) = detail.high_water {
             self.wait(sample.time, Step::HighWater(sample, mark));
         }
@@ -92,11 +94,6 @@ impl PeakTally {
         self.offer(if memory == Memory::Host { Measure::Host } else { Measure::Gpu }, memory, alone);
     }
 
-    fn wait_with(&mut self, sample: Sample, pss: Option<Bytes>) {
-        let parent = self.members.get(&sample.series.process).copied().flatten();
-        self.wait(sample.time, Step::Sample { sample, parent, pss });
-    }
-
     fn wait(&mut self, time: Time, step: Step) {
         self.arrivals += 1;
         self.waiting.insert((time, self.arrivals), step);
@@ -105,38 +102,31 @@ impl PeakTally {
     fn run_until(&mut self, time: Time) {
         while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 < time || time == Time::MAX) {
             match first.remove() {
-                Step::Sample { sample, parent, pss } => {
-                    self.shares.see(sample, parent, pss);
-                    self.add_sample(sample);
-                }
+                Step::Sample(sample) => self.add_sample(sample),
                 Step::HighWater(sample, mark) => {
                     let alone = Together { sum: mark, time: sample.time, parts: vec![sample], between_samples: true };
                     self.offer(Measure::Host, Memory::Host, alone);
                 }
                 Step::Exit(id) => {
                     self.held.retain(|series, _| series.process != id);
-                    self.shares.forget(id);
                 }
             }
         }
     }
 
     fn add_sample(&mut self, sample: Sample) {
-        self.held.insert(sample.series, sample);
         let memory = sample.series.memory;
-        let holders = self.held.values().filter(|it| it.series.memory == memory && it.bands.total() > Bytes::ZERO);
-        let parts: Vec<_> = holders.copied().collect();
         let together = |sum, parts| Together { sum, time: sample.time, parts, between_samples: false };
         if memory == Memory::Host {
-            let sum = self.shares.sum(&parts, sample.time);
-            self.offer(Measure::Host, memory, together(sample.bands.total(), vec![sample]));
-            self.offer(Measure::Host, memory, together(sum, parts));
-        } else {
-            let (total, in_use) =
-                (parts.iter().map(|it| it.bands.total()).sum(), parts.iter().map(|it| it.bands.in_use()).sum());
-            self.offer(Measure::Gpu, memory, together(total, parts.clone()));
-            self.offer(Measure::GpuInUse, memory, together(in_use, parts));
+            return self.offer(Measure::Host, memory, together(sample.bands.total(), vec![sample]));
         }
+        self.held.insert(sample.series, sample);
+        let holders = self.held.values().filter(|it| it.series.memory == memory && it.bands.total() > Bytes::ZERO);
+        let parts: Vec<_> = holders.copied().collect();
+        let (total, in_use) =
+            (parts.iter().map(|it| it.bands.total()).sum(), parts.iter().map(|it| it.bands.in_use()).sum());
+        self.offer(Measure::Gpu, memory, together(total, parts.clone()));
+        self.offer(Measure::GpuInUse, memory, together(in_use, parts));
     }
 
     fn offer(&mut self, measure: Measure, memory: Memory, candidate: Together) {

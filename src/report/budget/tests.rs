@@ -3,6 +3,10 @@ use std::convert::Infallible;
 use super::*;
 use crate::model::{
     bands::{Band, Bands},
+    event::{
+        Basis::{self, Estimate, EstimateToCheck, Reading},
+        Resident, Share, Shares,
+    },
     record::{Detail, Device, Job, Origin, Process, ProcessId, Sample, Series},
     units::Time,
 };
@@ -96,22 +100,69 @@ fn a_host_spike_between_samples_counts() {
     assert!(over && text.contains("peaked at 900 MiB by the kernel's high-water mark"), "{text}");
 }
 
-#[test]
-fn forked_workers_count_once_and_spawned_ones_in_full() {
-    let forked =
-        [host(0, 1, 900, 900, 900), host(5, 2, 900, 300, 900), host(5, 3, 900, 300, 900), host(9, 1, 900, 300, 900)];
-    assert!(!verdict("host=900MiB", &forked).0);
-    let (over, text) = verdict("host=900MiB", &[host(0, 1, 500, 500, 500), host(5, 2, 500, 500, 500)]);
-    assert!(over && text.contains("~1000 MiB"), "{text}");
+/// All of it anonymous, but for `mapped`.
+fn resident(anonymous: u64, mapped: u64) -> Resident {
+    Resident { total: Bytes::mib(anonymous + mapped), anonymous: Bytes::mib(anonymous) }
+}
+
+fn moved(pid: u32, anonymous: u64, mapped: u64) -> EventKind {
+    EventKind::Resident { pid, resident: resident(anonymous, mapped) }
+}
+
+/// Processes 1, 2 and so on, each with 900 MiB of RSS and this PSS.
+fn shares(each: &[u64], basis: Basis) -> EventKind {
+    let share = |(pid, &pss)| Share { pid, resident: resident(900, 0), pss: Bytes::mib(pss), ..Share::default() };
+    EventKind::Shares(Box::new(Shares { each: (1..).zip(each).map(share).collect(), basis, overlap: Bytes::ZERO }))
+}
+
+/// Process 1 has forked 2 and 3. Each event comes a second after the last.
+fn live_verdict(budget: &str, story: &[EventKind]) -> Verdict {
+    let mut check = BudgetCheck::new(budget.parse().unwrap(), 1);
+    let forks = [2, 3].map(|pid| EventKind::Process(Box::new(Process { pid, parent: Some(1), ..Process::default() })));
+    let residents = [1, 2, 3, NEIGHBOUR].map(|pid| moved(pid, 900, 0));
+    for (second, kind) in (0..).zip(forks.into_iter().chain(residents).chain(story.iter().cloned())) {
+        check.add_event(&Event { time: Time::seconds(second), kind });
+    }
+    let verdict = check.verdict(&History::default());
+    Verdict { text: verdict.text.split_whitespace().collect::<Vec<_>>().join(" "), ..verdict }
 }
 
 #[test]
-fn readings_taken_between_forks_do_not_count_the_same_pages_again() {
-    let mut story = vec![host(0, 1, 900, 900, 900), host(10, 2, 900, 450, 900), host(20, 3, 900, 300, 900)];
-    story.extend([host(5_000, 3, 900, 300, 900), host(6_000, 1, 900, 300, 900), host(7_000, 2, 900, 300, 900)]);
-    assert!(!verdict("host=900MiB", &story).0);
-    story.extend([host(8_000, 2, 1_000, 400, 1_000), host(8_000, 3, 1_000, 400, 1_000)]);
-    assert!(verdict("host=1GiB", &story).1.contains("~1.1 GiB at 8.0 s, 76 MiB too much"));
+fn forked_workers_count_once_until_they_copy_or_grow() {
+    let forked = [shares(&[900], Reading), shares(&[300; 3], Reading), moved(NEIGHBOUR, 9_000, 0)];
+    assert!(live_verdict("host=900MiB", &forked).text.starts_with("Within"));
+    let copied = live_verdict("host=900MiB", &[shares(&[300; 3], Reading), shares(&[300, 350, 350], Reading)]);
+    assert!(copied.over && copied.text.contains("~1000 MiB"), "{}", copied.text);
+    assert!(live_verdict("host=900MiB", &[shares(&[300; 3], Reading), moved(2, 901, 0), moved(2, 900, 0)]).over);
+}
+
+#[test]
+fn pages_of_a_shared_mapping_count_only_once_they_have_been_read() {
+    assert!(!live_verdict("host=900MiB", &[shares(&[300; 3], Reading), moved(2, 900, 500), moved(3, 900, 500)]).over);
+}
+
+#[test]
+fn an_estimate_fails_a_budget_only_beyond_its_error() {
+    assert!(!live_verdict("host=900MiB", &[shares(&[400; 3], Estimate), shares(&[290; 3], Reading)]).over);
+    assert!(!live_verdict("host=900MiB", &[shares(&[290; 3], Estimate), moved(2, 950, 0)]).over);
+    assert!(live_verdict("host=900MiB", &[shares(&[290; 3], Estimate), moved(2, 1_100, 0)]).over);
+}
+
+#[test]
+fn an_estimate_over_the_limit_is_refuted_only_by_a_reading_of_the_same_processes() {
+    let after =
+        |reading: &[u64]| live_verdict("host=900MiB", &[shares(&[400; 3], EstimateToCheck), shares(reading, Reading)]);
+    assert!(after(&[290; 3]).text.starts_with("Within"));
+    assert!(after(&[290; 2]).unsure && after(&[310; 3]).over);
+}
+
+#[test]
+fn a_stretch_that_was_not_measured_is_never_within_but_may_be_over() {
+    let story = [shares(&[300; 3], Reading), EventKind::Notice { topic: topic::PAUSED.into(), text: "paused".into() }];
+    let verdict = live_verdict("host=1GiB", &story);
+    assert!(verdict.unsure && !verdict.text.contains("Within"), "{}", verdict.text);
+    assert!(live_verdict("host=800MiB", &story).over);
+    assert!(!live_verdict("gpu=1GiB", &story).unsure, "the rings keep a traced process's calls");
 }
 
 #[test]

@@ -5,26 +5,30 @@ use std::{
     fs::File,
     io::ErrorKind,
     sync::{LazyLock, Mutex},
+    time::Duration,
 };
 
-use nix::unistd::{Uid, User};
+use nix::{
+    time::{ClockId, clock_gettime},
+    unistd::{Uid, User},
+};
 use procfs::process::{Stat, StatFlags};
+use sysinfo::Users;
 
 use super::{
     cgroup::{Cgroup, OomCounter},
     container,
     environment::Environment,
-    field, is_dead, kib_field, proc_text, read_text, stat,
+    field, is_dead,
+    launcher::Worker,
+    machine, proc_text, read_text, stat,
 };
 use crate::{
-    model::{record::Process, units::Bytes},
+    model::{record::Process, units::Time},
     os::lock::lock,
 };
 
 const LONGEST_COMMAND: u64 = 4096;
-
-static HOST_TOTAL: LazyLock<Option<Bytes>> =
-    LazyLock::new(|| kib_field(&read_text("/proc/meminfo", 256)?, "MemTotal:"));
 
 #[derive(Clone)]
 #[allow(clippy::struct_excessive_bools, reason = "separate facts, not states")]
@@ -37,12 +41,19 @@ pub struct Identity {
     pub visible_devices: Option<String>,
     /// It asked CUDA to number devices as NVML does.
     pub bus_order: bool,
-    /// A launcher started it, and it has no purpose without that launcher.
-    pub worker: bool,
+    pub worker: Option<Worker>,
     /// It is a copy of its parent, with no `exec` since.
     pub forked: bool,
     /// It was caught exiting or in mid-`exec`, with no command line or environment to read.
     pub blank: bool,
+}
+
+impl Identity {
+    /// The time since it started.
+    pub fn age(&self) -> Time {
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |now| Duration::from(now).as_micros() as u64);
+        Time(now) - Time::millis(self.started * 1_000 / procfs::ticks_per_second())
+    }
 }
 
 /// `None` if there is no such live process, or it is hidden from us.
@@ -59,10 +70,7 @@ pub fn describe(pid: u32) -> Option<Identity> {
     let membership = proc_text(pid, "cgroup").unwrap_or_default();
     let cgroup = Cgroup::of(&membership);
     let parent = Some(before.ppid as u32).filter(|&parent| parent > 0);
-    let worker = environment.get("TORCHELASTIC_RUN_ID").is_some()
-        || command.contains("--multiprocessing-fork")
-        || command.starts_with("VLLM::")
-        || before.comm == "pt_data_worker";
+    let worker = Worker::of(&before, &command, &environment);
     let process = Process {
         pid,
         parent,
@@ -74,9 +82,9 @@ pub fn describe(pid: u32) -> Option<Identity> {
         slurm_job: container::slurm_job(&membership, &environment),
         rank: environment.rank(),
         host_limit: cgroup.as_ref().and_then(Cgroup::limit),
-        host_total: *HOST_TOTAL,
+        host_total: machine::total_memory(),
         unreadable: is_unreadable(pid),
-        orphan: worker && parent.is_some_and(is_reaper),
+        orphan: worker.is_some_and(|worker| worker.is_orphan(&before)),
         eager_loading: environment.get("CUDA_MODULE_LOADING").is_some_and(|mode| mode.eq_ignore_ascii_case("EAGER")),
         ..Process::default()
     };
@@ -102,11 +110,17 @@ pub fn unseen(pid: u32) -> Process {
     Process { pid, command: zombie.unwrap_or_else(|| "(not visible from here)".into()), ..Process::default() }
 }
 
-/// Whether what is cheap to read still agrees with `process`.
-pub fn still_describes(process: &Process) -> bool {
+/// Whether what is cheap to read still agrees with `identity`.
+pub fn still_describes(identity: &Identity) -> bool {
+    let process = &identity.process;
+    // Such a worker keeps its parent, the server, when it loses its launcher.
+    let has_lost_launcher = |stat: &Stat| {
+        identity.worker == Some(Worker::OfForkServer) && !process.orphan && Worker::OfForkServer.is_orphan(stat)
+    };
     stat(process.pid).is_some_and(|stat| {
         process.parent.unwrap_or(0) == stat.ppid as u32
             && process.command == command(process.pid, &stat)
+            && !has_lost_launcher(&stat)
             && (!process.unreadable || is_unreadable(process.pid))
     })
 }
@@ -123,16 +137,12 @@ fn is_unreadable(pid: u32) -> bool {
     File::open(format!("/proc/{pid}/mem")).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
-/// Whether this parent is only where orphans end up. In a container, process 1 may be the launcher itself.
-fn is_reaper(pid: u32) -> bool {
-    let Some(stat) = stat(pid) else { return false };
-    let inits = ["systemd", "init", "tini", "docker-init", "dumb-init", "catatonit"];
-    inits.contains(&stat.comm.as_str()) || (pid == 1 && ["sleep", "tail", "bash", "sh"].contains(&stat.comm.as_str()))
-}
-
-/// Remembered, because the answer may come from a directory server.
+/// `sysinfo` gives the local users. The others, as on a cluster, come from a directory server, and are remembered.
 fn user_name(uid: u32) -> String {
-    static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
+    static NAMES: LazyLock<Mutex<BTreeMap<u32, String>>> = LazyLock::new(|| {
+        let local = Users::new_with_refreshed_list();
+        Mutex::new(local.iter().flat_map(|users| users.iter()).map(|user| (**user.id(), user.name().into())).collect())
+    });
     if let Some(name) = lock(&NAMES).get(&uid) {
         return name.clone();
     }

@@ -14,6 +14,8 @@ pub struct Mapping {
     /// As in `rw-p`.
     pub access: [u8; 4],
     pub offset: u64,
+    /// Zero for anonymous memory.
+    pub inode: u64,
     /// Without ` (deleted)`; empty for anonymous memory.
     pub path: String,
 }
@@ -26,9 +28,10 @@ impl Mapping {
         let (start, end) = (hex(start)?, hex(end)?);
         let access = words.next()?.try_into().ok()?;
         let offset = hex(str::from_utf8(words.next()?).ok()?)?;
-        let path = words.nth(2).unwrap_or_default().trim_ascii();
+        let inode = words.nth(1).and_then(|word| str::from_utf8(word).ok()?.trim().parse().ok()).unwrap_or(0);
+        let path = words.next().unwrap_or_default().trim_ascii();
         let path = String::from_utf8_lossy(path.strip_suffix(b" (deleted)").unwrap_or(path)).into_owned();
-        Some(Self { start, end, access, offset, path })
+        Some(Self { start, end, access, offset, inode, path })
     }
 }
 

@@ -4,10 +4,14 @@ pub mod cgroup;
 mod container;
 mod environment;
 pub mod identity;
+mod launcher;
+pub mod machine;
 pub mod mapping;
 pub mod process_tree;
 pub mod resident;
+pub mod sharing;
 pub mod smaps;
+pub mod tasks;
 
 use std::{
     fs::{self, File, OpenOptions},

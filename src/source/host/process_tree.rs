@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, fs};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use sysinfo::{ProcessRefreshKind, RefreshKind, System};
 
 use super::{read_text, stat};
 
@@ -54,7 +55,10 @@ pub fn descends_from(pid: u32, ancestors: &[u32]) -> bool {
 
 /// Every process that has resident memory, largest first.
 pub fn by_size() -> Vec<u32> {
-    let mut sizes: Vec<_> = pids().filter_map(|pid| Some((Reverse(stat(pid)?.rss), pid))).collect();
+    let wanted = RefreshKind::nothing().with_processes(ProcessRefreshKind::nothing().without_tasks().with_memory());
+    let system = System::new_with_specifics(wanted).inspect_err(|error| log::warn!("cannot list processes: {error}"));
+    let processes = system.iter().flat_map(System::processes);
+    let mut sizes: Vec<_> = processes.map(|(pid, process)| (Reverse(process.memory()), pid.as_u32())).collect();
     sizes.sort_unstable();
     sizes.into_iter().filter(|(rss, _)| rss.0 > 0).map(|(_, pid)| pid).collect()
 }

@@ -32,7 +32,8 @@ const SMALL_BSS: Bytes = Bytes::mib(1);
 
 /// `None` if we may not read it, or the process went meanwhile.
 pub fn survey(pid: u32) -> Option<Mappings> {
-    let file = File::open(format!("/proc/{pid}/smaps")).ok()?;
+    let file = File::open(format!("/proc/{pid}/smaps"));
+    let file = file.inspect_err(|error| log::debug!("cannot read the mappings of {pid}: {error}")).ok()?;
     let bss_size = |path: &str| bss_size(open_plain(format!("/proc/{pid}/root{path}"))?);
     let mut mappings = read(BufReader::with_capacity(64 << 10, file), bss_size).ok()?;
     // An exit ends the file early, with no error; `status` then has no sizes.
@@ -56,6 +57,7 @@ struct Region {
     mapping: Mapping,
     resident: Bytes,
     anonymous: Bytes,
+    private: Bytes,
     /// Mapped with `MAP_NORESERVE`, as arenas are.
     unreserved: bool,
 }
@@ -108,6 +110,7 @@ impl Tally {
         let (path, bytes) = (region.mapping.path.as_str(), region.resident);
         self.mappings.resident.total += bytes;
         self.mappings.resident.anonymous += region.anonymous.min(bytes);
+        self.mappings.shared_anonymous += region.anonymous.min(bytes) - region.private;
         if path == "[heap]" || path.ends_with("malloc arena]") || region.is_arena(next) {
             self.arenas += bytes;
         } else if region.may_be_bss_of(previous) {
@@ -163,6 +166,9 @@ fn read(mut input: impl BufRead, bss_size: impl Fn(&str) -> Option<Bytes>) -> io
             next.resident = bytes;
         } else if let Some(bytes) = size(b"Pss:") {
             *tally.mappings.pss.get_or_insert_default() += bytes;
+        } else if let Some(bytes) = size(b"Private_Clean:").or_else(|| size(b"Private_Dirty:")) {
+            next.private += bytes;
+            *tally.mappings.private.get_or_insert_default() += bytes;
         } else if let Some(bytes) = size(b"Anonymous:") {
             next.anonymous = bytes;
         } else if let Some(flags) = line.strip_prefix(b"VmFlags:") {

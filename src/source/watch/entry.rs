@@ -14,7 +14,7 @@ use crate::{
     },
     source::{
         OomCounter,
-        host::{self, identity::Identity, resident::Statm},
+        host::{self, identity::Identity, resident::Statm, sharing::Sharing},
         pytorch::Pools,
     },
 };
@@ -40,16 +40,22 @@ pub struct Entry {
     pub held: BTreeMap<u32, Option<Bytes>>,
     pub resident: Option<Resident>,
     pub survey: SmapsSchedule,
+    /// From its last survey, with the time at which that began.
+    pub sharing: Option<(Time, Sharing)>,
+    /// The anonymous memory that it got from its parent by `fork`, as far as we have seen.
+    pub inherited: Bytes,
+    /// The key of its family: see `families`.
+    pub family: Option<u32>,
     pub counter_search: CounterSearch,
     /// When its description was last checked, and how many times.
     pub checked: (Time, u32),
-    /// From before its last check, so that a kill counted just before that check is still news at its exit.
+    /// From before its last check, so that a kill counted just before that check still explains its exit.
     pub oom: Option<OomCounter>,
     pub statm: Option<Statm>,
     pub read_due: Time,
     /// When its resident set last changed.
     changed_at: Time,
-    /// Until then it is left unread, for having stood still.
+    /// Its resident set has been steady, and is not read again before this time.
     pub rests_until: Time,
 }
 
@@ -64,6 +70,9 @@ impl Entry {
             held,
             resident,
             survey,
+            sharing: None,
+            inherited: Bytes::ZERO,
+            family: None,
             counter_search,
             checked: (now, 0),
             oom,

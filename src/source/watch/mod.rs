@@ -3,9 +3,11 @@
 //! The sampler does all that each tick needs in one wake-up. The slow poller does what is slow. The watchdog does
 //! nothing that can block, and replaces a sampler that has.
 
+mod allowance;
 mod counters;
 mod devices;
 mod entry;
+mod families;
 mod filter;
 mod listing;
 mod once;
@@ -25,12 +27,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{devices::Devices, entry::Reason, listing::Effort, pace::Pace, sink::EventSink, table::ProcessTable};
+use self::{
+    devices::Devices, entry::Reason, families::HostLimit, listing::Effort, pace::Pace, sink::EventSink,
+    table::ProcessTable,
+};
 pub use self::{filter::Filter, once::read_once};
 use super::host::identity;
 use crate::{
-    model::topic,
-    model::{event::Event, units::Time},
+    model::{
+        event::Event,
+        topic,
+        units::{Bytes, Time},
+    },
     os::{clock::Clock, lock::lock},
 };
 
@@ -45,6 +53,8 @@ struct Watch {
     table: Mutex<ProcessTable>,
     /// With no driver, show the largest processes.
     falls_back: AtomicBool,
+    /// The traced job's budget, until a reading has shown it to be passed.
+    host_limit: Mutex<Option<HostLimit>>,
 }
 
 impl Watch {
@@ -55,8 +65,17 @@ impl Watch {
         send: impl Fn(Vec<Event>) + Send + Sync + 'static,
     ) -> Arc<Self> {
         let sink = EventSink::new(clock, send);
-        let (devices, table) = Default::default();
-        Arc::new(Self { filter, pace: Pace { interval }, clock, sink, devices, table, falls_back: false.into() })
+        let (devices, table, host_limit) = Default::default();
+        Arc::new(Self {
+            filter,
+            pace: Pace { interval },
+            clock,
+            sink,
+            devices,
+            table,
+            falls_back: false.into(),
+            host_limit,
+        })
     }
 
     fn table(&self) -> MutexGuard<'_, ProcessTable> {
@@ -159,6 +178,19 @@ impl Watcher {
         });
     }
 
+    /// As `read_now`, for every process of the traced job, whose PSS is then sent as one moment's.
+    pub fn read_job_now(&self, limit: Duration) {
+        let pids = families::traced(&self.watch);
+        let before = families::Before::read(&self.watch, &pids);
+        self.read_now(&pids, limit);
+        families::send_readings(&self.watch, &before);
+    }
+
+    /// Has any estimate of the traced job's PSS that is over `limit` checked by a reading.
+    pub fn set_host_limit(&self, limit: Bytes) {
+        *lock(&self.watch.host_limit) = Some(HostLimit { limit, read_above: limit });
+    }
+
     /// Reads the process's mappings again as soon as the budget for that allows.
     pub fn survey_soon(&self, pid: u32) {
         if let Some(entry) = self.watch.table().entries.get_mut(&pid) {
@@ -180,7 +212,7 @@ fn spawn(name: &str, watch: &Arc<Watch>, work: impl FnOnce(&Arc<Watch>) + Send +
     let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&theirs));
     let tell = |error: &_| {
         watch.sink.notice(
-            "threads",
+            topic::THREADS,
             &format!("Readings are missing: no thread could be started ({error}). Check `ulimit -u`."),
         );
     };

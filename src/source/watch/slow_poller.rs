@@ -1,4 +1,5 @@
-//! The slow work, kept off the tick and within a budget: mappings, descriptions, children and the search for counters.
+//! The slow work, kept off the tick and within a share of the time: descriptions, children, the search for counters,
+//! and surveys. A survey is one read of a process's `smaps`.
 
 use std::{
     sync::{Arc, Mutex, atomic::Ordering},
@@ -6,8 +7,11 @@ use std::{
 };
 
 use super::{
-    TimedTasks, Watch, counters,
+    TimedTasks, Watch,
+    allowance::Allowance,
+    counters,
     entry::{Entry, Reason, SmapsSchedule},
+    families::Families,
 };
 use crate::{
     model::{
@@ -19,13 +23,18 @@ use crate::{
         OomCounter,
         host::{
             identity,
+            machine::HostMemory,
             process_tree::{self, ProcessTree},
+            resident::Statm,
+            sharing::Sharing,
             smaps,
         },
     },
 };
 
 const ROUND: Time = Time::millis(500);
+/// Copy-on-write peaks just before the workers exit, so the last look at it must be recent.
+const ROUND_WITH_BUDGET: Time = Time::millis(100);
 /// Rounds are short at first, so that the first picture is complete.
 const FIRST_ROUNDS: (Time, Time) = (Time::millis(25), Time::millis(400));
 const COUNT_CHILDREN: Time = Time::seconds(2);
@@ -38,8 +47,9 @@ const LARGEST_SHOWN: usize = 12;
 const SHARE_OF_A_PROCESS: u64 = 100;
 /// The same for all processes together, over the long run.
 const SHARE_OF_ALL: u64 = 400;
-/// How much of that share may be saved up, for the changes at a job's start.
-const MOST_SAVED: Time = Time::millis(300);
+/// What a first survey is expected to read in a microsecond.
+const SURVEYED_A_MICROSECOND: u64 = 100_000;
+const READ_HOST_MEMORY: Time = Time::seconds(2);
 /// A process's first few surveys are outside the common share, so that many jobs starting at once are all placed.
 const FREE_SURVEYS: u32 = 24;
 /// The most time that a round gives to those.
@@ -47,6 +57,12 @@ const FIRST_SURVEYS: Time = Time::millis(100);
 const SURVEY_THREADS: usize = 8;
 
 impl SmapsSchedule {
+    /// What a survey is expected to cost, unless one now would take more than the process's share of the time.
+    pub fn cost_if_allowed(&self, resident: Resident, now: Time) -> Option<Time> {
+        let Some((time, cost, _)) = self.last else { return Some(Time(resident.total.0 / SURVEYED_A_MICROSECOND)) };
+        (now >= time + Time(cost.0 * SHARE_OF_A_PROCESS)).then_some(cost)
+    }
+
     /// How far the resident set has moved from the last survey, if another is wanted and allowed.
     fn urgency(&self, resident: Resident, now: Time) -> Option<Bytes> {
         let (time, cost, then) = self.last?;
@@ -69,34 +85,45 @@ pub fn run(watch: &Watch) {
     let began = watch.clock.now();
     let mut process_tree = ProcessTree::default();
     let (mut count_due, mut rank_due) = (began + FIRST_ROUNDS.1, Time::ZERO);
-    // The time by which the surveys made so far will have been paid for.
-    let mut paid_by = Time::ZERO;
+    let (mut families, mut allowance) = (Families::default(), Allowance::one_part_in(SHARE_OF_ALL));
+    let (mut host_memory, mut host_memory_due) = (HostMemory::default(), Time::ZERO);
     watch.show_named();
     while watch.sink.is_open() {
         let now = watch.clock.now();
         let is_early = now < began + FIRST_ROUNDS.1;
+        if now >= host_memory_due {
+            host_memory_due = now + READ_HOST_MEMORY;
+            watch.sink.send(host_memory.read_if_moved().map(EventKind::HostLoad));
+        }
         if now >= rank_due && show_largest(watch) {
             rank_due = now + RANK_BY_SIZE;
         }
         if now >= count_due && watch.table().entries.values().any(|entry| entry.reason > Reason::Largest) {
             process_tree.update();
             show_children(watch, &process_tree);
-            count_due = now + COUNT_CHILDREN.max(watch.pace.interval);
+            // A budget must count a traced job's untraced children too, so those are looked for in every round.
+            let has_traced = watch.table().entries.values().any(|entry| entry.reason == Reason::Followed);
+            count_due = now + if has_traced { ROUND } else { COUNT_CHILDREN.max(watch.pace.interval) };
         }
         check_descriptions(watch, now);
         let to_search = counters::to_search(&watch.table(), now);
         for pid in to_search {
             counters::search(watch, pid);
         }
+        // Before the surveys of single processes, which would use up the share that the whole family's needs.
+        families.update(watch);
         survey_newcomers(watch, now);
-        while paid_by <= now + Time(MOST_SAVED.0 * SHARE_OF_ALL)
+        while allowance.allows(Time::ZERO, now)
             && let Some(pid) = most_urgent(watch, now)
         {
-            paid_by = paid_by.max(now) + Time(survey(watch, pid).0 * SHARE_OF_ALL);
+            allowance.spend(survey(watch, pid), now);
         }
-        thread::park_timeout(
-            if is_early { FIRST_ROUNDS.0 } else { ROUND.max(watch.pace.interval.min(COUNT_CHILDREN)) }.into(),
-        );
+        let rest = match () {
+            () if is_early => FIRST_ROUNDS.0,
+            () if lock(&watch.host_limit).is_some() => ROUND_WITH_BUDGET,
+            () => ROUND.max(watch.pace.interval.min(COUNT_CHILDREN)),
+        };
+        thread::park_timeout(rest.into());
     }
 }
 
@@ -124,17 +151,21 @@ fn most_urgent(watch: &Watch, now: Time) -> Option<u32> {
 }
 
 /// Sends the process's mappings and then its resident set. Returns the time that it took.
-fn survey(watch: &Watch, pid: u32) -> Time {
+pub fn survey(watch: &Watch, pid: u32) -> Time {
     let Some(started) = watch.table().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
     let began = watch.clock.now();
+    let at_start = Statm::open(pid).and_then(|statm| statm.read()).unwrap_or_default();
     let mappings = smaps::survey(pid);
     let now = watch.clock.now();
     let cost = (now - began).max(Time(1));
+    log::trace!("surveyed {pid} in {cost}");
     // A mark's survey may have begun later than this one and finished sooner.
     let is_new = |entry: &&mut Entry| {
         entry.started() == Some(started) && entry.survey.last.is_none_or(|(ended, cost, _)| ended - cost <= began)
     };
     if let Some(entry) = watch.table().entries.get_mut(&pid).filter(is_new) {
+        let figures =
+            mappings.as_ref().and_then(|it| Some((it.pss?, it.private.unwrap_or_default(), it.shared_anonymous)));
         let mut events =
             Vec::from_iter(mappings.map(|mappings| EventKind::Mappings { pid, mappings: Box::new(mappings) }));
         let before = entry.resident.take();
@@ -142,6 +173,13 @@ fn survey(watch: &Watch, pid: u32) -> Time {
             watch.sink.send(events);
         }
         entry.resident = entry.resident.or(before);
+        if let (Some((pss, private, shared_anonymous)), Some(at_end)) = (figures, entry.resident) {
+            // The larger of each part: growth during the survey may be in the figures already, and a loss may not.
+            let anonymous = at_start.anonymous.max(at_end.anonymous);
+            let resident = Resident { anonymous, total: anonymous + at_start.mapped().max(at_end.mapped()) };
+            entry.sharing = Some((began, Sharing { resident, pss, private, shared_anonymous }));
+            entry.inherited = entry.inherited.max(shared_anonymous);
+        }
         entry.survey = SmapsSchedule {
             asked: false,
             count: entry.survey.count.saturating_add(1),
@@ -203,10 +241,11 @@ fn check_descriptions(watch: &Watch, now: Time) {
         let Some(identity) = &mut entry.identity else { continue };
         let renewed = identity.oom.as_ref().map(OomCounter::renewed);
         entry.oom = std::mem::replace(&mut identity.oom, renewed);
-        due.push((identity.process.clone(), identity.started, entry.checked.1.is_multiple_of(CHECKS_A_FULL_ONE)));
+        due.push((identity.clone(), entry.checked.1.is_multiple_of(CHECKS_A_FULL_ONE)));
     }
-    for (process, started, in_full) in due {
-        if (in_full || !identity::still_describes(&process))
+    for (known, in_full) in due {
+        let (process, started) = (&known.process, known.started);
+        if (in_full || !identity::still_describes(&known))
             && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
         {
             let mut table = watch.table();

@@ -1,4 +1,4 @@
-//! The processes that are shown: their coming, their turns to be read, and their going.
+//! The processes that are shown: adding them, reading each when it is due, and noticing their exits.
 
 use std::collections::BTreeMap;
 
@@ -24,6 +24,9 @@ const MOST_KEPT_OPEN: usize = 192;
 const READS_A_TICK: u64 = 16;
 /// How seldom a process is read that is shown only for its parent's sake, or for its size.
 const POLL_BYSTANDERS: Time = Time::millis(100);
+
+/// Up to this age, a forked process's anonymous memory is taken to be its parent's. Later, only sharing shows that.
+const FRESH_FORK: Time = Time::millis(700);
 
 pub struct Polled {
     /// By PID, the counters that are to be read in this tick.
@@ -59,7 +62,7 @@ impl ProcessTable {
                 }
                 let adopted = entry.identity.as_ref().is_some_and(|old| old.process.parent != identity.process.parent);
                 // A daemon's first parent leaves at once; a forked worker's had stayed.
-                let was_worker = identity.worker || (identity.forked && entry.checked.1 > 1);
+                let was_worker = identity.worker.is_some() || (identity.forked && entry.checked.1 > 1);
                 identity.process.orphan |= entry.process.orphan || (adopted && was_worker);
                 entry.survey.asked |= entry.process.command != identity.process.command;
                 // An orphan keeps its launcher's PID, whose exit then tells when it became one.
@@ -72,11 +75,16 @@ impl ProcessTable {
             Some(_) => self.exit(pid, sink),
             None => {}
         }
+        let is_fresh_fork = identity.forked && identity.age() < FRESH_FORK;
         let mut entry = Entry::new(Process::default(), Some(identity.clone()), reason, sink.clock.now());
         entry.describe(identity.process, sink);
         entry.statm = (self.entries.len() < MOST_KEPT_OPEN).then(|| Statm::open(pid)).flatten();
         let mut events = Vec::new();
         entry.read_resident(&mut events);
+        let parent = entry.process.parent.and_then(|parent| self.entries.get(&parent)?.resident);
+        if let (true, Some(own), Some(parent)) = (is_fresh_fork, entry.resident, parent) {
+            entry.inherited = own.anonymous.min(parent.anonymous);
+        }
         sink.send(events);
         self.entries.insert(pid, entry);
     }
@@ -134,7 +142,7 @@ impl ProcessTable {
                 }
                 polled.pools.extend(entry.counter_search.pools.clone().map(|pools| (pid, pools)));
             }
-            // Bystanders can wait for the end of a lull. In a crowd, no process's counters are read at every tick.
+            // Only chosen processes can end a run of counters-only ticks early. With many of them, every tick is a full one.
             if is_chosen {
                 polled.due = polled.due.min(if often > pace.interval { now } else { entry.rests_until });
             }

@@ -3,7 +3,7 @@
 use ratatui::style::Style;
 
 use crate::{
-    model::units::Time,
+    model::units::{Bytes, Time},
     tui::{
         draw::{Canvas, Theme, width_of},
         state::{Source, View},
@@ -27,9 +27,24 @@ pub fn draw(canvas: &mut Canvas, view: &View) {
         Source::Watch | Source::Run => (origin.host.clone(), Theme::PLAIN),
     };
     x = canvas.fit(x + 2, 0, end - x - 4, &place, place_style);
-    if let Some(driver) = driver.map(|driver| format!("driver {driver}")).filter(|text| x + 4 + width_of(text) <= end) {
-        canvas.text(x + 2, 0, &driver, Theme::FAINT);
+    let load = view.history.host_load_at(view.at);
+    let memory = load.map(|load| in_gib("RAM", load.used, load.total));
+    let swap =
+        load.filter(|load| load.swap_total > Bytes::ZERO).map(|load| in_gib("swap", load.swap_used, load.swap_total));
+    for text in [memory, swap, driver.map(|driver| format!("driver {driver}"))].into_iter().flatten() {
+        if x + 4 + width_of(&text) <= end {
+            x = canvas.text(x + 2, 0, &text, Theme::FAINT);
+        }
     }
+}
+
+/// `RAM 3.2/24 GiB`
+fn in_gib(name: &str, used: Bytes, total: Bytes) -> String {
+    let [used, total] = [used, total].map(|bytes| {
+        let gib = bytes.0 as f64 / Bytes::gib(1).0 as f64;
+        format!("{gib:.*}", usize::from(gib < 9.95))
+    });
+    format!("{name} {used}/{total} GiB")
 }
 
 fn status(view: &View, theme: Theme) -> (String, Style) {

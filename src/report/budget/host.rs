@@ -1,0 +1,114 @@
+//! The peak of a job's host memory: the PSS of its processes together.
+//!
+//! Only figures of one moment add up, since a fork, an exit or a shared mapping moves pages from one process's PSS to
+//! another's. So this starts from each `Shares` event, and adds only the changes that are sure: a new anonymous page
+//! is the process's own. Between two events it errs low.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::{
+    event::{Basis, Event, EventKind, Resident, Share, Shares, Trace},
+    units::{Bytes, Time},
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct JobPeak {
+    pub sum: Bytes,
+    pub time: Time,
+    /// By PID.
+    pub shares: Vec<(u32, Bytes)>,
+}
+
+struct Member {
+    now: Resident,
+    /// From the last `Shares`. A process that was not in it starts from nothing: all its pages may be its parent's.
+    share: Share,
+}
+
+pub struct HostTally {
+    limit: Bytes,
+    /// The job's processes: traced, or descended from one that is.
+    job: BTreeSet<u32>,
+    members: BTreeMap<u32, Member>,
+    overlap: Bytes,
+    /// By how much the last `Shares` may be too high, if it was an estimate.
+    error: Bytes,
+    /// The processes of an estimate that was over the limit, until they have all been read.
+    to_check: BTreeSet<u32>,
+    /// When the last change came, until the sum has been taken.
+    changed: Option<Time>,
+    peak: JobPeak,
+}
+
+impl HostTally {
+    pub fn new(limit: Bytes, first_pid: u32) -> Self {
+        let (members, overlap, error, to_check, changed, peak) = Default::default();
+        Self { limit, job: [first_pid].into(), members, overlap, error, to_check, changed, peak }
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        // The readings of one tick have the same time, and are summed only once they are all in.
+        if self.changed.is_some_and(|time| time != event.time) {
+            self.take_sum();
+        }
+        match &event.kind {
+            EventKind::Process(process) if process.parent.is_some_and(|parent| self.job.contains(&parent)) => {
+                self.job.insert(process.pid);
+            }
+            &EventKind::Trace { pid, trace: Trace::Attached, .. } => drop(self.job.insert(pid)),
+            EventKind::Exit { pid, .. } => {
+                self.job.remove(pid);
+                self.members.remove(pid);
+            }
+            &EventKind::Resident { pid, resident } if self.job.contains(&pid) => {
+                let unread = || Member { now: resident, share: Share { resident, ..Share::default() } };
+                self.members.entry(pid).or_insert_with(unread).now = resident;
+                self.changed = Some(event.time);
+            }
+            EventKind::Shares(shares) if shares.each.iter().any(|share| self.job.contains(&share.pid)) => {
+                self.start_from(shares);
+                self.changed = Some(event.time);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn peak(&mut self) -> &JobPeak {
+        self.take_sum();
+        &self.peak
+    }
+
+    /// An estimate was over the limit, and some of its processes exited before they could be read.
+    pub fn has_unchecked_estimate(&self) -> bool {
+        !self.to_check.is_empty()
+    }
+
+    fn start_from(&mut self, shares: &Shares) {
+        for member in self.members.values_mut() {
+            member.share = Share { resident: member.now, ..Share::default() };
+        }
+        for &share in shares.each.iter().filter(|share| self.job.contains(&share.pid)) {
+            self.members.entry(share.pid).or_insert(Member { now: share.resident, share }).share = share;
+        }
+        let sum: Bytes = self.members.values().map(|member| member.share.pss).sum();
+        // An estimate fails no budget by itself, however high: a reading is about to check it, or has refuted its like.
+        self.error = if shares.basis == Basis::Reading { Bytes::ZERO } else { Bytes(sum.0 / 10) + (sum - self.limit) };
+        let pids = || shares.each.iter().map(|share| share.pid);
+        match shares.basis {
+            Basis::EstimateToCheck if sum - shares.overlap > self.limit => self.to_check.extend(pids()),
+            Basis::Reading if self.to_check.is_subset(&pids().collect()) => self.to_check.clear(),
+            _ => {}
+        }
+        self.overlap = shares.overlap;
+    }
+
+    fn take_sum(&mut self) {
+        let Some(time) = self.changed.take() else { return };
+        let shares = || self.members.iter().map(|(&pid, member)| (pid, member.share.pss_at(member.now)));
+        let sum = shares().map(|(_, pss)| pss).sum::<Bytes>() - self.overlap;
+        let is_in_doubt = sum > self.limit && sum - self.error <= self.limit;
+        if sum > self.peak.sum && !is_in_doubt {
+            self.peak = JobPeak { sum, time, shares: shares().collect() };
+        }
+    }
+}

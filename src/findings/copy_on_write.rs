@@ -10,8 +10,8 @@ use crate::{
     },
 };
 
-pub const REMEDY: &str = "In Python, even reading an object writes to its reference count. Keep the data that workers \
-    read in a few large arrays, not in lists or dicts of objects, or fork fewer workers. A worker's copies go when it exits.";
+pub const REMEDY: &str = "Keep the data that workers read in a few large arrays, not in lists or dicts of objects: in \
+    Python, even reading an object writes to its reference count. Or fork fewer workers; a worker's copies go when it exits.";
 
 /// The children of a process that have reported copied pages.
 pub struct Workers<'a>(Vec<(&'a ProcessHistory, &'a Track)>);

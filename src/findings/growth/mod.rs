@@ -126,5 +126,6 @@ fn growing_copies(input: &RuleInput) -> Option<Claim> {
     // A worker can copy no more than all of its parent's pages.
     let most_to_come = Bytes(input.usage.peak.bands.total().0.saturating_mul(copied.workers as u64)) - copied.bytes;
     let text = sentence(input, &climb, ", in pages that its forked workers copy", most_to_come);
+    let text = if copied.estimated { format!("~{text}") } else { text };
     Some(Claim::new(climb.rise, text, copy_on_write::REMEDY).estimated_if(copied.estimated))
 }

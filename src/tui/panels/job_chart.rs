@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
             let highest = member.track.timeline.span(window.from, window.end())?.high.time.max(window.from);
             let last = (window.end() - Time(1)).min(view.history.now).min(member.track.last_held().detail.sample.time);
             let size = member.held_at(highest).0.max(member.held_at(last).0);
-            Some((member, size))
+            (id == root || size > Bytes::ZERO).then_some((member, size))
         };
         let mut members: Vec<_> = view.tree().family(root).into_iter().filter_map(member).collect();
         members.first().filter(|(first, _)| first.is_root)?;

@@ -277,7 +277,7 @@ impl Collector {
                 Message::Request(caller) => self.callers.push(caller),
                 Message::Events(events) => {
                     for event in events {
-                        // The watcher may have met a traced process on its own, but the rings says when that is over.
+                        // The watcher may have met a traced process on its own, but only the rings report its exit.
                         if matches!(event.kind, EventKind::Exit { pid, .. } if self.rings.has(pid)) {
                             continue;
                         }

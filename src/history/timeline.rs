@@ -11,7 +11,7 @@ const MOST_BUCKETS: usize = 3_000;
 /// A stretch of time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span {
-    /// Its highest sample. One that was made earlier and still held has its earlier time.
+    /// Its highest sample. If that was taken before the stretch and still held in it, it keeps its own time.
     pub high: Sample,
     /// Each band's minimum. They need not be from one moment.
     pub low: Bands,
@@ -24,7 +24,7 @@ impl Span {
         Self { high: sample, low: sample.bands, floor: sample.bands.in_use() }
     }
 
-    /// Of equal highs, the earliest stands.
+    /// If two highs are equal, the earlier one is kept.
     fn join<'a>(&'a self, later: impl IntoIterator<Item = &'a Self>) -> Self {
         let (mut high, mut rank, mut low, mut floor) = (&self.high, self.high.bands.rank(), self.low, self.floor);
         for span in later {

@@ -109,7 +109,7 @@ impl Downsampler {
         }
     }
 
-    /// Repeats the last detail with a mark that was learnt after the process's end.
+    /// Repeats the last detail with a high-water mark that was learnt after the process's end.
     pub fn write_high_water(&mut self, time: Time, bytes: Bytes, out: &mut Vec<Record>) {
         if let Some(last) = self.written.clone() {
             self.write_detail(Detail { sample: Sample { time, ..last.sample }, high_water: Some(bytes), ..last }, out);

@@ -106,7 +106,7 @@ impl Host {
         builder.estimated(Band::Cached, owner::MALLOC_FREE, take(&mut heap, trimmable));
         builder.measured(Band::Workspace, "heap", heap);
 
-        // If the set has shrunk since the survey, the claims at the end give way: those that come and go.
+        // If RSS has shrunk since the survey, the last claims are cut short. So the most changeable kinds come last.
         builder.measured(Band::Context, "driver", driver);
         self.claim_files(&mut builder, MappingKind::Library, Band::Libraries, "", "other libraries");
         builder.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));

@@ -62,7 +62,7 @@ impl DeviceLedger {
         }
     }
 
-    /// Only a fresh list can be held against the device's figure.
+    /// Works out the memory that no listed process explains. Call it only when the list is fresh.
     fn count_unlisted(&mut self, time: Time) {
         let (Some(load), Some(gpu_processes)) = (&mut self.load, &self.gpu_processes) else { return };
         let listed: Option<Bytes> = gpu_processes.iter().map(|gpu_process| gpu_process.bytes).sum();
@@ -190,7 +190,7 @@ impl Ledger {
         card.count_unlisted(time);
     }
 
-    /// A mark or a failure holds every process, so each one's details go before it.
+    /// A mark or a failure captures the state of every process, so each one's details are written before it.
     fn add_moment(&mut self, moment: Moment, out: &mut Vec<Record>) {
         self.flush(moment.time, out);
         if matches!(moment.kind, MomentKind::Mark(_)) {

@@ -15,7 +15,7 @@ use crate::model::{
     units::{Bytes, Time},
 };
 
-/// Readings this close together are one look at the process, and give one sample.
+/// Readings this close together are combined into one sample.
 const ONE_LOOK: Time = Time::millis(3);
 
 pub struct ProcessLedger {
@@ -81,7 +81,7 @@ impl ProcessLedger {
         }
     }
 
-    /// Returns a moment that is to hold every process.
+    /// Returns a mark or a failure, which the caller records after every process's details.
     pub fn apply(&mut self, time: Time, event: EventKind, machine: &Machine, out: &mut Vec<Record>) -> Option<Moment> {
         if let EventKind::Trace { thread, trace, .. } = event {
             return self.trace(time, thread, trace, machine, out);
@@ -135,7 +135,7 @@ impl ProcessLedger {
         out: &mut Vec<Record>,
     ) -> Option<Moment> {
         if matches!(trace, Trace::Attached | Trace::Detached) {
-            // A peak seen by watching must be out before any that tracing finds, or it would pass for their amendment.
+            // A peak seen by watching must be out before any that tracing finds, or readers would take it for an amendment.
             self.write(time, Urgency::Now, machine, out);
             if self.traced.is_some() {
                 self.downsamplers.range_mut(..Memory::Host).for_each(|(_, downsampler)| downsampler.close(time, out));
@@ -221,7 +221,7 @@ impl ProcessLedger {
         traced.map(|traced| traced.baselines(self.host.mapped(MappingKind::Driver))).unwrap_or_default()
     }
 
-    /// Makes samples of the readings that no more will join.
+    /// Makes a sample of each series whose readings are complete: `ONE_LOOK` has passed since the first.
     fn look(&mut self, now: Time, urgency: Urgency, machine: &Machine, out: &mut Vec<Record>) {
         let ready = |&(memory, &time): &(&Memory, &Time)| {
             let whole = match memory {

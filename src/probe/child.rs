@@ -37,7 +37,7 @@ const LONGEST_EXIT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub struct Stop(pub Status, pub String);
 
-/// What every call is made under.
+/// The limits and settings that apply to every call in a child.
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
     pub meter: &'a Meter,
@@ -63,7 +63,7 @@ impl<'a> Child<'a> {
             lib_dirs.retain(|dir| env::join_paths([dir]).is_ok());
             lib_dirs
                 .extend(env::var_os("LD_LIBRARY_PATH").iter().filter(|it| !it.is_empty()).flat_map(env::split_paths));
-            // Still this very program, if its file has been replaced by an upgrade.
+            // This path names the running binary, even if an upgrade has replaced its file.
             let process = Command::new("/proc/self/exe")
                 .arg0("vramscope")
                 .args(["probe", "--child", title])

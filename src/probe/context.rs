@@ -28,7 +28,7 @@ pub struct Cost {
 /// every round but the first, and every later probe from the screen, would miss what a fresh process pays.
 static LEFT_ON_HOST: AtomicU64 = AtomicU64::new(0);
 
-/// More than this, in the device's figure and not in ours, was somebody else's.
+/// If the device's figure moves by this much more than our own, another process has changed it.
 const MOST_UNLISTED: Bytes = Bytes::mib(64);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -86,7 +86,8 @@ pub fn measure(meter: &Meter, count: u32, cancel: &AtomicBool) -> anyhow::Result
 
 fn summarise(rounds: &[Round], left_on_host: Bytes) -> Option<ContextCost> {
     let (first, last) = (rounds.first()?, rounds.last()?);
-    // A context is never free: a figure of ours that does not move is absent, or belongs to another namespace's PID.
+    // A context always costs memory. So if our own figure does not move, the driver gives none, or gives another
+    // namespace's under our PID.
     let estimated = rise(first.before.own, first.held.own).is_none_or(|bytes| bytes == Bytes::ZERO);
     let gpu = |reading: Reading| if estimated { reading.device } else { reading.own };
     let start = |round: &Round| gpu(if estimated { round.before } else { first.before });

@@ -10,7 +10,7 @@ use crate::model::units::Bytes;
 /// Reasons to ask before probing a device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Concerns {
-    /// Clauses with no full stop. Empty: go ahead.
+    /// Each is a clause with no full stop. With none, the probe needs no confirmation.
     pub reasons: Vec<String>,
     /// A GPU of the same model with nothing on it, whose result would be the same.
     pub idle_twin: Option<u32>,
@@ -86,7 +86,7 @@ impl Headroom {
         self.look(meter).map_or(Ok(()), |memory| self.fits(memory, need))
     }
 
-    /// Whether a step under way must give way now.
+    /// Whether a running step must be cancelled now, to leave room for other jobs.
     pub fn is_crowded(&self, meter: &Meter) -> bool {
         self.shared && meter.memory().is_some_and(|memory| memory.free < margin(memory))
     }
@@ -101,7 +101,7 @@ impl Headroom {
     }
 
     fn fits(&self, memory: Memory, need: Bytes) -> Result<(), String> {
-        // What jobs have let go of since we first looked, they will soon take again.
+        // Memory that other jobs have freed since the probe began is still reserved for them: they may take it again.
         let reserve = if self.shared { margin(memory) + (self.highest_use - memory.used) } else { Bytes::ZERO };
         match memory.free {
             free if free >= need + reserve => Ok(()),

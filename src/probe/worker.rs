@@ -53,7 +53,7 @@ pub fn serve() -> anyhow::Result<()> {
     let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.peer_addr().context("this flag is for the probe's own children; run `vramscope probe`")?;
-    // The exit frees everything; unloading these libraries by hand is what they survive least.
+    // The exit frees everything. The libraries are not unloaded, since they are apt to crash when they are.
     let mut worker = std::mem::ManuallyDrop::new(Worker::default());
     for line in BufReader::new(&socket).lines() {
         let reply = worker.handle(serde_json::from_str(&line?)?).map_err(|error| format!("{error:#}"));

@@ -1,4 +1,4 @@
-//! Who is there, said again at the start of each segment, so that damage cannot hide a process for good.
+//! The devices, processes and notices, repeated at the start of each segment, so that damage cannot hide a process for good.
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -1,4 +1,4 @@
-//! Turns frames back into records, each once, and makes good what it can after damage.
+//! Turns frames back into records, each once, and recovers what it can after damage, from summaries and checkpoints.
 
 use rustc_hash::FxHashSet;
 use zstd::stream::raw::{DParameter, Decoder as Stream, InBuffer, Operation, OutBuffer};

@@ -1,6 +1,6 @@
 //! Records in a file: versioned, append-only, checksummed. The manual's page "recordings" describes the format.
 //!
-//! A recording is a run of *segments* of up to a minute. Each has a checkpoint (who is there), its entries (every
+//! A recording is a run of *segments* of up to a minute. Each has a checkpoint (the live processes), its entries (every
 //! record), and a summary (the entries that matter). The summary stands in for the entries when they are old or damaged.
 
 mod checkpoint;

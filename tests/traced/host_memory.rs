@@ -88,8 +88,9 @@ open('then.vrs', 'wb').write(open(os.environ['VRAMSCOPE_RECORDING'], 'rb').read(
 fn a_budget_counts_copied_pages_and_shared_ones_once() {
     let slow = format!("{SLOW_SMAPS}\n{COPY}");
     for (job, limit, status) in [(COPY, 350, 3), (COPY, 480, 0), (MAP, 280, 0), (ALLOCATE, 350, 3), (&slow, 350, 3)] {
+        let held = if job == slow { 6 } else { 2 };
         let output =
-            run(&Rig::new(), &["--budget", &format!("host={limit}MiB")], &format!("{job}; go(); time.sleep(2)"));
+            run(&Rig::new(), &["--budget", &format!("host={limit}MiB")], &format!("{job}; go(); time.sleep({held})"));
         assert_eq!(output.status.code(), Some(status), "{job}: {}", stderr(&output));
     }
 }

@@ -18,7 +18,10 @@ const IDLE_USE: Bytes = Bytes::gib(1);
 /// Also gives the processes that the driver lists.
 pub fn checks() -> (Vec<Check>, Vec<GpuProcess>) {
     let (send, receive) = mpsc::channel();
-    thread::spawn(move || send.send(ask()).is_ok());
+    if let Err(error) = thread::Builder::new().spawn(move || send.send(ask()).is_ok()) {
+        let found = format!("no thread could be started to ask it: {error}");
+        return (vec![Check::fail("driver", found, GPU_VIEW, "raise `ulimit -u`, or end some processes")], Vec::new());
+    }
     receive.recv_timeout(PATIENCE).unwrap_or_else(|_| {
         let fix = "look for Xid errors in `dmesg`; a hung driver needs a GPU reset or a reboot";
         (vec![Check::fail("driver", format!("no answer in {} s", PATIENCE.as_secs()), GPU_VIEW, fix)], Vec::new())

@@ -28,7 +28,7 @@ pub fn run(args: &Args, launch: &Launch, socket: &str, recording: &Path, mut con
     if server.is_some() {
         command.env(JUPYTER_SERVER, process::id().to_string());
     }
-    let mut relay = Relay::start(&[]).context("cannot listen for signals")?;
+    let mut relay = Relay::start(Group::Shared, &[]).context("cannot listen for signals")?;
     let pid = match job::spawn(&mut command) {
         Ok(pid) => pid,
         Err(error) => {
@@ -38,7 +38,7 @@ pub fn run(args: &Args, launch: &Launch, socket: &str, recording: &Path, mut con
             return Ok(job::status_of(&error));
         }
     };
-    relay.start_witness(Group::Shared);
+    relay.start_witness();
     let _ = control.send(&Order::Started { pid, notices });
     // With its server gone we leave, so that the kernel finds its parent gone, as it would have without us.
     let Some(ending) = wait(pid, &mut relay, server) else { return Ok(HUNG_UP) };

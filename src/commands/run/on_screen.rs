@@ -40,7 +40,7 @@ pub fn prepare() -> anyhow::Result<Relay> {
     if let Err(error) = set_child_subreaper(true) {
         log::warn!("cannot adopt the job if its collector dies: {error}");
     }
-    Relay::start(&FOR_THE_SCREEN).context("cannot listen for signals")
+    Relay::start(Group::Separate, &FOR_THE_SCREEN).context("cannot listen for signals")
 }
 
 /// `early` has what the collector said before `Started`.
@@ -53,7 +53,7 @@ pub fn run(
     mut relay: Relay,
     early: Vec<Reply>,
 ) -> u8 {
-    relay.start_witness(Group::Separate);
+    relay.start_witness();
     let (screen, (sender, replies)) = (args.looks.screen(), mpsc::channel());
     let (feed, closer) = (screen.feed(), screen.closer());
     let mut supervisor =

@@ -25,7 +25,7 @@ pub fn serve(listener: net::TcpListener, metrics: impl Fn() -> String + Send + S
         loop {
             let accepted = listener.accept().await;
             clients.retain(|client| !client.is_finished());
-            // The oldest gives way, also when descriptors run out: a scraper is done long before it is the oldest.
+            // With too many connections, or no descriptor left, the oldest is closed. A real scrape ends long before.
             if (clients.len() >= MOST_CLIENTS || accepted.is_err())
                 && let Some(oldest) = clients.pop_front()
             {

@@ -35,7 +35,7 @@ pub struct Args {
     /// Where to listen; 0.0.0.0:9835 lets other machines in
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9835", value_parser = address)]
     listen: SocketAddr,
-    /// The least that a recent peak reaches back; set it to the scrape interval
+    /// The shortest stretch that a recent peak covers; set it to the scrape interval
     #[arg(long, value_name = "TIME", default_value = "60s")]
     window: Time,
     #[command(flatten)]
@@ -67,7 +67,7 @@ impl State {
         history.age();
     }
 
-    /// The window serves several scrapers alike; the last scrape covers one that comes later than the window.
+    /// Recent peaks cover the window, so that several scrapers see the same, or back to the last scrape if longer.
     fn scrape(&mut self, window: Time) -> String {
         let now = self.history.now;
         let scraped = self.scraped.replace(now).filter(|&scraped| now - scraped <= LONGEST_INTERVAL);
@@ -91,11 +91,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let _ = writeln!(io::stderr(), "vramscope: serving http://{}/metrics", listener.local_addr()?);
 
     let waiting = signals.handle();
-    let server = thread::spawn(move || {
+    let server = thread::Builder::new().spawn(move || {
         let outcome = http::serve(listener, move || lock(&state).scrape(window));
         waiting.close();
         outcome
     });
+    let server = server.context("cannot start a thread; check `ulimit -u`")?;
     if signals.forever().next().is_none() {
         server.join().ok().context("the server stopped")?.context("cannot serve")?;
     }

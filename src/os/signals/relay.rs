@@ -25,7 +25,7 @@ const TOGETHER: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy, Debug)]
 pub struct Received {
     pub number: i32,
-    /// It was sent to our whole group, or to every process.
+    /// It was sent to every process, or to a group that we share with the job.
     pub is_broadcast: bool,
     /// Zero for the kernel.
     sender: u32,
@@ -49,6 +49,7 @@ impl Received {
 
 pub struct Relay {
     signals: SignalFd,
+    group: Group,
     witness: Option<Witness>,
     /// Ours, until `TOGETHER` has passed.
     held: VecDeque<Received>,
@@ -62,7 +63,7 @@ pub struct Relay {
 
 impl Relay {
     /// Blocks every signal but those `left`, for good. Call it before any thread starts, so that all inherit that.
-    pub fn start(left: &[Signal]) -> io::Result<Self> {
+    pub fn start(group: Group, left: &[Signal]) -> io::Result<Self> {
         let mut taken = SigSet::all();
         for &signal in left {
             taken.remove(signal);
@@ -70,12 +71,12 @@ impl Relay {
         let signals = SignalFd::with_flags(&taken, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         taken.thread_block()?;
         let (witness, held, witnessed, stop_asked, interrupted) = Default::default();
-        Ok(Self { signals, witness, held, witnessed, stop_asked, interrupted })
+        Ok(Self { signals, group, witness, held, witnessed, stop_asked, interrupted })
     }
 
     /// Call it once the job has started, and while this process has one thread.
-    pub fn start_witness(&mut self, group: Group) {
-        let started = Witness::start(&self.signals, group);
+    pub fn start_witness(&mut self) {
+        let started = Witness::start(&self.signals, self.group);
         self.witness = started.inspect_err(|error| log::warn!("cannot start the signal witness: {error}")).ok();
     }
 
@@ -110,7 +111,8 @@ impl Relay {
                 _ => {}
             }
             // The terminal signals its whole foreground group, except that a hang-up goes to the session's leader.
-            let from_terminal = signal.ssi_code == libc::SI_KERNEL
+            let from_terminal = self.group == Group::Shared
+                && signal.ssi_code == libc::SI_KERNEL
                 && matches!(number, libc::SIGINT | libc::SIGQUIT | libc::SIGTSTP | libc::SIGWINCH);
             let value = (signal.ssi_code == libc::SI_QUEUE).then_some(signal.ssi_ptr);
             self.held.push_back(Received { number, is_broadcast: from_terminal, sender, value, time: Instant::now() });

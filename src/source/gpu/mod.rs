@@ -1,4 +1,4 @@
-//! The driver's figures, through NVML. Any call here may hang, so callers keep a way round it.
+//! The driver's figures, through NVML. Any call here may hang, so callers make it from a thread that they can abandon.
 
 pub mod calls;
 mod quirks;
@@ -50,7 +50,7 @@ fn why_no_driver(error: &NvmlError) -> String {
     }
 }
 
-/// Why a device gives nothing, or `None` if it only lacks the figure that was asked for.
+/// Why a device cannot be read at all. `None` if it works, and only lacks the figure that was asked for.
 fn problem(error: &NvmlError) -> Option<String> {
     match error {
         NvmlError::GpuLost | NvmlError::ResetRequired => Some("lost: it needs a reset or a reboot".into()),

@@ -71,7 +71,7 @@ impl OomCounter {
         Self { counts: self.counts.iter().map(renew).collect() }
     }
 
-    /// Puts one kill down to a process of `victim`'s cgroup, so that it explains no other exit.
+    /// Attributes one kill to a process of `victim`'s cgroup, so that it is not also blamed for another's exit.
     pub(in crate::source) fn discount(&mut self, victim: &Self) {
         if self.counts[0].1 == victim.counts[0].1 {
             self.counts.iter_mut().for_each(|(before, _)| *before += 1);

@@ -41,7 +41,10 @@ impl Worker {
     pub fn is_orphan(self, own: &Stat) -> bool {
         match stat(own.ppid as u32) {
             Some(server) if self == Self::OfForkServer && is_fork_server(&command_of(server.pid)) => {
-                Self::Multiprocessing.is_orphan(&server)
+                // The server never closes its pipe to the launcher, so this holds whoever has adopted it.
+                let lost_pipe =
+                    pipes(server.pid).zip(pipes(server.ppid)).map(|(ours, theirs)| ours.is_disjoint(&theirs));
+                lost_pipe.unwrap_or_else(|| Self::Multiprocessing.is_orphan(&server))
             }
             Some(parent) if SUBREAPERS.contains(&parent.comm.as_str()) => true,
             // PID 1 adopts orphans whatever it runs, but in a container it may be the launcher itself.

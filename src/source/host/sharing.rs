@@ -37,6 +37,7 @@ pub struct Sharing {
     pub private: Bytes,
     /// Anonymous pages that it still has in common with its relatives by `fork`.
     pub shared_anonymous: Bytes,
+    pub private_anonymous: Bytes,
 }
 
 /// Names a page the same way in each process that maps it: a file and an offset, or a line of forks and an address.
@@ -165,6 +166,7 @@ fn scale(resident: Resident, pages: &[Page], sharers: &FxHashMap<PageId, u32>) -
         pss: anonymous.0 + mapped.0,
         private: anonymous.1 + mapped.1,
         shared_anonymous: resident.anonymous - anonymous.1,
+        private_anonymous: anonymous.1,
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Pools {
     torn: u32,
     /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
     matched: (BTreeMap<usize, u32>, Vec<u32>),
-    /// What glances have seen, by ordinal.
+    /// Readings from `read_counters` that have not been sent yet, by ordinal.
     buffered: Vec<(Time, usize, Stats)>,
 }
 
@@ -70,7 +70,7 @@ impl Pools {
         self.torn < MOST_TORN
     }
 
-    /// The least that a reading can be: notes what moves inside the pools. False if there is more to it than that.
+    /// The cheapest reading: buffers changes inside the pools. False if a full `refresh` is needed, as after a resize.
     pub fn read_counters(&mut self, now: Time) -> bool {
         for (ordinal, (address, last)) in self.ordinals.iter_mut().enumerate() {
             let Some(last) = last else { continue };

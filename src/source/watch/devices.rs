@@ -57,7 +57,7 @@ struct Guarded<T> {
 }
 
 impl<T> Guarded<T> {
-    /// Does nothing if another thread is at it, unless told to `wait` and that thread is not hung.
+    /// Does nothing if another thread holds the lock, unless told to `wait` and that thread is not hung.
     fn with<R>(&self, clock: Clock, wait: bool, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let waits = wait && !self.stopwatch.is_overdue(clock.now());
         let mut state = if waits { lock(&self.state) } else { try_lock(&self.state)? };

@@ -4,13 +4,18 @@
 //! any RSS. Page faults show cheaply that this may have happened, and a sample of pages shows whether it has. Then
 //! `smaps` is read for the whole family if the limit on that allows. Until it does, the sample stands as an estimate.
 
-use std::{collections::BTreeMap, iter};
+use std::{
+    collections::BTreeMap,
+    iter,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
-    Watch,
+    TimedTasks, Watch,
     allowance::Allowance,
     entry::{Entry, Reason},
-    slow_poller::survey,
+    slow_poller::{survey, survey_all},
     table::ProcessTable,
 };
 use crate::{
@@ -35,6 +40,7 @@ const LEAST_MOVE: Bytes = Bytes::mib(1);
 /// A busy family is sampled at least this often, unless that would take over a twentieth of a core.
 const LONGEST_REST: Time = Time::millis(900);
 
+const LONGEST_CHECK: Duration = Duration::from_secs(30);
 const QUICK_READING: Time = Time::millis(100);
 
 /// The cheap figures of one process.
@@ -70,7 +76,7 @@ pub struct HostLimit {
 pub struct Families {
     by_key: BTreeMap<u32, Family>,
     readings: Allowance,
-    /// For the samples of families that are neither traced nor named by the filter.
+    /// For the cheap figures and the samples of families that are neither traced nor named by the filter.
     samples: Allowance,
 }
 
@@ -81,11 +87,17 @@ impl Default for Families {
 }
 
 impl Families {
-    pub fn update(&mut self, watch: &Watch) {
+    pub fn update(&mut self, watch: &Arc<Watch>) {
         let groups = group(&mut watch.table());
         self.by_key.retain(|key, _| groups.contains_key(key));
+        // Asked once for all, so that the first families cannot use it up round after round.
+        let has_allowance = self.samples.allows(Time::ZERO, watch.clock.now());
         for (key, pids) in groups {
             let is_asked_for = key == TRACED || pids.iter().any(|pid| watch.filter.pids.contains(pid));
+            if !is_asked_for && !has_allowance {
+                continue;
+            }
+            let began = thread_time();
             let activity = read_activity(watch, &pids);
             // A lone process has just had its first reading, or is about to.
             let lone = || Family { activity: activity.clone(), ..Family::default() };
@@ -94,11 +106,11 @@ impl Families {
             let now = watch.clock.now();
             let limit = lock(&watch.host_limit).filter(|_| key == TRACED);
             let mut estimates = Vec::new();
-            if family.wants_sample(&activity, limit, now) && (is_asked_for || self.samples.allows(Time::ZERO, now)) {
+            if family.wants_sample(&activity, limit, now) {
                 estimates = family.sample(watch, activity.clone());
-                if !is_asked_for {
-                    self.samples.spend(watch.clock.now() - now, now);
-                }
+            }
+            if !is_asked_for && (pids.len() > 1 || !estimates.is_empty()) {
+                self.samples.spend(thread_time() - began, now);
             }
             let estimated: Bytes = estimates.iter().map(|(_, estimate)| estimate.pss).sum();
             let limit = limit.filter(|limit| estimated > limit.read_above);
@@ -118,7 +130,12 @@ impl Families {
             }
             if will_read {
                 let before = Before::read(watch, &pids);
-                self.readings.spend(pids.iter().map(|&pid| survey(watch, pid)).fold(Time::ZERO, |a, b| a + b), now);
+                if limit.is_some() {
+                    // On several threads, to be done before the peak is over.
+                    TimedTasks::until(Instant::now() + LONGEST_CHECK, |tasks| survey_all(watch, &pids, tasks));
+                } else {
+                    self.readings.spend(pids.iter().map(|&pid| survey(watch, pid)).fold(Time::ZERO, |a, b| a + b), now);
+                }
                 let (total, overlap) = send_readings(watch, &before);
                 (family.total, family.wants_reading) = (total, is_significant(overlap, total));
                 if let Some(HostLimit { limit, .. }) = limit.filter(|_| !family.wants_reading) {
@@ -273,6 +290,6 @@ fn copied(table: &ProcessTable, entry: &Entry, sharing: Sharing, faults: u64) ->
     let parent = table.entries.get(&identity.process.parent?)?.resident?;
     // A page also stops being shared when either side frees it, or when the parent copies it. After a copy by this
     // process, each side has a page that the other lacks, and this one has taken a fault.
-    let [own, parents] = [sharing.resident, parent].map(|side| side.anonymous - sharing.shared_anonymous);
+    let (own, parents) = (sharing.private_anonymous, parent.anonymous - sharing.shared_anonymous);
     Some((entry.inherited - sharing.shared_anonymous).min(own).min(parents).min(Bytes(faults * procfs::page_size())))
 }

@@ -34,7 +34,7 @@ pub enum Effort {
     Fresh,
 }
 
-/// What we made of a PID, for as long as the driver lists it.
+/// How a PID was classified. It is remembered for as long as the driver lists the PID.
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     /// A process of ours, in the process table or about to be.
@@ -171,7 +171,7 @@ impl Listing {
         }
     }
 
-    /// Looks at each PID that is new. Says whether any is missing here.
+    /// Classifies each new PID, and adds those that the filter takes to the table. Says whether any is missing here.
     fn meet(&mut self, watch: &Watch, gpu_processes: &[GpuProcess], now: Time) -> bool {
         let shown: Vec<bool> = {
             let table = watch.table();

@@ -146,7 +146,7 @@ impl Watcher {
     ) -> Self {
         let watch = Watch::new(filter, interval, clock, send);
         spawn("watchdog", &watch, sampler::supervise);
-        let slow_poller = spawn("slow poller", &watch, |watch| slow_poller::run(watch));
+        let slow_poller = spawn("slow poller", &watch, slow_poller::run);
         Self { watch, slow_poller }
     }
 
@@ -182,7 +182,11 @@ impl Watcher {
     pub fn read_job_now(&self, limit: Duration) {
         let pids = families::traced(&self.watch);
         let before = families::Before::read(&self.watch, &pids);
-        self.read_now(&pids, limit);
+        // A large job's `smaps` is slow but sure, unlike a driver that hangs, so it gets more time.
+        TimedTasks::until(Instant::now() + 2 * limit, |tasks| {
+            slow_poller::survey_all(&self.watch, &pids, tasks);
+            self.read_now(&[], limit);
+        });
         families::send_readings(&self.watch, &before);
     }
 

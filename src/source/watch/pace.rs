@@ -1,4 +1,4 @@
-//! When the ticks fall, and which of them read the figures that are standing still.
+//! The schedule of ticks, and of the less frequent reads of figures that are not changing.
 
 use crate::model::units::Time;
 

@@ -35,7 +35,7 @@ impl EventSink {
         }
     }
 
-    /// Sends the notice if it is news. Empty text withdraws it.
+    /// Sends the notice if its text has changed. Empty text withdraws it.
     pub fn notice(&self, topic: &str, text: &str) {
         let mut notices = lock(&self.notices);
         if notices.get(topic).map_or("", String::as_str) != text {

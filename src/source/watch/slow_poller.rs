@@ -81,7 +81,7 @@ impl SmapsSchedule {
     }
 }
 
-pub fn run(watch: &Watch) {
+pub fn run(watch: &Arc<Watch>) {
     let began = watch.clock.now();
     let mut process_tree = ProcessTree::default();
     let (mut count_due, mut rank_due) = (began + FIRST_ROUNDS.1, Time::ZERO);
@@ -164,8 +164,15 @@ pub fn survey(watch: &Watch, pid: u32) -> Time {
         entry.started() == Some(started) && entry.survey.last.is_none_or(|(ended, cost, _)| ended - cost <= began)
     };
     if let Some(entry) = watch.table().entries.get_mut(&pid).filter(is_new) {
-        let figures =
-            mappings.as_ref().and_then(|it| Some((it.pss?, it.private.unwrap_or_default(), it.shared_anonymous)));
+        let figures = mappings.as_ref().and_then(|it| {
+            Some(Sharing {
+                resident: it.resident,
+                pss: it.pss?,
+                private: it.private.unwrap_or_default(),
+                shared_anonymous: it.shared_anonymous,
+                private_anonymous: it.resident.anonymous - it.shared_anonymous,
+            })
+        });
         let mut events =
             Vec::from_iter(mappings.map(|mappings| EventKind::Mappings { pid, mappings: Box::new(mappings) }));
         let before = entry.resident.take();
@@ -173,12 +180,12 @@ pub fn survey(watch: &Watch, pid: u32) -> Time {
             watch.sink.send(events);
         }
         entry.resident = entry.resident.or(before);
-        if let (Some((pss, private, shared_anonymous)), Some(at_end)) = (figures, entry.resident) {
+        if let (Some(figures), Some(at_end)) = (figures, entry.resident) {
             // The larger of each part: growth during the survey may be in the figures already, and a loss may not.
             let anonymous = at_start.anonymous.max(at_end.anonymous);
             let resident = Resident { anonymous, total: anonymous + at_start.mapped().max(at_end.mapped()) };
-            entry.sharing = Some((began, Sharing { resident, pss, private, shared_anonymous }));
-            entry.inherited = entry.inherited.max(shared_anonymous);
+            entry.sharing = Some((began, Sharing { resident, ..figures }));
+            entry.inherited = entry.inherited.max(figures.shared_anonymous);
         }
         entry.survey = SmapsSchedule {
             asked: false,

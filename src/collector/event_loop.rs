@@ -195,7 +195,7 @@ impl Collector {
             Waiter::Mark(mark) => {
                 self.apply(Event { time: now, kind: mark.kind.clone() });
                 self.recorder.write();
-                self.rings.acknowledge(&mark);
+                self.rings.acknowledge(&mark, now);
             }
             Waiter::Caller(caller, pids) => {
                 self.recorder.flush(now);

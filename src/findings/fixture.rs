@@ -104,7 +104,8 @@ pub fn owner(band: Band, name: &str, size: u64) -> Owner {
 }
 
 pub fn name(kind: ReferenceKind, expression: &str) -> Name {
-    Name { expression: expression.into(), kind, ..Name::default() }
+    let through = (kind == ReferenceKind::Cache).then(|| "its cache".into());
+    Name { expression: expression.into(), kind, through, ..Name::default() }
 }
 
 /// An entry of an inspection, made at `train.py:12`.

@@ -78,6 +78,7 @@ fn status(references: &References, age: Option<Time>) -> String {
 impl<'a> Holder<'a> {
     fn new(reference: &'a Reference, all: &References, is_stale: bool) -> Self {
         let steps = remedy::steps(&[reference]);
+        let undroppable = reference.names.iter().find_map(remedy::instead_of_dropping);
         let (remedy, can_be_freed) = match reference.kind {
             ReferenceKind::Uninspected => (None, false),
             ReferenceKind::Native => (Some("No Python name frees it".into()), false),
@@ -86,6 +87,7 @@ impl<'a> Holder<'a> {
             ReferenceKind::Ipc if reference.names.is_empty() => (Some(steps), true),
             _ if is_stale || reference.names.is_empty() => (None, false),
             _ if reference.in_forward => (Some("It goes when the forward pass ends".into()), false),
+            _ if undroppable.is_some() => (undroppable, false),
             _ => match needed_name(reference, all) {
                 Some(name) => (Some(format!("Keep {}: it also holds a live model", name.expression)), false),
                 None => (Some(format!("{steps}{}", all_must_go(reference))), true),
@@ -245,6 +247,18 @@ mod tests {
             "table.cache_clear(); then cupy.get_default_memory_pool().free_all_blocks()."
         );
         assert_eq!(remedy(Allocator::Jax), "table.cache_clear().");
+    }
+
+    #[test]
+    fn a_name_that_no_statement_drops_is_not_advised() {
+        let compiled = Name { through: None, ..name(Cache, "torch._dynamo.utils.cache[*]") };
+        for (held, wanted) in
+            [(name(Local, "<loop>"), "loop"), (name(Traceback, "sys.exception()"), "except"), (compiled, "compiler")]
+        {
+            let reference = held_by(64, [name(Variable, "x"), held]);
+            let holder = Holder::new(&reference, &References::default(), false);
+            assert!(!holder.can_be_freed && holder.remedy.is_some_and(|remedy| remedy.contains(wanted)));
+        }
     }
 
     #[test]

@@ -29,10 +29,27 @@ fn statement(name: &Name) -> Option<Statement> {
             other("import builtins; builtins._ = None")
         }
         ReferenceKind::Cache => other(&format!("{expression}.cache_clear()")),
-        _ if expression.ends_with(ANY_ITEM) => other(&format!("{}.clear()", expression.trim_end_matches(ANY_ITEM))),
+        // Only the innermost container is known to be one that can be cleared.
+        _ if expression.ends_with(ANY_ITEM) => {
+            other(&format!("{}.clear()", &expression[..expression.len() - ANY_ITEM.len()]))
+        }
         // `del items[3]` would renumber the items after it, which the job and the other names rely on.
         _ if ends_in_index(expression) => other(&format!("{expression} = None")),
         _ => Statement::Delete(expression.into()),
+    })
+}
+
+/// What is to be said of a name that no statement drops.
+pub fn instead_of_dropping(name: &Name) -> Option<String> {
+    Some(match name.expression.as_str() {
+        "<temporary>" => "It goes when the statement that is running ends".into(),
+        "<loop>" => "It goes when the loop over that generator ends".into(),
+        "sys.exception()" => "It goes when the except block ends: retry after the block, not inside it".into(),
+        "self" if name.function.is_some() => "It goes when that method returns".into(),
+        _ if name.kind == ReferenceKind::Cache && name.through.is_none() && !name.is_ipython_output() => {
+            "It is in a compiler's cache, which is not to be changed by hand".into()
+        }
+        _ => return None,
     })
 }
 
@@ -125,7 +142,7 @@ mod tests {
             (Variable, "adam", "del adam"),
             (Variable, "session['state']", "del session['state']"),
             (Variable, "history[3]", "history[3] = None"),
-            (Variable, "items[*][*]", "items.clear()"),
+            (Variable, "items[*][*]", "items[*].clear() for every [*]"),
             (Variable, "ensemble[*].last_seen", "del ensemble[*].last_seen for every [*]"),
             (Variable, "builtins._", "import builtins; builtins._ = None"),
             (Variable, "_", "del _"),

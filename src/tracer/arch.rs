@@ -83,6 +83,17 @@ pub fn prefetch_for_writing<T>(place: &T) {
     }
 }
 
+/// Starts to fetch what is at any address at all.
+pub fn prefetch(address: u64) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// The versions under which libc has had `dlsym`.
 pub const DLSYM_VERSIONS: [&std::ffi::CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.17", c"GLIBC_2.34"];
 

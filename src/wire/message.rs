@@ -180,8 +180,9 @@ messages! {
     Storages { role: StorageRole, borrowed: bool } [ranges] (description);
     /// A function that some thread is in, as in `Frame`.
     Running {} (place);
-    /// The sums are of storages on the host: of parameters, and of page-locked ones as their pool rounds them.
-    InspectionEnd { stop: Stop, host_parameters: u64, pinned: u64 };
+    /// The sums are of storages on the host: of parameters, and of page-locked ones as their pool rounds them,
+    /// and of those among the page-locked that `gc.collect()` would free.
+    InspectionEnd { stop: Stop, host_parameters: u64, pinned: u64, pinned_garbage: u64 };
 }
 
 impl Message<'_> {

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
 
-    bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up]
+    bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up] [inspections] [prompt]
 
 It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about six minutes.
 """
@@ -265,6 +265,46 @@ def start_up():
     row(figure, vramscope=more([[traced / bare] for bare, traced in times]))
 
 
+def inspections():
+    job = Job("inspected", TRACED)
+    for millions, figure in ((0, "a job with transformers"), (10, "the same with 10 million more objects")):
+        pids = list(map(int, job.ask(str(millions)).split()))
+        time.sleep(1)
+        pss, answers = [], []
+        for _ in range(6):
+            pss.append(sum(psutil.Process(pid).memory_full_info().pss for pid in pids))
+            start = time.perf_counter()
+            answer = json.loads(subprocess.check_output([VRAMSCOPE, "inspect", "--json", str(pids[0])]))
+            answers.append(time.perf_counter() - start)
+        largest = next(p for p in answer["processes"] if p["pid"] == pids[0])["gpu"][0]["references"][0]
+        results = {"longest pause": f"{float(job.ask('done')):.2f} s", "answer": f"{statistics.median(answers):.2f} s"}
+        results |= {"PSS": f"{pss[-1] / pss[0] - 1:+.2%}", "largest entry": f"{largest['kind']} {largest['paths']}"}
+        row(f"Inspecting {figure}", **results)
+    job.close()
+
+
+def prompt():
+    """From the last line typed at a traced prompt to the holder's name on another terminal's screen."""
+    python = Screen([*TRACED, sys.executable, "-q"])
+    made = "import gc, torch; model = torch.nn.Sequential(*[torch.nn.Linear(8192, 8192).cuda() for _ in range(8)])"
+    os.write(python.master, f"{made}\nadam = torch.optim.AdamW(model.parameters()); print(6 * 7)\n".encode())
+    while b"42" not in python.output:
+        time.sleep(0.1)
+    screen = Screen([VRAMSCOPE])
+    time.sleep(3)
+    for line in ("del model", "gc.collect()", "torch.cuda.empty_cache()"):
+        time.sleep(0.5)
+        typed = time.perf_counter()
+        os.write(python.master, line.encode() + b"\n")
+    time.sleep(4)
+    row(
+        "From the last line at a prompt to the answer",
+        vramscope=f"{screen.first(b'deleted') + screen.started - typed:+.2f} s",
+    )
+    os.write(python.master, b"exit()\n")
+    screen.close()
+
+
 def main():
     folder = tempfile.mkdtemp()
     os.environ.update(XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder)
@@ -272,7 +312,16 @@ def main():
     print(f"{device.name()}, driver {device.driver_version()}, nvitop {nvitop.__version__}, {os.cpu_count()} cores\n")
     print("| Figure | Measured |\n| --- | --- |")
     subprocess.run([VRAMSCOPE, "probe", "--context-only"], stdout=subprocess.DEVNULL, check=True)
-    for part in sys.argv[2:] or ["watching", "restless", "readings", "spikes", "steps", "start_up"]:
+    for part in sys.argv[2:] or [
+        "watching",
+        "restless",
+        "readings",
+        "spikes",
+        "steps",
+        "start_up",
+        "inspections",
+        "prompt",
+    ]:
         globals()[part]()
     shutil.rmtree(folder)
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
+import select
 import sys
 import time
 
@@ -98,6 +100,28 @@ def spikes():
         torch.cuda.empty_cache()
         mark(size.encode())
         say("done")
+
+
+def inspected():
+    """Has a transformer, and two forked workers. An order is how many million objects to add to its heap. It then
+    spins until the next line, and answers with the longest time for which it was kept from running."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model, heap = GPT2LMHeadModel(GPT2Config()).cuda(), []
+    model(torch.zeros(1, 8, dtype=torch.int64, device="cuda"))
+    for order in sys.stdin:
+        gc.disable()
+        heap.append([[index] for index in range(int(order) * 10**6)])
+        workers = [os.fork() or time.sleep(60) or os._exit(0) for _ in range(2)]
+        say(os.getpid(), *workers)
+        longest, last = 0, time.perf_counter()
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            before, last = last, time.perf_counter()
+            longest = max(longest, last - before)
+        sys.stdin.readline()
+        for worker in workers:
+            os.kill(worker, 9)
+        say(longest)
 
 
 globals()[sys.argv[1]]()

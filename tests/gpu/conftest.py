@@ -45,7 +45,7 @@ class Run:
         self.recording = kept / f"{name}.vrs"
         files = ["--force", "--record", self.recording, "--events", kept / f"{name}.events.zst"]
         path = os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")]))
-        env = os.environ | {"TRUTH": str(truths), "PYTHONPATH": path} | (env or {})
+        env = os.environ | {"TRUTH": str(truths), "PYTHONPATH": path, "VRAMSCOPE": VRAMSCOPE} | (env or {})
         command = [VRAMSCOPE, "run", "--no-tui", *files, "--", sys.executable, *launcher, script]
         self.job = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=240)
         assert self.job.returncode == status, self.job.stderr[-3000:]

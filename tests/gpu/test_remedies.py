@@ -145,7 +145,7 @@ def test_malloc_retained(run):
 """)
 def test_still_referenced(run):
     finding = kept(run, "still-referenced").finding("still-referenced")
-    for words in ("history", "truth.py:", "the traceback of saved: logits in validate()"):
+    for words in ("history", "truth.py:", "saved, through its traceback"):
         assert words in finding["text"] + finding["remedy"]
 
 

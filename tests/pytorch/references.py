@@ -46,7 +46,10 @@ CASES = {
     "view": ("corner = tensor()[:1]", [("variable", ["corner"], 32)]),
     "detached view": ("corner = tensor()[:1].detach()", [("variable", ["corner"], 32)]),
     "storage": ("raw = tensor().untyped_storage()", [("variable", ["raw"], 32)]),
-    "tensor's attribute": ("t = torch.ones(1, requires_grad=True); t.big = tensor(); v = t[:1]; del t", [("variable", ["v"], 32)]),
+    "tensor's attribute": (
+        "t = torch.ones(1, requires_grad=True); t.big = tensor(); v = t[:1]; del t",
+        [("variable", ["v"], 32)],
+    ),
     "gradient": ("w = tensor(requires_grad=True); w.grad = tensor()", [("variable", ["w"], 64)]),
     "sparse": (
         "s = torch.sparse_coo_tensor(torch.zeros(1, 8192, dtype=torch.int64, device='cuda'), tensor(), (9, 1024))",
@@ -73,7 +76,10 @@ CASES = {
         "net = torch.nn.ReLU(); net.register_forward_hook((lambda t: lambda *_: t)(tensor()))",
         [("variable", ["net._forward_hooks[*]"], 32)],
     ),
-    "scripted": ("net = torch.jit.trace(linear(), torch.ones(1, 4096, device='cuda')); gc.collect()", [("variable", ["net"], 64)]),
+    "scripted": (
+        "net = torch.jit.trace(linear(), torch.ones(1, 4096, device='cuda')); gc.collect()",
+        [("variable", ["net"], 64)],
+    ),
     "model in a cycle": ("net = linear(); net.step = net.forward", [("variable", ["net"], 64)]),
     "pointer back": (
         "class Trainer: pass\nnet = linear(); net.trainer = Trainer(); net.trainer.net = net",
@@ -83,9 +89,15 @@ CASES = {
         "class Node: pass\nfor _ in range(3): n = Node(); n.me, n.t = n, tensor()\ndel n",
         [("garbage", ["Node"], 96)],
     ),
-    "frozen garbage": ("class Node: pass\nn = Node(); n.me, n.t = n, tensor(); gc.freeze(); del n", [("garbage", ["Node"], 32)]),
+    "frozen garbage": (
+        "class Node: pass\nn = Node(); n.me, n.t = n, tensor(); gc.freeze(); del n",
+        [("garbage", ["Node"], 32)],
+    ),
     "a name and garbage": ("x = tensor(); loop = [x]; loop.append(loop); del loop", [("variable", ["x"], 32)]),
-    "lru_cache": ("@functools.lru_cache\ndef table(n): return tensor()\ntable(1); table(2)", [("cache", ["table"], 64)]),
+    "lru_cache": (
+        "@functools.lru_cache\ndef table(n): return tensor()\ntable(1); table(2)",
+        [("cache", ["table"], 64)],
+    ),
     "cached method": (
         "class Net:\n @functools.cache\n def f(self): pass\nn = Net(); n.t = tensor(); n.f(); del n",
         [("cache", ["Net.f"], 32)],
@@ -108,8 +120,7 @@ CASES = {
         [("autograd", ["y"], 64)],
     ),
     "in place on a view": (
-        "y = torch.ones(2, 1, 1, device='cuda', requires_grad=True) + 0\n"
-        "y[0].mul_(tensor()[:1, :1].detach())",
+        "y = torch.ones(2, 1, 1, device='cuda', requires_grad=True) + 0\ny[0].mul_(tensor()[:1, :1].detach())",
         [("autograd", ["y"], 32)],
     ),
     "saving hooks": (

@@ -6,6 +6,7 @@ mod harmless;
 mod host_memory;
 mod lifecycle;
 mod python;
+mod references;
 mod signals;
 #[path = "../support/mod.rs"]
 mod support;

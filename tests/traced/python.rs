@@ -11,7 +11,7 @@ const FRAMEWORK: &str = "
         def hook(): turns.append(1)
         sys.modules['torch'] = types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: hook()))";
 
-fn each_python(mut test: impl FnMut(&Rig, &str)) {
+pub fn each_python(mut test: impl FnMut(&Rig, &str)) {
     let others = std::env::var("TEST_PYTHONS").unwrap_or_default();
     for interpreter in [python()].into_iter().chain(others.split_whitespace()) {
         eprintln!("with {interpreter}");

@@ -1,4 +1,4 @@
-//! Events captured on an H200 (driver 580.178, PyTorch 2.11) from jobs of `tests/gpu` and their like.
+//! Events captured on an H200 or an H100 (driver 580.178, PyTorch 2.11) from jobs of `tests/gpu` and their like.
 //!
 //! They are what `run --events` saved, less other jobs' events and most readings of the host. Each figure here
 //! agreed with NVML and the framework's own counters when it was captured.
@@ -139,6 +139,12 @@ fn other_pools_are_split_by_their_counters() {
     assert_eq!(jax.bands("pooled"), [530, 20, 0, 256, 107_112, 0]);
     assert_eq!(jax.found("pooled", Kind::PreallocatedPool), 107_112);
     assert_eq!(Capture::of("async_allocator").bands("trained"), [678, 197, 256, 0, 95, 0]);
+}
+
+#[test]
+fn what_was_meant_to_be_gone_is_what_dropping_it_returned() {
+    assert_eq!(Capture::of("still_referenced").found("before", Kind::StillReferenced), 500);
+    assert_eq!(Capture::of("sent_tensor").found("sent", Kind::StillReferenced), 300);
 }
 
 #[test]

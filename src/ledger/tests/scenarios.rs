@@ -97,6 +97,18 @@ fn a_watched_process_is_placed_as_far_as_the_evidence_goes() {
 }
 
 #[test]
+fn blocks_that_claim_more_than_the_total_are_a_notice() {
+    let has_notice = |mib: u64| {
+        let mut script = Script::traced(1000);
+        script.take(0, 600, 600).take(600, mib, 600 + mib);
+        records(script.0)
+            .iter()
+            .any(|record| matches!(record, Record::Notice { text, .. } if text.contains("more than the total")))
+    };
+    assert_eq!([400, 500].map(has_notice), [false, true]);
+}
+
+#[test]
 fn a_peak_seen_by_watching_does_not_amend_a_traced_one() {
     let mut script = Script::watched();
     script.reading(1000, None).wait(5).0.extend(Script::traced(1000).0.into_iter().skip(1));

@@ -18,6 +18,9 @@ pub struct Inspection {
     pub host_parameters: Bytes,
     /// The bytes of page-locked tensors, as their pool rounds them.
     pub pinned: Bytes,
+    /// The part of those that only garbage holds.
+    #[serde(default)]
+    pub pinned_garbage: Bytes,
 }
 
 /// One set of names. The fields are those of `Reference`.

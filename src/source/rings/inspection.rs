@@ -42,7 +42,8 @@ impl Assembler {
                 inspection.holdings.last_mut()?.storages.push(storages);
             }
             Message::Running { place } => inspection.running.push(place_of(place)?),
-            Message::InspectionEnd { stop, host_parameters, pinned } => {
+            Message::InspectionEnd { stop, host_parameters, pinned, pinned_garbage } => {
+                inspection.pinned_garbage = Bytes(pinned_garbage);
                 (inspection.host_parameters, inspection.pinned) = (Bytes(host_parameters), Bytes(pinned));
                 inspection.cut_short = match stop {
                     Stop::Finished => None,

@@ -23,7 +23,7 @@ use crate::{
     model::{
         event::{Event, EventKind, Trace},
         record::Exit,
-        units::Bytes,
+        units::{Bytes, Time},
     },
     os::clock::Clock,
     wire::Request,
@@ -110,7 +110,9 @@ impl Rings {
     }
 
     /// Lets the mark's caller go on.
-    pub fn acknowledge(&self, mark: &PendingMark) {
-        self.processes.get(&mark.pid).inspect(|process| process.acknowledge(mark));
+    pub fn acknowledge(&mut self, mark: &PendingMark, recorded: Time) {
+        if let Some(process) = self.processes.get_mut(&mark.pid) {
+            process.acknowledge(mark, recorded);
+        }
     }
 }

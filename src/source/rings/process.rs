@@ -235,7 +235,9 @@ impl TracedProcess {
         thread.map(|thread| thread.sample(resident)).unwrap_or_default()
     }
 
-    pub fn acknowledge(&self, mark: &PendingMark) {
+    pub fn acknowledge(&mut self, mark: &PendingMark, recorded: Time) {
+        // Blocks are stamped by a clock that lags by milliseconds, and what follows a mark must not come before it.
+        self.latest = self.latest.max(recorded + Time(1));
         if let Some(attachment) = &self.attachment {
             attachment.ring.ring().control(Control::Marked).fetch_max(mark.sequence, Release);
         }

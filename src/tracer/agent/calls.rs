@@ -116,8 +116,7 @@ fn saved_offsets(text: &str) -> Option<Vec<u8>> {
 }
 
 fn walk(text: &str) -> Option<Vec<u8>> {
-    inspect::inspect(python()?, &Settings::parse(text)?);
-    Some("done".into())
+    Some(if inspect::inspect(python()?, &Settings::parse(text)?) { "wanted" } else { "done" }.into())
 }
 
 unsafe extern "C-unwind" fn instances(_: Object, argument: Object) -> Object {

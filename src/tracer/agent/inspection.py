@@ -34,13 +34,22 @@ ARRAYS = (
     ),
 )
 
+GRAPHS = (("torch.cuda", "CUDAGraph"), ("torch.cuda", "MemPool"))
+SCRIPTED = (("torch.jit._script", "RecursiveScriptModule"),)
+
 learned: list[bytes] = []
+# The search for those takes a pass over the heap, so it waits until an inspection has met one.
+needs_search = False
 
 
 def class_in(module: str, name: str) -> Any:
     """Read from the module's own dict, since asking a lazy module for an attribute may import more."""
     found = getattr(loaded(module), "__dict__", {}).get(name)
     return found if isinstance(found, type) else None
+
+
+def classes_in(places: tuple[tuple[str, str], ...]) -> tuple[Any, ...]:
+    return tuple(kind for place in places if (kind := class_in(*place)))
 
 
 def learn(torch: Any) -> None:
@@ -66,8 +75,7 @@ def scripted_tensors(module: Any) -> Iterator[bytes]:
 
 def search_pytorch(torch: Any, lines: list[bytes]) -> None:
     """Asks the few objects that only their own methods can explain."""
-    graphs = tuple(filter(None, (class_in("torch.cuda", name) for name in ("CUDAGraph", "MemPool"))))
-    scripted = tuple(filter(None, [class_in("torch.jit._script", "RecursiveScriptModule")]))
+    graphs, scripted = classes_in(GRAPHS), classes_in(SCRIPTED)
     references = instances(encode(*map(id, graphs + scripted)))
     if isinstance(references, list):
         found = [reference() for reference in references]
@@ -76,15 +84,23 @@ def search_pytorch(torch: Any, lines: list[bytes]) -> None:
 
 
 def inspect_heap(uses_gpu: bool) -> None:
+    global needs_search
     lines = [encode("type", role, id(kind)) for role, *place in TYPES if (kind := class_in(*place))]
     if class_in("torch", "Tensor"):
         torch = loaded("torch")
         if not learned:
             learn(torch)
         if uses_gpu and torch.cuda.is_initialized():
-            attempt(search_pytorch, torch, lines)
+            if needs_search:
+                attempt(search_pytorch, torch, lines)
+            else:
+                lines += [encode("wanted type", id(kind)) for kind in classes_in(GRAPHS + SCRIPTED)]
     for module, name, *readers in ARRAYS:
         if uses_gpu and (kind := class_in(str(module), str(name))):
             lines.append(encode("type array", id(kind), *map(id, readers)))
-    if not walk(b"\n".join([*lines, *learned, *thread_names()])):
+    outcome = walk(b"\n".join([*lines, *learned, *thread_names()]))
+    if not outcome:
         raise RuntimeError
+    if outcome == b"wanted":
+        needs_search = True
+        inspect_heap(uses_gpu)

@@ -135,7 +135,9 @@ class Layout:
         leaf = self.sample(3, leaf=True)
         product = leaf * leaf
         node = product.grad_fn
-        real = sorted(word(id(saved) + VALUE) - self.node_of(product) for saved in (node._raw_saved_self, node._raw_saved_other))
+        real = sorted(
+            word(id(saved) + VALUE) - self.node_of(product) for saved in (node._raw_saved_self, node._raw_saved_other)
+        )
 
         def offsets(kind: type) -> bytes:
             return saved_offsets(encode(id(kind), real[0], self.facts["saved.size"]))
@@ -153,7 +155,9 @@ class Layout:
             result = leaf.sin()
         wrapper = result.grad_fn._raw_saved_self
         saved = word(id(wrapper) + VALUE)
-        hooks = where(saved, lambda found: id(packed) in [word(found + 8 * index) for index in range(4)], facts["saved.size"])
+        hooks = where(
+            saved, lambda found: id(packed) in [word(found + 8 * index) for index in range(4)], facts["saved.size"]
+        )
         for name, value in (functions | {"hooks.packed": packed}).items():
             facts[name] = offset_of(id(value), word(saved + hooks), 64)
         facts["saved.hooks"] = hooks

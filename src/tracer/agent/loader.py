@@ -15,7 +15,9 @@ def start(functions: "dict[str, object]") -> "dict[str, object]":
     vars(future).update(annotations=None)
     modules = {"native": native}
 
-    def load(name: str, scope: object = None, _: object = None, names: "tuple[str, ...]" = (), level: int = 0) -> object:
+    def load(
+        name: str, scope: object = None, _: object = None, names: "tuple[str, ...]" = (), level: int = 0
+    ) -> object:
         if level == 0:
             return future if name == "__future__" else builtins.__import__(name, None, None, names)
         if name not in modules:

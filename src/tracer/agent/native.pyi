@@ -21,7 +21,10 @@ def watch(function: bytes) -> bytes:
     """Has each call of a C function reported as a try at freeing memory."""
 
 def walk(settings: bytes) -> bytes:
-    """Inspects the job and sends the result. It gives nothing if it fails. See `inspect/settings.rs`."""
+    """Inspects the job and sends the result. See `inspect/settings.rs`.
+
+    It gives `wanted` if it met an instance of a wanted type, and nothing if it failed.
+    """
 
 def instances(types: bytes) -> list[ref[Any]] | bytes:
     """It gives empty bytes if the heap is too large to search in time."""

@@ -61,7 +61,10 @@ impl Class {
     pub fn is_notable(self) -> bool {
         self.is_tensor()
             || self.is_module()
-            || matches!(self, Self::Storage | Self::Node | Self::Context | Self::Optimizer | Self::Coroutine)
+            || matches!(
+                self,
+                Self::Storage | Self::Node | Self::Context | Self::Optimizer | Self::Coroutine | Self::Type
+            )
     }
 
     pub fn is_module(self) -> bool {
@@ -77,6 +80,11 @@ pub struct Classes<'a> {
 impl<'a> Classes<'a> {
     pub fn new(settings: &'a Settings) -> Self {
         Self { settings, known: Map::default() }
+    }
+
+    /// Whether any object so far was an instance of one of these.
+    pub fn has_met(&self, bases: &[u64]) -> bool {
+        self.known.keys().any(|kind| kind.mro().any(|base| bases.contains(&base.address())))
     }
 
     pub fn of(&mut self, object: Object) -> Class {

@@ -7,7 +7,7 @@ use super::{
     limits::{Limits, Map},
     objects::{Object, Python},
 };
-use crate::wire::Stop;
+use crate::{arch, wire::Stop};
 
 const REGION_BITS: u32 = 20;
 const WORDS: usize = 1 << (REGION_BITS - 10);
@@ -30,11 +30,15 @@ pub fn each_tracked(python: Python, limits: &Limits, mut each: impl FnMut(Object
         // Some versions keep a pointer to the youngest list before the frozen one.
         let frozen = young + 3 * GENERATION + if next(young + 3 * GENERATION) == young { 8 } else { 0 };
         for head in [young, young + GENERATION, young + 2 * GENERATION, frozen] {
-            let mut link = next(head);
-            while link != head {
+            // Nearly every step misses the processor's caches. From both ends, two of them wait at once.
+            let (mut first, mut last) = (next(head), next(head + 8));
+            while first != head {
                 limits.step()?;
-                Object::at(link + HEADER).inspect(|&object| each(object, head == frozen));
-                link = next(link);
+                let (after, before) = (next(first), next(last + 8));
+                [after, before, first.wrapping_add(1024), last.wrapping_sub(1024)].into_iter().for_each(arch::prefetch);
+                let ends = [first, last].into_iter().take(if first == last { 1 } else { 2 });
+                ends.filter_map(|link| Object::at(link + HEADER)).for_each(|object| each(object, head == frozen));
+                (first, last) = if first == last || after == last { (head, head) } else { (after, before) };
             }
         }
     }

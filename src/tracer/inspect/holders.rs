@@ -30,6 +30,13 @@ pub struct Holders {
     pub frozen: bool,
 }
 
+impl Holders {
+    /// Whether `gc.collect()` alone frees what they hold.
+    pub fn is_collectable(&self) -> bool {
+        !self.native && !self.frozen && self.names.iter().all(|&(_, via)| via == Via::Garbage)
+    }
+}
+
 type SetId = usize;
 const NOBODY: SetId = 0;
 

@@ -29,7 +29,7 @@ mod unseen;
 
 pub use self::settings::Settings;
 use self::{
-    classes::Classes,
+    classes::{Class, Classes},
     graph::{Graph, Link},
     heap::Heap,
     limits::{Limits, Map},
@@ -67,7 +67,8 @@ pub fn instances(python: Python, bases: &[u64]) -> Option<Vec<Object>> {
     outcome.ok().map(|()| found)
 }
 
-pub fn inspect(python: Python, settings: &Settings) {
+/// Returns whether it met an instance of `Settings::wanted`.
+pub fn inspect(python: Python, settings: &Settings) -> bool {
     channel::send(Message::InspectionBegin {});
     let mut walk = Walk {
         python,
@@ -75,6 +76,7 @@ pub fn inspect(python: Python, settings: &Settings) {
         limits: Limits::new(TO_WALK),
         classes: Classes::new(settings),
         tensors: Tensors::default(),
+        pinned_garbage: 0,
     };
     let outcome = walk
         .run()
@@ -82,8 +84,10 @@ pub fn inspect(python: Python, settings: &Settings) {
     channel::send(Message::InspectionEnd {
         stop: outcome.err().unwrap_or(Stop::Finished),
         host_parameters: walk.tensors.host_parameters.values().sum(),
-        pinned: walk.tensors.pinned.values().map(|size| size.checked_next_power_of_two().unwrap_or(0)).sum(),
+        pinned: tensors::pinned_bytes(walk.tensors.storages.iter()),
+        pinned_garbage: walk.pinned_garbage,
     });
+    walk.classes.has_met(&settings.wanted)
 }
 
 struct Walk<'a> {
@@ -92,12 +96,13 @@ struct Walk<'a> {
     limits: Limits,
     classes: Classes<'a>,
     tensors: Tensors,
+    pinned_garbage: u64,
 }
 
 impl Walk<'_> {
     /// The outer error is the walk's, and the inner one that of sending its result.
     fn run(&mut self) -> Result<Result<(), Stop>, Stop> {
-        let Self { python, settings, ref limits, ref mut classes, ref mut tensors } = *self;
+        let Self { python, settings, ref limits, ref mut classes, ref mut tensors, .. } = *self;
         let arrays = arrays::read_all(python, &settings.array_readers, classes, limits)?;
 
         let (mut notable, mut latest) = (Vec::new(), None);
@@ -127,14 +132,18 @@ impl Walk<'_> {
             return Ok(Ok(()));
         }
 
-        let roots =
-            Search { python, heap: &heap, memory: &memory, graph: &mut graph, limits }.roots(settings, &notable)?;
+        let types = notable.iter().filter(|(_, class)| *class == Class::Type).map(|(kind, _)| kind.address()).collect();
+        let roots = Search { python, heap: &heap, memory: &memory, graph: &mut graph, limits, types }
+            .roots(settings, &notable)?;
         link_objects(python, &heap, &roots, classes, &mut graph, limits)?;
         let mut subgraph = Subgraph::leading_to(&tensors.storages, &graph, &heap, classes, limits)?;
         drop(graph);
         let mut names = Naming::new(python, &heap, &memory, &roots).run(&mut subgraph, limits)?;
         let Audit { unseen, modules } = Audit::of(&subgraph, tensors, &roots, &parents);
         let found = holders::find(&subgraph, &unseen, &heap, &roots, &mut names, limits)?;
+        let is_garbage = |&(index, _): &(usize, _)| found.sets[found.of[index]].is_collectable();
+        self.pinned_garbage =
+            tensors::pinned_bytes(tensors.storages.iter().enumerate().filter(is_garbage).map(|(_, storage)| storage));
         Ok(report::Named { found: &found, names: &names, roots: &roots, modules: &modules }
             .send(&tensors.storages, &Limits::new(TO_SEND)))
     }

@@ -99,13 +99,10 @@ impl<'a> Naming<'a> {
         let qualified = |name: String| if scope.module.is_empty() { name } else { format!("{}.{name}", scope.module) };
         let mut labelled = Vec::new();
         match root {
-            Root::Class(_, name) => {
-                let name = self.names.first(
-                    Some(index),
-                    qualified(python.text(*name).unwrap_or_default()).into(),
-                    false,
-                    scope.is_compiler,
-                );
+            Root::Class(_, namespace) => {
+                let key = python.items(*namespace).find(|&(_, value)| Some(value) == subgraph.vertices[vertex].object);
+                let step = qualified(key.and_then(|(key, _)| python.text(key)).unwrap_or_default());
+                let name = self.names.first(Some(index), step.into(), false, scope.is_compiler);
                 return self.offer(scope.distance, vertex, name, Style::Plain, None);
             }
             Root::Namespace(_) => {

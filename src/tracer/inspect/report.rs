@@ -9,7 +9,7 @@ use super::{
     objects::Object,
     roots::Roots,
     subgraph::Via,
-    tensors::GpuStorage,
+    tensors::HeldStorage,
 };
 use crate::{
     channel, sys,
@@ -20,6 +20,8 @@ const RANGES_IN_A_MESSAGE: usize = 120;
 /// Where IPython keeps a cell's result beside `Out`. Clearing `Out` in IPython's own way clears these too.
 const OUTPUT_ALIASES: [&str; 3] = [".user_ns_hidden", ".displayhook.", ".last_execution_result"];
 
+const PLUMBING: [&str; 4] = ["<temporary>", "args", "kwargs", "self"];
+
 pub struct Named<'a> {
     pub found: &'a Found,
     pub names: &'a Names,
@@ -29,12 +31,12 @@ pub struct Named<'a> {
 }
 
 impl Named<'_> {
-    pub fn send(&self, storages: &[GpuStorage], limits: &Limits) -> Result<(), Stop> {
+    pub fn send(&self, storages: &[HeldStorage], limits: &Limits) -> Result<(), Stop> {
         for (file, function) in &self.roots.running {
             send(Message::Running { place: format!("{file}\0{function}").as_bytes() }, limits)?;
         }
         let mut by_set: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (index, storage) in storages.iter().enumerate() {
+        for (index, storage) in storages.iter().enumerate().filter(|(_, storage)| !storage.pinned) {
             let has_role = storage.role != StorageRole::Other;
             let module = self.modules[index].filter(|_| has_role && storage.role != StorageRole::OptimizerState);
             by_set.entry((self.found.of[index], has_role)).or_default().push((storage, module));
@@ -75,7 +77,17 @@ impl Named<'_> {
         let told = |via: Via| if has_role && via == Via::View { Via::Nothing } else { via };
         let kept =
             holders.names.iter().filter(|&&(name, via)| !is_implied(name, via)).map(|&(name, via)| (name, told(via)));
-        Holders { names: kept.collect(), ..*holders }
+        let mut kept: Vec<_> = kept.collect();
+        // A forward pass has dozens of names for each tensor, and all go with it. One that says something will do.
+        if kept.iter().all(|&(name, _)| self.is_in_forward(name)) {
+            let is_plumbing = |name: NameId| PLUMBING.contains(&&*names.all[name].step);
+            kept = kept.into_iter().min_by_key(|&(name, via)| (is_plumbing(name), via, name)).into_iter().collect();
+        }
+        Holders { names: kept, ..*holders }
+    }
+
+    fn is_in_forward(&self, name: NameId) -> bool {
+        self.names.all[name].scope.is_some_and(|scope| self.roots.scopes[scope].in_forward)
     }
 
     fn send_holders(
@@ -84,8 +96,7 @@ impl Named<'_> {
         limits: &Limits,
     ) -> Result<(), Stop> {
         let scope_of = |name: NameId| self.names.all[name].scope.map(|scope| &self.roots.scopes[scope]);
-        let in_forward =
-            !names.is_empty() && names.iter().all(|&(name, _)| scope_of(name).is_some_and(|scope| scope.in_forward));
+        let in_forward = !names.is_empty() && names.iter().all(|&(name, _)| self.is_in_forward(name));
         let describe = |(name, via): (NameId, Via)| {
             let scope = scope_of(name).cloned().unwrap_or_default();
             // A script's top level is no function to the person who wrote it.
@@ -126,19 +137,22 @@ impl Named<'_> {
 }
 
 /// For an inspection that was cut short: the roles are still worth having.
-pub fn send_unnamed(storages: &[GpuStorage], limits: &Limits) -> Result<(), Stop> {
+pub fn send_unnamed(storages: &[HeldStorage], limits: &Limits) -> Result<(), Stop> {
     send(
         Message::Holding { native: false, needs_collect: false, frozen: false, in_forward: false, objects: 0 },
         limits,
     )?;
     send_storages(
-        storages.iter().filter(|storage| storage.role != StorageRole::Other).map(|storage| (storage, None)),
+        storages
+            .iter()
+            .filter(|storage| storage.role != StorageRole::Other && !storage.pinned)
+            .map(|storage| (storage, None)),
         limits,
     )
 }
 
 fn send_storages<'a>(
-    storages: impl Iterator<Item = (&'a GpuStorage, Option<Object>)>,
+    storages: impl Iterator<Item = (&'a HeldStorage, Option<Object>)>,
     limits: &Limits,
 ) -> Result<(), Stop> {
     let mut groups: BTreeMap<_, Vec<u64>> = BTreeMap::new();

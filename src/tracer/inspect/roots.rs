@@ -33,7 +33,7 @@ pub struct Scope {
 
 pub enum Root {
     Namespace(usize),
-    /// With the scope that it is in, and its name there.
+    /// With the scope that it is in, and that scope's namespace.
     Class(usize, Object),
     /// With what the frame holds, by name and address.
     Frame(usize, Vec<(Slot, u64)>),
@@ -71,6 +71,8 @@ pub struct Search<'a> {
     pub memory: &'a Pages,
     pub graph: &'a mut Graph,
     pub limits: &'a Limits,
+    /// The addresses of the heap's classes.
+    pub types: Set<u64>,
 }
 
 impl Search<'_> {
@@ -141,12 +143,14 @@ impl Search<'_> {
 
     fn add_namespace(&mut self, roots: &mut Roots, dict: Object, scope: usize) -> Result<(), Stop> {
         if self.add_root(roots, dict.address(), Root::Namespace(scope)) {
-            for (name, value) in self.python.items(dict) {
-                self.limits.step()?;
-                if value.is(Flag::Type) {
-                    self.add_root(roots, value.address(), Root::Class(scope, name));
+            self.limits.check()?;
+            // By address alone, since looking at each value would take as long as the rest of the walk.
+            dict.traverse(|value| {
+                if self.types.contains(&value) {
+                    self.add_root(roots, value, Root::Class(scope, dict));
                 }
-            }
+                true
+            });
         }
         Ok(())
     }

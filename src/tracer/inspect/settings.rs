@@ -17,6 +17,8 @@ pub struct Settings<'a> {
     pub saved: Map<&'a str, Vec<u64>>,
     /// Tensors that a scripted module keeps in C++: the module, the tensor's `TensorImpl`, and its role.
     pub scripted: Vec<(u64, u64, StorageRole)>,
+    /// Types whose instances the agent would want to look at before the next inspection.
+    pub wanted: Vec<u64>,
     pub threads: Map<u64, &'a str>,
 }
 
@@ -40,6 +42,7 @@ impl<'a> Settings<'a> {
                 self.array_readers.push([address, size, dtype, shape]);
             }
             ("type", _, &[kind]) => self.types.push((kind, Class::named(name)?)),
+            ("wanted", _, &[kind]) => self.wanted.push(kind),
             ("layout", _, &[value]) => drop(self.layout.insert(name, value)),
             ("saved", ..) => drop(self.saved.insert(name, numbers)),
             ("scripted", "parameter", &[module, tensor]) => {

@@ -9,7 +9,7 @@ use super::{
     limits::{Limits, Map},
     names::NameId,
     objects::Object,
-    tensors::GpuStorage,
+    tensors::HeldStorage,
 };
 use crate::wire::Stop;
 
@@ -60,7 +60,7 @@ pub struct Subgraph {
 
 impl Subgraph {
     pub fn leading_to(
-        storages: &[GpuStorage],
+        storages: &[HeldStorage],
         graph: &Graph,
         heap: &Heap,
         classes: &mut Classes,

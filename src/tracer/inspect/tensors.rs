@@ -12,29 +12,34 @@ use super::{
 };
 use crate::wire::{Stop, StorageRole};
 
-/// Memory on a GPU, and the vertex that stands for it.
-pub struct GpuStorage {
+/// Memory on a GPU, or page-locked memory on the host, and the vertex that stands for it.
+pub struct HeldStorage {
     pub vertex: u32,
     pub address: u64,
     pub size: u64,
     pub borrowed: bool,
+    pub pinned: bool,
     pub role: StorageRole,
     /// The bytes and the shape of the largest tensor on it.
     pub largest: (u64, Option<String>),
 }
 
+/// The bytes of the page-locked ones among `storages`, as their pool rounds them.
+pub fn pinned_bytes<'a>(storages: impl Iterator<Item = &'a HeldStorage>) -> u64 {
+    storages.filter(|storage| storage.pinned).filter_map(|storage| storage.size.checked_next_power_of_two()).sum()
+}
+
 #[derive(Default)]
 pub struct Tensors {
-    pub storages: Vec<GpuStorage>,
+    pub storages: Vec<HeldStorage>,
     /// Indices into `storages`, by the address of a C++ storage or of an array's memory.
     pub storage_index: Map<u64, usize>,
     /// By the address of a C++ object.
     pub vertices: Map<u64, u32>,
     /// For the vertex of each tensor and storage: how many C++ objects hold it.
     pub native_holders: Map<u32, u32>,
-    /// Sizes by address, of parameters on the host and of page-locked storages.
+    /// Sizes by address.
     pub host_parameters: Map<u64, u64>,
-    pub pinned: Map<u64, u64>,
     waiting: Vec<(u32, Part)>,
 }
 
@@ -90,8 +95,7 @@ impl Tensors {
     fn matters(&mut self, tensor: u64, class: Class, torch: &Torch) -> bool {
         let Some(storage) = torch.storage_of(tensor).and_then(|storage| torch.storage(storage)) else { return true };
         match storage.location {
-            Location::Gpu => return true,
-            Location::Pinned => drop(self.pinned.insert(storage.address, storage.size)),
+            Location::Gpu | Location::Pinned => return true,
             // What it has borrowed is likely a mapped file, and is counted as that.
             Location::Host if class == Class::Parameter && !storage.borrowed => {
                 drop(self.host_parameters.insert(storage.address, storage.size))
@@ -107,20 +111,21 @@ impl Tensors {
             self.native_holders.insert(vertex, torch.holders(part, has_wrapper));
         }
         match torch.storage(address).filter(|_| part == Part::Storage(address)) {
-            Some(found) if found.location == Location::Gpu => {
-                drop(self.add_storage(address, vertex, (found.address, found.size), found.borrowed))
+            Some(found) if matches!(found.location, Location::Gpu | Location::Pinned) => {
+                let index = self.add_storage(address, vertex, (found.address, found.size), found.borrowed);
+                self.storages[index].pinned = found.location == Location::Pinned;
             }
-            Some(found) if found.location == Location::Pinned => drop(self.pinned.insert(found.address, found.size)),
             _ => self.waiting.push((vertex, part)),
         }
     }
 
     pub fn add_storage(&mut self, key: u64, vertex: u32, (address, size): (u64, u64), borrowed: bool) -> usize {
-        self.storages.push(GpuStorage {
+        self.storages.push(HeldStorage {
             vertex,
             address,
             size,
             borrowed,
+            pinned: false,
             role: StorageRole::Other,
             largest: (0, None),
         });

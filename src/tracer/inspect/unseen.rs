@@ -78,25 +78,13 @@ impl Audit {
         // Up to 3.12, each thread has its own reference to its dict in a `threading.local`.
         let locals = all().filter(|(_, vertex)| vertex.class == Class::ThreadLocal).map(|(index, _)| (index, ()));
         let per_thread = subgraph.spread(locals, 2, |edge| subgraph.vertices[edge.to].class == Class::Dict);
-        let mut scope_of = vec![None; subgraph.vertices.len()];
-        for (index, vertex) in all() {
-            scope_of[index] = scope_of[index].or(roots.temporaries.get(&vertex.number).map(|&(scope, _)| scope));
-            if let Some(&Root::Frame(scope, _)) = roots.by_vertex.get(&vertex.number) {
-                subgraph.edges_from(index).iter().for_each(|edge| scope_of[edge.to] = Some(scope));
-            }
-        }
+        let calls = held_by_calls(subgraph, roots, has_more);
 
         let explain = |(index, vertex): (usize, &Vertex)| {
             let is_pytorchs = tensors.native_holders.contains_key(&vertex.number);
-            let is_lent = is_pytorchs
-                && (roots.in_backward
-                    || in_operator[index].is_some()
-                    || modules[index].is_some_and(|(_, parallel)| parallel));
-            // A call through C packs its arguments, or binds its method, in an object that only the call holds.
-            let is_packing = vertex.holders == 0 && matches!(vertex.class, Class::Tuple | Class::Dict | Class::Method);
-            let packed_for =
-                || subgraph.edges_from(index).iter().find_map(|edge| scope_of[edge.to]).filter(|_| is_packing);
-            match roots.temporaries.get(&vertex.number).map(|&(scope, _)| scope).or_else(packed_for) {
+            let is_in_parallel_module = modules[index].is_some_and(|(_, parallel)| parallel);
+            let is_lent = is_pytorchs && (roots.in_backward || in_operator[index].is_some() || is_in_parallel_module);
+            match calls[index] {
                 _ if !has_more(vertex) || per_thread[index].is_some() => None,
                 Some(scope) => Some(Unseen::Temporary(scope)),
                 None => (!is_lent || vertex.holders == 0).then_some(Unseen::Native),
@@ -107,4 +95,34 @@ impl Audit {
             modules: modules.iter().map(|found| found.and_then(|(module, _)| module)).collect(),
         }
     }
+}
+
+/// For each vertex that a call in progress may hold on its stack, the scope of that call.
+fn held_by_calls(subgraph: &Subgraph, roots: &Roots, has_more: impl Fn(&Vertex) -> bool) -> Vec<Option<usize>> {
+    let all = || subgraph.vertices.iter().enumerate();
+    let on_stack = |vertex: &Vertex| roots.temporaries.get(&vertex.number).map(|&(scope, _)| scope);
+    let frames = all().filter_map(|(index, vertex)| match roots.by_vertex.get(&vertex.number) {
+        Some(&Root::Frame(scope, _)) => Some((index, scope)),
+        _ => None,
+    });
+    // A variable may be in a cell.
+    let is_local = |edge: &Edge| {
+        subgraph.vertices[edge.from].object.is_none() || subgraph.vertices[edge.from].class == Class::Cell
+    };
+    let locals = subgraph.spread(frames, 2, |edge| edge.link == Link::Python && is_local(edge));
+    // A call through C packs its arguments, or binds its method, in an object that only the call holds.
+    let packed_for = |index: usize, vertex: &Vertex| {
+        let is_packing = matches!(vertex.class, Class::Tuple | Class::Dict | Class::Method)
+            && vertex.holders == 0
+            && has_more(vertex);
+        let mut contents = subgraph.edges_from(index).iter().filter(|_| is_packing);
+        contents.find_map(|edge| locals[edge.to].or(on_stack(&subgraph.vertices[edge.to])))
+    };
+    // To pass `*args` and `**kwargs` on, it takes references of its own to what is in them.
+    let starts =
+        all().filter_map(|(index, vertex)| Some((index, on_stack(vertex).or_else(|| packed_for(index, vertex))?)));
+    let is_passed_on = |edge: &Edge| {
+        matches!(subgraph.vertices[edge.from].class, Class::Tuple | Class::Dict) && locals[edge.to].is_some()
+    };
+    subgraph.spread(starts, 1, is_passed_on)
 }

@@ -44,7 +44,9 @@ def make(chance, pick):
         return memoised(pick())
     if kind == 4:
         earlier = pick()
-        return earlier[:1] if isinstance(earlier, torch.Tensor) else (tensor(2, requires_grad=True).exp() * 2).sum()[None]
+        return (
+            earlier[:1] if isinstance(earlier, torch.Tensor) else (tensor(2, requires_grad=True).exp() * 2).sum()[None]
+        )
     if kind == 5:
         module = torch.nn.Module()
         module.weight = torch.nn.Parameter(tensor(2))

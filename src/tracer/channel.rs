@@ -3,12 +3,9 @@
 use std::{
     ffi::{CStr, CString},
     ptr,
-    sync::{
-        OnceLock,
-        atomic::{
-            AtomicBool, AtomicPtr, AtomicU64,
-            Ordering::{Acquire, Relaxed, Release},
-        },
+    sync::atomic::{
+        AtomicBool, AtomicPtr, AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
     },
 };
 
@@ -57,18 +54,54 @@ struct Setting {
     wiped_on_fork: bool,
 }
 
-static SETTING: OnceLock<Setting> = OnceLock::new();
+/// Each attach has a new one. None is ever freed: another thread may be in a hook.
+static SETTING: AtomicPtr<Setting> = AtomicPtr::new(ptr::null_mut());
 
+fn setting() -> Option<&'static Setting> {
+    // SAFETY: the pointer is null or leaked.
+    unsafe { SETTING.load(Acquire).as_ref() }
+}
+
+/// To the collector that the environment names.
 pub fn open() {
-    if let Some(setting) = Setting::read() {
-        SETTING.get_or_init(|| setting);
-        ring();
+    let Ok(variable) = CString::new(SOCKET_VARIABLE) else { return };
+    // SAFETY: `getenv` gives null or a C string.
+    if let Some(name) = unsafe { sys::getenv(variable.as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) } {
+        open_to(name.to_bytes());
     }
+}
+
+/// In place of any earlier collector. Returns whether this one has the ring.
+pub fn open_to(socket: &[u8]) -> bool {
+    close();
+    Setting::new(socket)
+        .map(|setting| SETTING.store(Box::leak(Box::new(setting)), Release))
+        .and_then(|()| ring())
+        .is_some()
+}
+
+/// The ring's addresses stay writable, for a thread that is still in a hook, but its memory and its name go.
+pub fn close() {
+    const PRIVATE_ANONYMOUS_FIXED: u64 = 0x32;
+    // SAFETY: the pointer is null or leaked, and the ring is replaced by memory of the same size.
+    unsafe {
+        let Some(setting) = SETTING.swap(ptr::null_mut(), Acquire).as_ref() else { return };
+        let ring = address(setting.local.ring.load(Acquire));
+        if ring != 0 {
+            sys::call(arch::MMAP, [ring, RING_BYTES, READ_WRITE, PRIVATE_ANONYMOUS_FIXED, u64::MAX]);
+        }
+    }
+}
+
+/// Whether a collector has looked at the ring within the last second.
+pub fn has_live_collector() -> bool {
+    let heartbeat = ring().map(|ring| ring.control(crate::wire::Control::Heartbeat).load(Relaxed));
+    heartbeat.is_some_and(|time| sys::now().saturating_sub(time) < 1_000_000_000)
 }
 
 pub fn reopen_after_fork() {
     sys::forget_thread_id();
-    if let Some(Setting { local, wiped_on_fork: false, .. }) = SETTING.get() {
+    if let Some(Setting { local, wiped_on_fork: false, .. }) = setting() {
         // SAFETY: this is the child's only thread, and nothing in it refers to the parent's ring any more.
         unsafe {
             let inherited = local.ring.load(Relaxed);
@@ -82,7 +115,7 @@ pub fn reopen_after_fork() {
 }
 
 pub fn local() -> Option<&'static Local> {
-    SETTING.get().map(|setting| setting.local)
+    setting().map(|setting| setting.local)
 }
 
 pub fn driver_changes() -> u64 {
@@ -91,7 +124,7 @@ pub fn driver_changes() -> u64 {
 
 /// `None` where there is no collector to speak to.
 pub fn ring() -> Option<Ring<'static>> {
-    let setting = SETTING.get()?;
+    let setting = setting()?;
     let local = setting.local;
     if !local.tried.load(Relaxed) && !local.tried.swap(true, Relaxed) {
         local.ring.store(setting.connect()? as *mut _, Release);
@@ -149,13 +182,11 @@ pub fn once(id: u64, describe: impl FnOnce() -> bool) -> bool {
 }
 
 impl Setting {
-    fn read() -> Option<Self> {
+    fn new(name: &[u8]) -> Option<Self> {
         const MADV_WIPEONFORK: u64 = 18;
         const AF_UNIX: u16 = 1;
-        let variable = CString::new(SOCKET_VARIABLE).ok()?;
-        // SAFETY: `getenv` gives null or a C string. Zeroes are a valid `Local`, and the mapping is never unmapped.
+        // SAFETY: zeroes are a valid `Local`, and the mapping is never unmapped.
         unsafe {
-            let name = CStr::from_ptr(sys::getenv(variable.as_ptr()).as_ref()?).to_bytes();
             let size = size_of::<Local>() as u64;
             let local = sys::map_anonymous(size)?;
             Some(Self {

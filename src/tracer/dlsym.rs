@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The job's own interposer, if it has one.
-fn next_dlsym() -> u64 {
+pub fn next_dlsym() -> u64 {
     static NEXT: Cached = Cached::new();
     NEXT.get(|| symbol(RTLD_NEXT, c"dlsym")).unwrap_or(libc_dlsym() as usize as u64)
 }

@@ -31,6 +31,10 @@ pub enum Start {
     NoThread,
 }
 
+pub fn is_running() -> bool {
+    RUNNING_IN.load(Acquire) == sys::process_id()
+}
+
 pub fn start(work: impl FnOnce() + Send + 'static) -> Start {
     extern "C" fn run(work: *mut c_void) -> u64 {
         // SAFETY: this is the box made below.

@@ -17,6 +17,7 @@ use std::{
 };
 
 use crate::{
+    cpython::mix,
     regions::{self, Region},
     sys,
 };
@@ -29,6 +30,7 @@ const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
+const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
 /// `GLOB_DAT` and `JUMP_SLOT`.
 const SLOT_RELOCATIONS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
@@ -185,6 +187,30 @@ impl Patcher {
             }
         }
     }
+
+    /// Replaces each word of the `.bss` that is the first of a pair by the second. The pairs are in order.
+    /// Initialised data is left out: it would be paged in from its file.
+    pub fn swap_in_zeroed_data(&self, object: &Object, pairs: &[(u64, u64)]) {
+        /// Past this, it is a program's own arrays.
+        const MOST: u64 = 256 << 20;
+        let (Some(&(lowest, _)), Some(&(highest, _))) = (pairs.first(), pairs.last()) else { return };
+        for segment in object.segments(PT_LOAD).filter(|segment| segment.size > segment.file_size) {
+            let span = object.span(segment);
+            let start = (span.start + segment.file_size).next_multiple_of(8);
+            let end = span.end.min(start + MOST) / 8 * 8;
+            for region in self.regions().iter().filter(|region| &region.access == b"rw-p") {
+                for slot in (start.max(region.range.start)..end.min(region.range.end)).step_by(8) {
+                    // SAFETY: it is in this object, and its page is readable.
+                    let word = unsafe { read(slot) };
+                    if (lowest..=highest).contains(&word)
+                        && let Ok(index) = pairs.binary_search_by_key(&word, |pair| pair.0)
+                    {
+                        self.replace(object, slot, word, pairs[index].1);
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// # Safety
@@ -199,6 +225,15 @@ impl Object {
     pub fn file_name(&self) -> &[u8] {
         // SAFETY: the loader gives every object a name.
         unsafe { CStr::from_ptr(self.name) }.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+    }
+
+    /// The same for as long as the same file is at the same address.
+    pub fn id(&self) -> u64 {
+        self.file_name().iter().fold(self.bias, |id, &byte| mix(id, byte.into()))
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.contains(load_count as *const () as u64)
     }
 
     pub fn is_driver(&self) -> bool {
@@ -229,6 +264,25 @@ impl Object {
     /// glibc adds the bias to these entries in place, unless the section is read-only.
     fn table(&self, tag: u64) -> Option<u64> {
         self.dynamic(tag).map(|value| if value < self.bias { value.wrapping_add(self.bias) } else { value })
+    }
+
+    /// The names that it defines, with their addresses. They are the symbols in its hash table.
+    pub fn exports(&self) -> impl Iterator<Item = (&CStr, u64)> {
+        let list = || {
+            let (table, symbols, names) = (self.table(DT_GNU_HASH)?, self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
+            // SAFETY: every index below is inside the table, by the sizes in its header.
+            let word = |index: u32| unsafe { *(table as *const u32).add(index as usize) };
+            let (count, first, buckets) = (word(0), word(1), 4 + 2 * word(2));
+            let last_chain = (buckets..buckets + count).map(word).max().filter(|&start| start >= first)?;
+            // A set low bit ends a chain.
+            let last = (last_chain..u32::MAX).find(|index| word(buckets + count + index - first) & 1 != 0)?;
+            // SAFETY: these are indexes of symbols, whose names are in the string table.
+            Some((first..=last).map(move |index| unsafe {
+                let symbol = &*(symbols as *const Symbol).add(index as usize);
+                (CStr::from_ptr((names + u64::from(symbol.name)) as *const c_char), self.bias + symbol.value)
+            }))
+        };
+        list().into_iter().flatten()
     }
 
     /// Each GOT slot that is bound to a name, with that name.

@@ -38,9 +38,12 @@ static HANDLES: Mutex<()> = Mutex::new(());
 
 thread_local!(static LAST_SEEN: Cell<Option<(Client, u32)>> = const { Cell::new(None) });
 
-/// The hook for libcuda's `ioctl` slot, without which no client is found. It passes each call on to `next`.
-pub fn hook(next: u64) -> u64 {
+pub fn pass_calls_to(next: u64) {
     NEXT.store(next, Release);
+}
+
+/// The hook for libcuda's `ioctl` slot, without which no client is found. `pass_calls_to` comes first.
+pub fn hook() -> u64 {
     watch_ioctl as *const () as u64
 }
 
@@ -70,12 +73,15 @@ pub struct Client {
 
 /// One physical allocation.
 pub struct Allocation {
+    pub root: u32,
+    pub parent: u32,
+    pub handle: u32,
     pub size: u64,
 }
 
 impl Client {
     /// A control call. `None` if the kernel refuses it, as it does for an unused handle or a wrong size.
-    pub fn control<T>(self, object: u32, command: u32, parameters: &mut T) -> Option<()> {
+    fn control<T>(self, object: u32, command: u32, parameters: &mut T) -> Option<()> {
         let ids = u64::from(object) << 32 | u64::from(self.root);
         let mut call = [ids, command.into(), sys::address(&raw mut *parameters), size_of::<T>() as u64];
         // SAFETY: the array has the layout of a control call, and the kernel checks the size of its parameters.
@@ -102,7 +108,18 @@ impl Client {
         const SIZE_IN_PAGES: u32 = 7;
         let mut answer = [SIZE_IN_PAGES, 0];
         self.control(handle, 0x41_0110, &mut [1, sys::address(&raw mut answer)])?;
-        Some(Allocation { size: u64::from(answer[1]) << 12 })
+        Some(Allocation { root: self.root, parent: self.parent(handle)?, handle, size: u64::from(answer[1]) << 12 })
+    }
+
+    /// Repeats the queries of `cuInit` from which the `ioctl` hook learns each GPU's instance, for devices opened later.
+    pub fn name_instances(self) {
+        const ATTACHED_IDS: u32 = 0x201;
+        const ID_INFO: u32 = 0x205;
+        let mut ids = [u32::MAX; 32];
+        self.control(self.root, ATTACHED_IDS, &mut ids);
+        for id in ids.into_iter().take_while(|&id| id != u32::MAX) {
+            self.control(self.root, ID_INFO, &mut [id, 0, 0, 0, 0, 0, 0, 0]);
+        }
     }
 }
 

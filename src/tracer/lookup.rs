@@ -48,6 +48,7 @@ fn present(address: u64) -> Option<u64> {
 }
 
 pub fn symbol(handle: u64, name: &CStr) -> Option<u64> {
+    let handle = if handle == RTLD_NEXT { crate::late::next_handle() } else { handle };
     // SAFETY: the name is a C string, and the handle came from the loader.
     present(unsafe { libc_dlsym()(handle, name.as_ptr()) })
 }

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     errand::{self, Start},
-    got, harmless,
+    got, harmless, hooks,
     inventory::{self, Pointers, Walk},
     lookup, regions, sys,
     wire::parking::Answer,
@@ -56,7 +56,11 @@ fn look(expected: u64) -> Option<Answer> {
 
 /// Leaves libcuda's `ioctl` slots as they were.
 fn with_ioctl_watched<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
-    let hook = inventory::hook(lookup::symbol(sys::RTLD_DEFAULT, c"ioctl")?);
+    if hooks::are_installed() {
+        return work();
+    }
+    inventory::pass_calls_to(lookup::symbol(sys::RTLD_DEFAULT, c"ioctl")?);
+    let hook = inventory::hook();
     let mut changed = Vec::new();
     got::patch_objects(|object, patcher| {
         let imports = object.is_driver().then(|| object.imports()).into_iter().flatten();

@@ -61,6 +61,21 @@ enums! {
         Failed,
     }
 
+    /// What `vramscope_attach` and `vramscope_detach` return.
+    AttachStatus {
+        Started,
+        /// Its collector is alive.
+        AlreadyTraced,
+        /// An earlier attach or detach is still under way.
+        Busy,
+        /// It cannot reach the socket, or cannot make its ring.
+        NoCollector,
+        Failed,
+    }
+
+    /// How an inventory ended. After the last two, the tracer takes its hooks out again.
+    Inventory { Whole, NoCuda, UnknownLayout, Failed, }
+
     /// Why an inspection ended.
     Stop { Finished, Deadline, MemoryCap, }
 
@@ -162,6 +177,11 @@ messages! {
     /// One line from the Python agent.
     Agent {} (line);
     Mark { sequence: u64 } (name);
+    /// GPU memory that exists at this point in the ring. An `Allocate` since the attach may have told of it already.
+    FoundAllocation { root: u32, parent: u32, handle: u32, size: u64 };
+    /// Device addresses that were mapped a moment ago. `block` numbers the physical allocations, from the oldest.
+    FoundMapping { address: u64, size: u64, block: u64, ordinal: u32 };
+    InventoryEnd { outcome: Inventory };
     /// The process is exiting of its own accord.
     Leaving {};
     /// The thread that answers requests has started.

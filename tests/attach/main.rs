@@ -8,6 +8,10 @@ mod namespaces;
 mod refusals;
 #[path = "../support/mod.rs"]
 mod support;
+mod tracer;
+#[allow(dead_code, unused_imports, reason = "the tests use the reading half")]
+#[path = "../../src/wire/mod.rs"]
+mod wire;
 
 use std::{
     env, fs,

@@ -12,7 +12,9 @@ use std::{
 use crate::{
     arch,
     sys::{self, Descriptor, address},
-    wire::{Control, Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp},
+    wire::{
+        Control, FILTERS_IN_NAME, Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp, seccomp_filters,
+    },
 };
 
 const RING_BYTES: u64 = RING_WORDS as u64 * 8;
@@ -52,7 +54,14 @@ struct Setting {
     file_name: CString,
     local: &'static Local,
     wiped_on_fork: bool,
+    /// A process with more seccomp filters than this does not connect: its own filter may kill it for trying.
+    most_filters: u32,
+    /// The collector's user as this process sees it, once an attach has reached it. In a container it has another id.
+    collectors_user: AtomicU64,
 }
+
+/// In `collectors_user`: the next connection is the one that an attach was asked to make.
+const ANY_USER: u64 = u64::MAX;
 
 /// Each attach has a new one. None is ever freed: another thread may be in a hook.
 static SETTING: AtomicPtr<Setting> = AtomicPtr::new(ptr::null_mut());
@@ -67,17 +76,24 @@ pub fn open() {
     let Ok(variable) = CString::new(SOCKET_VARIABLE) else { return };
     // SAFETY: `getenv` gives null or a C string.
     if let Some(name) = unsafe { sys::getenv(variable.as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) } {
-        open_to(name.to_bytes());
+        let filters = name.to_str().ok().and_then(|name| name.rsplit_once(FILTERS_IN_NAME)?.1.parse().ok());
+        start(Setting::new(name.to_bytes(), filters.unwrap_or(0), 0));
     }
+}
+
+/// `/proc` is asked, because the loader has just made the same calls, and a filter may forbid `prctl`.
+fn own_seccomp_filters() -> u32 {
+    sys::read_file(c"/proc/thread-self/status", &mut [0; 4096]).map_or(0, seccomp_filters)
 }
 
 /// In place of any earlier collector. Returns whether this one has the ring.
 pub fn open_to(socket: &[u8]) -> bool {
     close();
-    Setting::new(socket)
-        .map(|setting| SETTING.store(Box::leak(Box::new(setting)), Release))
-        .and_then(|()| ring())
-        .is_some()
+    start(Setting::new(socket, own_seccomp_filters(), ANY_USER))
+}
+
+fn start(setting: Option<Setting>) -> bool {
+    setting.map(|setting| SETTING.store(Box::leak(Box::new(setting)), Release)).and_then(|()| ring()).is_some()
 }
 
 /// The ring's addresses stay writable, for a thread that is still in a hook, but its memory and its name go.
@@ -95,8 +111,7 @@ pub fn close() {
 
 /// Whether a collector has looked at the ring within the last second.
 pub fn has_live_collector() -> bool {
-    let heartbeat = ring().map(|ring| ring.control(crate::wire::Control::Heartbeat).load(Relaxed));
-    heartbeat.is_some_and(|time| sys::now().saturating_sub(time) < 1_000_000_000)
+    ring().is_some_and(is_heard)
 }
 
 pub fn reopen_after_fork() {
@@ -182,7 +197,7 @@ pub fn once(id: u64, describe: impl FnOnce() -> bool) -> bool {
 }
 
 impl Setting {
-    fn new(name: &[u8]) -> Option<Self> {
+    fn new(name: &[u8], most_filters: u32, collectors_user: u64) -> Option<Self> {
         const MADV_WIPEONFORK: u64 = 18;
         const AF_UNIX: u16 = 1;
         // SAFETY: zeroes are a valid `Local`, and the mapping is never unmapped.
@@ -194,6 +209,8 @@ impl Setting {
                 file_name: CString::new([RING_FILE_PREFIX.as_bytes(), name].concat()).ok()?,
                 local: &*(local as *const Local),
                 wiped_on_fork: sys::call(arch::MADVISE, [local, size, MADV_WIPEONFORK]).is_some(),
+                most_filters,
+                collectors_user: collectors_user.into(),
             })
         }
     }
@@ -206,6 +223,9 @@ impl Setting {
         const PR_SET_PTRACER: u64 = 0x5961_6d61;
         const MADV_DONTFORK: u64 = 10;
         const MAP_SHARED: u64 = 1;
+        if own_seccomp_filters() > self.most_filters {
+            return None;
+        }
         // SAFETY: every address is that of a live value of the size passed with it.
         unsafe {
             let socket = Descriptor(sys::call(arch::SOCKET, [1, STREAM_NONBLOCK_CLOEXEC])?);
@@ -214,7 +234,8 @@ impl Setting {
             sys::call(arch::GETSOCKOPT, [socket.0, 1, SO_PEERCRED, address(&raw mut peer), address(&raw mut size)])?;
             // Anyone may take the name once our collector is gone.
             let [collector, user, _] = peer.map(u64::from);
-            if user != 0 && Some(user) != sys::call(arch::GETEUID, []) {
+            let known = self.collectors_user.compare_exchange(ANY_USER, user, Relaxed, Relaxed).err().unwrap_or(user);
+            if user != known && Some(user) != sys::call(arch::GETEUID, []) {
                 return None;
             }
             // Under Yama, only this lets a collector that is not our ancestor read the main thread's line.

@@ -73,7 +73,9 @@ unsafe extern "C-unwind" fn vramscope_mark(name: *const c_char) {
     let name = if name.is_null() { c"mark" } else { unsafe { CStr::from_ptr(name) } };
     if harmless(|| channel::ring().map(|_| python_stack::announce())).flatten().is_some() {
         let errno = sys::errno();
-        agent::inspect_and(|| _ = harmless(|| mark::drop_and_wait(name.to_bytes())));
+        agent::inspect_and(|| {
+            harmless(|| mark::drop_and_wait(mark::wide_name(name).as_ref().map_or(name.to_bytes(), String::as_bytes)));
+        });
         sys::set_errno(errno);
     }
 }

@@ -16,3 +16,14 @@ pub const SOCKET_VARIABLE: &str = "VRAMSCOPE_COLLECTOR";
 pub const RING_FILE_PREFIX: &str = "vramscope-ring:";
 /// The longest that the caller of a mark waits for the collector to record it, in nanoseconds.
 pub const MARK_WAIT: u64 = 5_000_000_000;
+/// A socket's name ends in this and the number of seccomp filters that its collector has.
+pub const FILTERS_IN_NAME: &str = "-f";
+
+/// The number of seccomp filters in a `status` file of `/proc`. Kernels before 5.9 say only whether there is any.
+pub fn seccomp_filters(status: &[u8]) -> u32 {
+    let field = |name: &[u8]| {
+        let value = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name))?;
+        str::from_utf8(value).ok()?.trim().parse::<u32>().ok()
+    };
+    field(b"Seccomp_filters:").or_else(|| Some(field(b"Seccomp:")?.min(1))).unwrap_or(0)
+}

@@ -232,3 +232,10 @@ fn another_user_cannot_write_events_into_a_run() {
     let names: Vec<_> = super::items(&report["marks"]).iter().map(|mark| &mark["name"]).collect();
     assert_eq!(names, ["owner"]);
 }
+
+#[test]
+fn a_child_whose_seccomp_filter_kills_on_socket_still_runs() {
+    let (rig, sandboxed) = (Rig::new(), crate::support::compile("no_sockets.c", &[]));
+    let output = rig.run(&[]).arg(sandboxed).args(["sh", "-c", "(echo forked); echo ran"]).output().unwrap();
+    assert_eq!(crate::support::succeeded(&output), "forked\nran\n");
+}

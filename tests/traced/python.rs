@@ -192,3 +192,12 @@ fn cpythons_tests_have_the_same_results_traced() {
     assert_eq!(bare.iter().filter(|line| line.starts_with("Ran ")).count(), 4);
     assert_eq!(traced, bare);
 }
+
+#[test]
+fn a_mark_named_by_a_str_keeps_its_whole_name() {
+    let report = Rig::new().python(
+        "for name in ['loaded', 'x', 'загружен', '读取完毕', b'a', b'ab', b'abc']: ctypes.CDLL(None).vramscope_mark(name)",
+    );
+    let names: Vec<_> = crate::items(&report["marks"]).iter().map(|mark| mark["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["loaded", "x", "загружен", "读取完毕", "a", "ab", "abc"]);
+}

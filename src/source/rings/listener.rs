@@ -1,7 +1,7 @@
 //! The socket at which traced processes hand over their rings. Only this user's are taken.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     hash::{BuildHasher, RandomState},
     io::{self, IoSliceMut},
     os::{
@@ -20,7 +20,7 @@ use nix::{
     unistd::geteuid,
 };
 
-use crate::wire::{RING_WORDS, Ring};
+use crate::wire::{FILTERS_IN_NAME, RING_WORDS, Ring, seccomp_filters};
 
 /// How long a process may take between connecting and sending.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -51,7 +51,9 @@ pub struct RingListener {
 impl RingListener {
     /// The abstract namespace needs no folder, so a full or read-only disk cannot stop a run.
     pub fn open() -> io::Result<Self> {
-        let name = format!("vramscope-{:016x}", RandomState::new().hash_one(std::process::id()));
+        let filters = seccomp_filters(&fs::read("/proc/self/status").unwrap_or_default());
+        let name =
+            format!("vramscope-{:016x}{FILTERS_IN_NAME}{filters}", RandomState::new().hash_one(std::process::id()));
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         listener.set_nonblocking(true)?;
         Ok(Self { name, listener, waiting: Vec::new() })

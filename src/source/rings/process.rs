@@ -138,7 +138,7 @@ impl TracedProcess {
         if self.is_job || !dead && now - self.arrived >= WORTH_A_ROW {
             self.announce(drained);
         }
-        let reason = "it is linked statically, is setuid, or was started with a cleared environment";
+        let reason = "it is linked statically, is setuid, has a seccomp filter of its own, or was started with a cleared environment";
         if self.attachment.is_none() && (dead || now - self.arrived >= OVERDUE) {
             self.say_untraced(reason, now, drained);
         } else if !dead && now - self.checked >= OVERDUE {

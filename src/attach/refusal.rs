@@ -32,6 +32,8 @@ pub enum Reason {
     NoCapability,
     /// By a security module, or by a seccomp filter of our own.
     Forbidden,
+    /// It is in a network namespace that we may not enter, and so cannot reach our socket.
+    OtherNetwork,
     Seccomp,
     ShadowStack,
     Architecture,
@@ -96,6 +98,10 @@ impl Refusal {
             Reason::Forbidden => plain(
                 "a security policy (AppArmor, SELinux or seccomp) forbids ptrace",
                 "Attach from the host, or start the job with `vramscope run -- COMMAND`",
+            ),
+            Reason::OtherNetwork => (
+                "it is in a container whose network only root may enter".into(),
+                format!("{sudo}, or attach from inside the container"),
             ),
             Reason::Seccomp => plain("it has a seccomp filter of its own, which might kill it for our calls", USE_RUN),
             Reason::ShadowStack => plain("it runs with a shadow stack, which forbids a call from outside", USE_RUN),

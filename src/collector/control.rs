@@ -16,7 +16,7 @@ use std::{
 use nix::sys::signal::SigSet;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Options, job::Ending};
+use super::{Options, attached, job::Ending};
 use crate::{
     os::{lock::lock, signals::Inherited},
     report::{Budget, Verdict},
@@ -32,6 +32,8 @@ pub struct Launch {
     pub options: Options,
     /// The collector is to start the job, with its output in a log.
     pub is_parent: bool,
+    /// The job is already running.
+    pub attach: Option<attached::Order>,
     pub budget: Option<Budget>,
     pub signals: Inherited,
     /// The name of the file in the state folder that a panic is written to.
@@ -47,7 +49,7 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
-    /// `run` may start the job.
+    /// `run` may start the job, or the job has been attached to.
     Listening {
         socket: String,
         recording: OsString,

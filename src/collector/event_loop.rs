@@ -1,5 +1,7 @@
 //! The collector's loop: merges the rings with the machine's readings, in order of time.
 
+mod attach;
+
 use std::{
     collections::BTreeMap,
     fs, iter, mem,
@@ -8,6 +10,7 @@ use std::{
 };
 
 use super::{
+    attached::Attached,
     control::{Channel, Reply},
     inspections::{Due, Inspections, main_thread_time},
     job::Ending,
@@ -53,12 +56,16 @@ enum JobState {
     Dead(Time, Exit),
     Recorded(Time),
     Reported,
+    /// It runs on, and the recording is to end.
+    Detached,
 }
 
 pub struct Collector {
     clock: Clock,
     job: Job,
     state: JobState,
+    /// For a job that was already running.
+    attached: Option<Attached>,
     /// `Some` once the job's parent has spoken.
     ended: Option<Exit>,
     /// The highest of the kernel's marks seen in any process of the job.
@@ -98,6 +105,7 @@ impl Collector {
             clock,
             job,
             state: JobState::Running,
+            attached: None,
             ended: None,
             high_water: Bytes::ZERO,
             rings,
@@ -127,7 +135,9 @@ impl Collector {
             self.turn(messages);
             self.inspect_when_due(now);
             self.recorder.tick(now);
+            self.tend_attached(now);
             match self.state {
+                JobState::Detached => break,
                 JobState::Dead(time, exit) if self.ended.is_some() || now - time > GRACE => {
                     let status = self.ended.and_then(|ended| ended.status);
                     let exit =
@@ -145,6 +155,7 @@ impl Collector {
             }
         }
         self.recorder.finish(self.clock.now());
+        self.answer_after_detach();
         if !matches!(self.state, JobState::Reported) {
             let _ = control.send(&Reply::Finished(self.recorder.outcome(false)));
         }
@@ -161,7 +172,7 @@ impl Collector {
     fn turn(&mut self, messages: &Receiver<Message>) {
         self.gather(messages);
         // Asking waits for the events so far to be applied: they say who has changed, and who is whose child.
-        let (marks, callers) = (mem::take(&mut self.drained.marks), mem::take(&mut self.callers));
+        let (marks, callers) = (mem::take(&mut self.drained.marks), self.take_ready_callers());
         self.apply_drained();
         let now = self.clock.now();
         self.stuck.retain(|&pid, &mut sequence| self.rings.request_state(pid, sequence) == RequestState::Waiting);
@@ -172,11 +183,12 @@ impl Collector {
             self.waiting.push(Waiting::ask(Waiter::Mark(mark), Request::Inspect, others, &self.rings, now));
         }
         for caller in callers {
-            let requests::Request::Inspect { pid } = caller.request;
+            let requests::Request::Inspect { pid } = caller.request else { continue };
             let pids = self.family_of(pid);
             let waiter = Waiter::Caller(caller, pids.clone());
             self.waiting.push(Waiting::ask(waiter, Request::Inspect, pids.into_iter(), &self.rings, now));
         }
+        self.rings.ask_for_older();
         let over: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.is_over(&self.rings, now)).collect();
         if !over.is_empty() {
             self.watcher.read_job_now(READING_LIMIT);
@@ -203,7 +215,9 @@ impl Collector {
                     self.recorder.trouble.iter().map(|trouble| format!("the recording cannot be written: {trouble}")),
                 );
                 let length = fs::metadata(&self.recorder.path).map_or(0, |file| file.len());
-                caller.answer(&Answer { pids, failures, recording: self.recorder.path.clone().into(), length });
+                failures.extend(self.listing_failures(&pids));
+                let recording = self.recorder.path.clone().into();
+                caller.answer(&Answer { pids, failures, is_traced: true, recording, length });
             }
         }
     }

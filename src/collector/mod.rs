@@ -1,5 +1,6 @@
 //! Joins the sources to the ledger: for a traced job in a process of its own, and for the live view on a thread.
 
+pub mod attached;
 mod baselines;
 pub mod control;
 mod crash;

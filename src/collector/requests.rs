@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub enum Request {
     /// Of this process and its descendants.
     Inspect { pid: u32 },
+    /// From the whole job.
+    Detach,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,6 +39,8 @@ pub struct Answer {
     pub pids: Vec<u32>,
     /// A sentence for each that should have answered and did not.
     pub failures: Vec<String>,
+    /// False once the collector has let go of the job, and is about to end.
+    pub is_traced: bool,
     pub recording: OsString,
     /// The recording's length just after the answers were written to it.
     pub length: u64,
@@ -87,7 +91,12 @@ impl Collector {
         };
         let maps = String::from_utf8_lossy(&maps);
         let mut sockets = maps.split(RING_FILE_PREFIX).skip(1).filter_map(|rest| rest.split_whitespace().next());
-        Ok(sockets.find_map(|socket| UnixStream::connect_addr(&address(socket).ok()?).ok()).map(Self))
+        Ok(sockets.find_map(Self::at))
+    }
+
+    /// The collector whose rings are handed over at this socket.
+    pub fn at(socket: &str) -> Option<Self> {
+        UnixStream::connect_addr(&address(socket).ok()?).ok().map(Self)
     }
 
     pub fn ask(self, request: Request) -> anyhow::Result<Answer> {

@@ -19,6 +19,7 @@ use nix::{
 };
 
 use super::{
+    attached::Attached,
     control::{Channel, Launch, Order, Reply},
     crash,
     event_loop::{Collector, Message},
@@ -57,7 +58,12 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     let mut recorder = Recorder::create(launch, &origin, control.try_clone()?)?;
     let (sender, messages) = mpsc::channel();
     let start = if launch.is_parent { start_job } else { await_job };
-    let (described, notices) = start(launch, &recorder.path, rings.name(), control, sender.clone())?;
+    let admission = launch.attach.map(|order| (order, rings.admission()));
+    let attached = admission.map(|(order, admission)| Attached::start(order, rings.name(), admission)).transpose()?;
+    let (described, notices) = match launch.attach {
+        Some(order) => (Job { command: job::shown(&options.command), pid: order.pid, log: None }, Vec::new()),
+        None => start(launch, &recorder.path, rings.name(), control, sender.clone())?,
+    };
     // A pipe that we kept open would never reach its end, nor tell its writer that the job has gone.
     close_inherited_descriptors();
     let _ = File::open("/dev/null").map(dup2_stdin);
@@ -69,7 +75,13 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     if launch.is_parent {
         let _ = control.send(&Reply::Started { pid: described.pid, recording: recorder.path.clone().into() });
     }
-    Collector::new(clock, options.interval, described, rings, recorder, sender).run(&messages, control);
+    let listening = Reply::Listening { socket: rings.name().into(), recording: recorder.path.clone().into() };
+    let mut collector = Collector::new(clock, options.interval, described, rings, recorder, sender);
+    if let Some(attached) = attached {
+        collector.set_attached(attached);
+        let _ = control.send(&listening);
+    }
+    collector.run(&messages, control);
     Ok(())
 }
 

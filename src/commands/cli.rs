@@ -9,8 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        collect, completions, demo, diagnostics, diff, doctor, help, inspect, kernel, park, probe, record, replay,
-        report, resume, run, serve, watch,
+        attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, park, probe,
+        record, replay, report, resume, run, serve, watch,
     },
     model::text::printable,
 };
@@ -30,7 +30,11 @@ pub struct Cli {
 enum Command {
     /// Trace a job: every band measured, exact peaks, source lines
     Run(run::Args),
-    /// Ask a traced job who holds its GPU memory, by name
+    /// Trace a job that is already running
+    Attach(attach::Args),
+    /// Stop tracing a job that was attached to
+    Detach(detach::Args),
+    /// Ask a job who holds its GPU memory, by name; attaches if need be
     Inspect(inspect::Args),
     /// Move all of a process's GPU state, context included, to host memory
     Park(park::Args),
@@ -74,6 +78,8 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         None => watch::run(&cli.watch),
         Some(Command::Run(args)) => run::run(&args),
+        Some(Command::Attach(args)) => attach::run(&args),
+        Some(Command::Detach(args)) => detach::run(&args),
         Some(Command::Inspect(args)) => inspect::run(&args),
         Some(Command::Park(args)) => park::run(&args),
         Some(Command::Resume(args)) => resume::run(&args),

@@ -4,11 +4,10 @@ use std::{io::Read, path::Path, process::ExitCode, thread};
 
 use anyhow::{Context, ensure};
 
-use super::{filters::Filters, once};
+use super::{attach, once};
 use crate::{
-    collector::requests::{Collector, Request},
+    collector::requests::{Answer, Request},
     history::History,
-    model::units::Time,
     recording,
     tui::{Feed, INSPECT_TOPIC},
 };
@@ -24,13 +23,7 @@ pub struct Args {
 }
 
 pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
-    let filters = Filters { pids: vec![pid], users: Vec::new(), gpus: Vec::new(), interval: Time::millis(10) };
-    filters.checked()?;
-    let Some(collector) = Collector::of(pid)? else {
-        once::run(&filters, json, None)?;
-        return Ok(ExitCode::SUCCESS);
-    };
-    let answer = collector.ask(Request::Inspect { pid })?;
+    let answer = ask(pid)?;
     let mut history = History::default();
     // No further than the answer: a job that trains has freed many of the inspected blocks a moment later.
     let recorded = recording::open(Path::new(&answer.recording))?.take(answer.length);
@@ -41,11 +34,19 @@ pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// For the key `i`. The answer reaches the screen through the recording, and a failure as a notice.
+fn ask(pid: u32) -> anyhow::Result<Answer> {
+    let answer = attach::ensure_attached(pid)?.with_context(|| attach::gone(pid))?.ask(Request::Inspect { pid })?;
+    ensure!(answer.is_traced, answer.failures.join("; "));
+    Ok(answer)
+}
+
+/// For the keys `i` and `a`. The answer reaches the screen through the recording, and a failure as a notice.
 pub fn ask_from_screen(pid: u32, feed: Feed) {
-    let ask = move || Collector::of(pid)?.context("the job's collector is gone")?.ask(Request::Inspect { pid });
     let tell = move || {
-        feed.notice(INSPECT_TOPIC, ask().map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")))
+        feed.notice(
+            INSPECT_TOPIC,
+            ask(pid).map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")),
+        )
     };
     if let Err(error) = thread::Builder::new().name("inspect".into()).spawn(tell) {
         log::warn!("cannot start a thread to inspect process {pid}: {error}");

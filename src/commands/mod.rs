@@ -1,9 +1,11 @@
 //! One module for each command, and a few for what they have in common. They hold arguments and wiring only.
 
+pub mod attach;
 pub mod cli;
 pub mod collect;
 pub mod completions;
 pub mod demo;
+pub mod detach;
 mod diagnostics;
 pub mod diff;
 pub mod doctor;

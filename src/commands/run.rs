@@ -51,6 +51,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let launch = Launch {
         options: args.options.clone(),
         is_parent: !args.no_tui && screen::usable(),
+        attach: None,
         budget: args.budget.clone(),
         signals: Inherited::take(),
         crash_file: runs::crash_file_name(),

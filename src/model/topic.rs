@@ -21,3 +21,6 @@ pub const OFFERS: [&str; 2] = ["unattributed", "ptrace"];
 pub fn is_about_the_machine(topic: &str) -> bool {
     [DRIVER, STALE].contains(&topic) || topic.starts_with(GPU)
 }
+
+/// With a PID after it: why a process of an attached job is only watched.
+pub const ATTACH: &str = "attach";

@@ -38,6 +38,11 @@ pub enum Resumed {
     Already,
 }
 
+/// Whether its CUDA calls would wait.
+pub fn is_parked(pid: u32) -> bool {
+    matches!(Driver::load().and_then(|driver| driver.state(pid)), Ok(State::Parked | State::Locked))
+}
+
 pub fn park(pid: u32) -> anyhow::Result<Parked> {
     let (mut gpus, driver, file) = prepare(pid)?;
     match driver.state(pid)? {

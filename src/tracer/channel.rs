@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    arch,
+    arch, requests,
     sys::{self, Descriptor, address},
     wire::{
         Control, FILTERS_IN_NAME, Message, RING_FILE_PREFIX, RING_WORDS, Ring, SOCKET_VARIABLE, Stamp, seccomp_filters,
@@ -102,10 +102,11 @@ pub fn close() {
     // SAFETY: the pointer is null or leaked, and the ring is replaced by memory of the same size.
     unsafe {
         let Some(setting) = SETTING.swap(ptr::null_mut(), Acquire).as_ref() else { return };
-        let ring = address(setting.local.ring.load(Acquire));
-        if ring != 0 {
-            sys::call(arch::MMAP, [ring, RING_BYTES, READ_WRITE, PRIVATE_ANONYMOUS_FIXED, u64::MAX]);
-        }
+        let Some(ring) = setting.local.ring.load(Acquire).as_ref().map(Ring) else { return };
+        // The request thread may be going to sleep on either the old memory or the new.
+        requests::rouse(ring);
+        sys::call(arch::MMAP, [address(ring.0), RING_BYTES, READ_WRITE, PRIVATE_ANONYMOUS_FIXED, u64::MAX]);
+        requests::rouse(ring);
     }
 }
 

@@ -41,9 +41,9 @@ extern "C" fn vramscope_detach(_: *const c_char) -> c_int {
     harmless(|| status_of(&errand::start(detach))).unwrap_or(AttachStatus::Failed) as c_int
 }
 
-/// For a thread of the tracer's own.
-pub fn detach() {
+fn detach() {
     hooks::remove();
+    agent::wait_for_inspections();
     channel::close();
 }
 
@@ -67,14 +67,19 @@ fn attach(socket: &str, expected: u64) -> AttachStatus {
     if !channel::open_to(socket.as_bytes()) {
         return AttachStatus::NoCollector;
     }
+    send(Message::InventoryBegin {});
     python_stack::announce();
     let status = status_of(&errand::start(move || {
         let outcome = harmless(|| take_stock(expected)).unwrap_or(Inventory::Failed);
-        send(Message::InventoryEnd { outcome });
+        // First, so that the collector knows by the inventory's end whether there is a thread to ask.
         match outcome {
             Inventory::Whole => agent::driver_changed(),
             Inventory::NoCuda => agent::request(),
-            Inventory::UnknownLayout | Inventory::Failed => detach(),
+            Inventory::UnknownLayout | Inventory::Failed => hooks::remove(),
+        }
+        send(Message::InventoryEnd { outcome });
+        if !hooks::are_installed() {
+            channel::close();
         }
     }));
     if status != AttachStatus::Started {

@@ -177,6 +177,8 @@ messages! {
     /// One line from the Python agent.
     Agent {} (line);
     Mark { sequence: u64 } (name);
+    /// The tracer was loaded into a running process, and is about to list its memory.
+    InventoryBegin {};
     /// GPU memory that exists at this point in the ring. An `Allocate` since the attach may have told of it already.
     FoundAllocation { root: u32, parent: u32, handle: u32, size: u64 };
     /// Device addresses that were mapped a moment ago. `block` numbers the physical allocations, from the oldest.

@@ -33,6 +33,8 @@ pub enum Control {
     DroppedVital = 25,
     /// Set by the collector after drops: the agent is to list the pool's live blocks.
     Resynchronise = 32,
+    /// Set by the collector after an inventory: the agent is to list the pools, at its next inspection.
+    ListOlder = 33,
     /// The `Request::bit` of each request that is waiting.
     Requests = 40,
     /// Counts requests. The job's request thread sleeps on its low half, as a futex.

@@ -1,8 +1,10 @@
 //! Loading a library into a running process. Every job here is one that the test has started.
 #![cfg(target_arch = "x86_64")]
 
+#[allow(dead_code, reason = "only the collector gives some of the refusals")]
 #[path = "../../src/attach/mod.rs"]
 mod attach;
+mod commands;
 mod harmless;
 mod namespaces;
 mod refusals;

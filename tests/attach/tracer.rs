@@ -40,13 +40,13 @@ print('ready', flush=True)
 for line in sys.stdin: exec(line); print('ready', flush=True)
 ";
 
-struct Job {
-    running: Running,
-    sandbox: Sandbox,
+pub struct Job {
+    pub running: Running,
+    pub sandbox: Sandbox,
 }
 
 impl Job {
-    fn new(first: &str) -> Self {
+    pub fn new(first: &str) -> Self {
         let sandbox = Sandbox::with_gpus(&[Gpu::default(), Gpu::default()]);
         let kernel = sandbox.install("traced_kernel.c", "libkernel.so", &[]);
         sandbox.install("traced_cuda.c", "libcuda.so.1", &["-Wl,-Bsymbolic,-z,now,-z,relro"]);
@@ -60,7 +60,7 @@ impl Job {
         job
     }
 
-    fn exec(&mut self, line: &str) {
+    pub fn exec(&mut self, line: &str) {
         writeln!(self.running.job.0.stdin.as_mut().unwrap(), "{line}").unwrap();
         let mut answer = String::new();
         self.running.output.read_line(&mut answer).unwrap();
@@ -89,14 +89,14 @@ impl Job {
         collector
     }
 
-    fn wait_until_detached(&self) {
+    pub fn wait_until_detached(&self) {
         wait_for("the ring to go", || {
             (!proc_text(self.running.pid(), "maps").contains("vramscope-ring")).then_some(())
         });
     }
 
     /// How many words in the writable or relocated data of other files point into the tracer.
-    fn pointers_to_tracer(&self) -> usize {
+    pub fn pointers_to_tracer(&self) -> usize {
         let (pid, mut tracer, mut data) = (self.running.pid(), Vec::new(), Vec::new());
         let (maps, mut follows_data) = (proc_text(pid, "maps"), false);
         for line in maps.lines() {

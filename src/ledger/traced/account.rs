@@ -6,6 +6,7 @@ use super::{
     blocks::Blocks,
     charges::Charge,
     cross_check::Verdict,
+    older::Older,
     owners::{Owner, PoolKind},
     peaks::Frozen,
     pools::Pools,
@@ -32,6 +33,7 @@ pub struct Account {
     pub first_stack: Bytes,
     pub stack_site: SiteId,
     pub baseline: Option<Baseline>,
+    pub older: Older,
 }
 
 impl Account {

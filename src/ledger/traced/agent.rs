@@ -50,18 +50,25 @@ impl Traced {
         }
     }
 
-    /// Takes back blocks that were given up on when events were dropped.
+    /// Takes back blocks that were given up on when events were dropped, or that are from before an attach.
     fn find_again(&mut self, ordinal: u32, blocks: Vec<(u64, Bytes)>, scope: &mut Scope) {
         let (device, now) = (self.device_at(ordinal, scope.machine), scope.time);
+        let is_first_listing = self.dropped == 0;
         let (Some(gpu), Some(lost)) = (self.gpus.get_mut(&device), &mut self.lost) else { return };
         gpu.change(scope, |account| {
+            let first = account.blocks.serial + 1;
             for (address, size) in blocks {
-                if account.blocks.get(address).is_none() {
+                if account.blocks.overlapping(address, size).next().is_none() && !lost.freed.contains(&address) {
+                    let owner = if lost.lent.contains(&address) { Owner::CUBLAS_WORKSPACE } else { Owner::TENSORS };
                     let known = lost.blocks.remove(&address).filter(|block| block.size == size);
-                    let unknown = || Block::new(size, PoolKind::PYTORCH, Owner::TENSORS, SiteId::default(), now);
+                    let unknown = || Block::new(size, PoolKind::PYTORCH, owner, SiteId::default(), now);
                     account.blocks.insert(address, known.unwrap_or_else(unknown));
                     account.pools.account(PoolKind::PYTORCH).unseen -= size;
                 }
+            }
+            if is_first_listing {
+                let last = account.blocks.serial;
+                account.older.note_listed(first, last);
             }
         });
     }

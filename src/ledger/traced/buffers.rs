@@ -1,6 +1,6 @@
 //! What the driver's entry points and PyTorch's reports say: the blocks inside the physical allocations.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Scope, Traced,
@@ -32,6 +32,9 @@ pub struct BufferRequest {
 pub struct BlocksBeforeDrops {
     /// The blocks that were live then, in case the agent finds them still there.
     pub blocks: FxHashMap<u64, Block>,
+    /// Blocks that were freed, or lent to cuBLAS, since. The job runs on while the agent makes its list.
+    pub freed: FxHashSet<u64>,
+    pub lent: FxHashSet<u64>,
 }
 
 impl Traced {
@@ -56,6 +59,7 @@ impl Traced {
     }
 
     pub(super) fn map(&mut self, address: u64, size: Bytes, handle: u64, scope: &mut Scope) {
+        self.note_touched(address);
         if let Some(request) = self.unmapped.get(&handle).cloned() {
             self.place(Via::Handle, address, size, request, scope);
         }
@@ -94,6 +98,7 @@ impl Traced {
 
     /// Removes every buffer and segment that starts in the range.
     pub(super) fn release(&mut self, address: u64, size: Bytes, scope: &mut Scope) {
+        self.release_older(address, size, scope);
         for gpu in self.gpus.values_mut() {
             let inside = gpu.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool != PoolKind::PYTORCH);
             let starts: Vec<u64> = inside.map(|(start, ..)| start).collect();
@@ -146,7 +151,11 @@ impl Traced {
 
     pub(super) fn give(&mut self, address: u64, allocated: Bytes, ordinal: u32, scope: &mut Scope) {
         let (device, lost) = (self.device_at(ordinal, scope.machine), self.lost.is_some());
-        self.lost.iter_mut().for_each(|lost| drop(lost.blocks.remove(&address)));
+        if let Some(lost) = &mut self.lost {
+            lost.blocks.remove(&address);
+            lost.lent.remove(&address);
+            lost.freed.insert(address);
+        }
         // A forked child frees blocks that it never had.
         let Some(gpu) = self.gpus.get_mut(&device) else { return };
         gpu.change(scope, |account| {
@@ -156,6 +165,7 @@ impl Traced {
     }
 
     pub(super) fn lend_to_cublas(&mut self, address: u64, scope: &mut Scope) {
+        self.lost.iter_mut().for_each(|lost| _ = lost.lent.insert(address));
         let Some((gpu, start)) = self.block_holding(address) else { return };
         // A program's own buffer may be its scratch space as well, and only PyTorch has a call that frees these.
         if gpu.blocks.get(start).is_some_and(|block| block.uploads.is_none() && block.owner.band != Band::Libraries) {
@@ -166,6 +176,7 @@ impl Traced {
     /// Any block may have been freed unseen, so none is believed until the agent has listed them.
     pub(super) fn lose_track(&mut self, scope: &mut Scope) {
         let lost = self.lost.get_or_insert_default();
+        lost.freed.clear();
         for gpu in self.gpus.values_mut() {
             gpu.change(scope, |account| {
                 let held = account.blocks.in_pool(PoolKind::PYTORCH);

@@ -25,6 +25,8 @@ pub struct Gpu {
     pub inspected: Inspected,
     /// The most by which measured claims have exceeded the total.
     overclaimed: Bytes,
+    /// False while an attach is still finding out what the process has.
+    is_sampled: bool,
 }
 
 impl Deref for Gpu {
@@ -66,8 +68,13 @@ impl Change<'_> {
 }
 
 impl Gpu {
-    pub fn new(index: u32) -> Self {
-        Self { index, ..Self::default() }
+    pub fn new(index: u32, is_sampled: bool) -> Self {
+        Self { index, is_sampled, ..Self::default() }
+    }
+
+    pub fn start_sampling(&mut self, scope: &mut Scope) {
+        self.is_sampled = true;
+        self.grow(scope, |_| ());
     }
 
     /// Saves what the present is made of if it is the peak, makes the change, and takes a sample.
@@ -80,6 +87,9 @@ impl Gpu {
     /// is, so the copy is spared: this runs for every block of a climb.
     pub fn grow<T>(&mut self, scope: &mut Scope, change: impl FnOnce(&mut Change) -> T) -> T {
         let outcome = change(&mut Change { account: &mut self.account, peaks: &mut self.peaks });
+        if !self.is_sampled {
+            return outcome;
+        }
         let series = self.series(scope);
         let downsampler = scope.downsamplers.entry(series.memory).or_default();
         let sample = self.account.sample(downsampler.not_before(scope.time), series);
@@ -117,7 +127,7 @@ impl Gpu {
     pub fn write(&mut self, urgency: Urgency, with_detail: bool, sites: &Sites, scope: &mut Scope) {
         let (series, time) = (self.series(scope), scope.time);
         let due = scope.downsamplers.get_mut(&series.memory).filter(|it| it.wants_detail(time, urgency));
-        let Some(downsampler) = due else { return };
+        let Some(downsampler) = due.filter(|_| self.is_sampled) else { return };
         self.save_peak();
         downsampler.write_samples(time, Urgency::Now, scope.out);
         for (time, frozen) in self.peaks.take_unwritten() {

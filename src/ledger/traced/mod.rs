@@ -9,6 +9,7 @@ mod cross_check;
 mod gpu;
 mod host;
 mod labels;
+mod older;
 mod owners;
 mod peaks;
 mod physical;
@@ -31,6 +32,7 @@ use self::{
     gpu::Gpu,
     host::TracedHost,
     labels::Labels,
+    older::Attaching,
     owners::{Owner, PoolKind},
     physical::Physical,
     sites::Sites,
@@ -95,6 +97,7 @@ pub struct Traced {
     gradient_sizes: FxHashSet<Bytes>,
     first_contexts: BTreeMap<u32, Bytes>,
     refusal: Option<Refusal>,
+    attaching: Option<Attaching>,
     dropped: u64,
     lost: Option<BlocksBeforeDrops>,
     /// A PyTorch pool that has had a segment since this time, and no block, is one whose reports do not reach us.
@@ -125,8 +128,10 @@ impl Traced {
             Trace::Attached | Trace::Detached => {}
             Trace::Stack { id, frames } => self.sites.learn(id, &frames),
             Trace::Driver(event) => self.driver(thread, event, scope),
+            Trace::Found(found) => self.found(found, scope),
             Trace::Ordinal { ordinal, uuid } => drop(self.ordinals.insert(ordinal, uuid)),
             Trace::Buffer { via, address, size, ordinal, stack, callers } => {
+                self.note_touched(address);
                 let request = self.request(ordinal, stack, &callers, scope);
                 self.buffer(via, address, size, request, scope);
             }
@@ -178,9 +183,14 @@ impl Traced {
                 }
             }
             Trace::InspectionBegin => self.gpus.values_mut().for_each(|gpu| gpu.inspected.begun = gpu.blocks.serial),
-            Trace::Inspection(inspection) => self.take_inspection(&inspection, scope),
+            Trace::Inspection(inspection) => {
+                self.place_older(&inspection, scope);
+                self.take_inspection(&inspection, scope);
+                self.finish_attaching_after_inspection(scope);
+            }
             Trace::Agent(message) => self.agent(message, scope),
             Trace::Mark(name) => {
+                self.finish_attaching(scope);
                 self.finish_contexts(true, scope);
                 self.judge(true, scope);
                 return Some(MomentKind::Mark(name));
@@ -207,6 +217,7 @@ impl Traced {
 
     pub fn write(&mut self, urgency: Urgency, scope: &mut Scope) {
         let at_once = urgency == Urgency::Now;
+        self.give_up_on_the_agent_when_due(scope);
         self.finish_contexts(false, scope);
         self.judge(false, scope);
         self.labels.write(at_once, scope);
@@ -261,7 +272,9 @@ impl Traced {
         for gpu in self.gpus.values_mut() {
             let (ledger, misses_buffers) = (gpu.ledger_total(), gpu.misses_buffers());
             gpu.cross_check.judge(scope.time, at_once, &self.activity, ledger, misses_buffers);
-            let (verdict, baseline) = (gpu.cross_check.verdict(self.ledger_broken), scope.machine.baseline(gpu.index));
+            let verdict = gpu.cross_check.verdict(self.ledger_broken);
+            let baseline =
+                scope.machine.baseline(gpu.index).or_else(|| verdict.falls_back.then(|| gpu.older_baseline())?);
             if verdict.falls_back != gpu.verdict.falls_back && !self.ledger_broken {
                 let text = verdict.falls_back.then(|| fallback("the driver's calls do not add up to NVML's figure"));
                 scope.notice("ledger", &text.unwrap_or_default());
@@ -281,6 +294,9 @@ impl Traced {
     }
 
     fn say_drops(&self, scope: &mut Scope) {
+        if self.dropped == 0 {
+            return;
+        }
         let state = if self.lost.is_some() {
             "are estimates until the agent has listed them"
         } else {
@@ -304,7 +320,7 @@ impl Traced {
     }
 
     fn gpu(&mut self, device: u32) -> &mut Gpu {
-        self.gpus.entry(device).or_insert_with(|| Gpu::new(device))
+        self.gpus.entry(device).or_insert_with(|| Gpu::new(device, self.attaching.is_none()))
     }
 
     fn device_at(&self, ordinal: u32, machine: &Machine) -> u32 {

@@ -45,6 +45,10 @@ impl Owner {
         Self { band, name: Name::Known(name), estimated: false }
     }
 
+    pub const fn estimate(band: Band, name: &'static str) -> Self {
+        Self { band, name: Name::Known(name), estimated: true }
+    }
+
     pub fn guessed(self) -> Self {
         Self { estimated: true, ..self }
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{
     Scope, Traced,
     charges::{self, Charge},
+    older,
     owners::Owner,
-    pools::Pools,
     sites::SiteId,
 };
 use crate::{
@@ -67,6 +67,11 @@ impl Traced {
                 else {
                     return self.distrust("the driver did not say which GPU an allocation is on", scope);
                 };
+                // The inventory can find an allocation just before the call that made it is reported.
+                if self.physical.live.get(&(root, handle)).is_some_and(|it| it.charge == Charge::Owner(older::CONTEXT))
+                {
+                    self.gpu(device).change(scope, |account| account.discharge(&Charge::Owner(older::CONTEXT), size));
+                }
                 let site = self.sites.of(stack);
                 let charge = self.charge_for((root, handle), device, thread, size, site, &callers, scope);
                 self.gpu(device).grow(scope, |account| account.charge(&charge, size));
@@ -82,6 +87,38 @@ impl Traced {
                 self.distrust(&format!("this driver lays out its call {request:#x} in a way that is not known"), scope);
             }
         }
+    }
+
+    /// An allocation from before an attach, unless it was seen being made.
+    pub(super) fn add_older(&mut self, handle: Handle, parent: u32, size: Bytes, scope: &mut Scope) {
+        if self.physical.live.contains_key(&handle) {
+            return;
+        }
+        let known = self.physical.device_of((handle.0, parent), scope.machine);
+        let Some(device) = known.or_else(|| self.only_device(scope.machine)) else {
+            return self.distrust("the driver did not say which GPU an allocation is on", scope);
+        };
+        let charge = Charge::Owner(older::CONTEXT);
+        self.gpu(device).grow(scope, |account| {
+            account.charge(&charge, size);
+            account.older.add_allocation(size);
+        });
+        self.physical.live.insert(handle, Allocation { parent, size, device: Some(device), charge });
+    }
+
+    /// Takes an older allocation of this size for the stack block.
+    pub(super) fn guess_stack(&mut self, device: u32, size: Bytes, scope: &mut Scope) {
+        let is_it = |block: &&mut Allocation| {
+            (block.device, block.size, &block.charge) == (Some(device), size, &Charge::Owner(older::CONTEXT))
+        };
+        let Some(block) = self.physical.live.values_mut().find(is_it).filter(|_| size >= SMALLEST_STACK) else {
+            return;
+        };
+        block.charge = Charge::Owner(older::STACK);
+        self.gpu(device).change(scope, |account| {
+            account.outside.transfer(&older::CONTEXT, &older::STACK, SiteId::default(), size);
+            account.first_stack = size;
+        });
     }
 
     #[allow(clippy::too_many_arguments, reason = "the fields of one event")]
@@ -151,25 +188,29 @@ impl Traced {
             {
                 self.finish_context(device, scope);
             }
-            let Some(Allocation { size, device, charge, .. }) = self.physical.live.remove(&key) else { continue };
+            let Some(Allocation { size, device, mut charge, .. }) = self.physical.live.remove(&key) else { continue };
             let Some(device) = device else {
                 self.host.pinned_by(&charge).into_iter().for_each(|pinned| *pinned -= size);
                 continue;
             };
             self.activity.latest = scope.time;
-            if charge == Charge::Owner(Owner::STACK) {
+            if charge == Charge::Owner(Owner::STACK) || charge == Charge::Owner(older::STACK) {
                 self.physical.replacing = Some((device, thread));
             }
             let gpu = self.gpu(device);
             let gone = gpu.change(scope, |account| {
-                account.discharge(&charge, size);
+                if charge == Charge::Owner(older::CONTEXT) {
+                    charge = account.free_older(size);
+                } else {
+                    account.discharge(&charge, size);
+                }
                 let gone = account.ledger_total() == Bytes::ZERO;
                 if gone {
                     // Destroying a context frees its buffers with no call for each.
                     for start in account.blocks.starts_of(|_| true) {
                         account.blocks.remove(start);
                     }
-                    account.pools = Pools::default();
+                    (account.pools, account.older) = Default::default();
                 }
                 gone
             });

@@ -54,10 +54,14 @@ impl Pools {
     }
 
     pub fn add_segment(&mut self, address: u64, segment: Segment) {
+        self.add_known_segment(address, segment);
+        self.account(segment.pool).stale = true;
+    }
+
+    /// For a segment that the pool's counters include already.
+    pub fn add_known_segment(&mut self, address: u64, segment: Segment) {
         self.remove_segments(address, Bytes(1));
-        let account = self.account(segment.pool);
-        account.segments += segment.size;
-        account.stale = true;
+        self.account(segment.pool).segments += segment.size;
         self.segments.insert(address, segment);
     }
 

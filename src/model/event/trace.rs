@@ -25,6 +25,7 @@ pub enum Trace {
         frames: Vec<Place>,
     },
     Driver(Driver),
+    Found(Found),
     /// The UUID of the device that CUDA calls by this number.
     Ordinal {
         ordinal: u32,
@@ -113,6 +114,40 @@ pub enum Trace {
         plentiful: u64,
         vital: u64,
     },
+}
+
+/// What a process had before it was attached to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Found {
+    Begin,
+    /// As `Driver::Allocate`, which may have told of it already.
+    Allocation {
+        root: u32,
+        parent: u32,
+        handle: u32,
+        size: Bytes,
+    },
+    /// Device addresses that were mapped a moment ago.
+    Mapping {
+        address: u64,
+        size: Bytes,
+        ordinal: u32,
+    },
+    /// Of PyTorch's pool. `mapped` ones are expandable.
+    Segments {
+        ordinal: u32,
+        mapped: bool,
+        segments: Vec<(u64, Bytes)>,
+    },
+    /// A pool that does not list its segments.
+    Pool {
+        allocator: Allocator,
+        ordinal: u32,
+        size: Bytes,
+        used: Bytes,
+    },
+    /// The agent has said all that it can, or there is none.
+    Answered,
 }
 
 /// The driver's own bookkeeping, from its `ioctl` calls. A handle is unique under its root.

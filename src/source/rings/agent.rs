@@ -1,7 +1,7 @@
 //! The agent's messages: a word, then its arguments, with spaces between.
 
 use crate::model::{
-    event::{Agent, Role},
+    event::{Agent, Found, Role},
     record::Allocator,
     units::Bytes,
 };
@@ -27,6 +27,24 @@ pub fn parse(message: &str) -> Option<Agent> {
         ("trouble", _) => Agent::Trouble { part: first.into(), error: after.into() },
         _ => return None,
     })
+}
+
+/// What the agent says of the pools after an attach.
+pub fn parse_older(message: &str) -> Option<Found> {
+    let (word, rest) = split(message);
+    let (first, after) = split(rest);
+    match word {
+        "older-segments" => {
+            let (mapped, segments) = split(after);
+            Some(Found::Segments { ordinal: first.parse().ok()?, mapped: mapped == "1", segments: ranges(segments)? })
+        }
+        "older-pool" => {
+            let [ordinal, size, used] = numbers(after)?.try_into().ok()?;
+            let allocator = if first == "async" { Allocator::Driver } else { Allocator::with_key(first)? };
+            Some(Found::Pool { allocator, ordinal: ordinal as u32, size: Bytes(size), used: Bytes(used) })
+        }
+        _ => None,
+    }
 }
 
 fn split(text: &str) -> (&str, &str) {

@@ -10,12 +10,12 @@ use super::{
 };
 use crate::{
     model::{
-        event::{Agent, Driver, Trace, Via},
+        event::{Agent, Driver, Found, Trace, Via},
         record::Place,
         text::gpu_uuid,
         units::Bytes,
     },
-    wire::{self, Message, Outcome, Stage},
+    wire::{self, Inventory, Message, Outcome, Stage},
 };
 
 /// What a message means beyond its events.
@@ -24,6 +24,8 @@ pub enum Decoded {
     Mark { sequence: u64, name: String },
     Leaving,
     Listening,
+    InventoryBegin,
+    InventoryEnd(Inventory),
     Answer { sequence: u64, outcome: Outcome },
 }
 
@@ -81,7 +83,17 @@ impl Decoder {
                 let (stack, callers) = (self.stack(stack, callers, files, out), self.objects.callers(callers, files));
                 out.push(Trace::Buffer { via, address, size: Bytes(size), ordinal, stack, callers });
             }
-            Message::Agent { line } => out.push(Trace::Agent(agent::parse(&String::from_utf8_lossy(line))?)),
+            Message::Agent { line } => {
+                let line = String::from_utf8_lossy(line);
+                out.push(
+                    agent::parse(&line).map(Trace::Agent).or_else(|| agent::parse_older(&line).map(Trace::Found))?,
+                );
+            }
+            Message::InventoryBegin {} => {
+                out.push(Trace::Found(Found::Begin));
+                return Some(Decoded::InventoryBegin);
+            }
+            Message::InventoryEnd { outcome } => return Some(Decoded::InventoryEnd(outcome)),
             Message::Mark { sequence, name } => {
                 return Some(Decoded::Mark { sequence, name: String::from_utf8_lossy(name).into_owned() });
             }
@@ -113,6 +125,12 @@ fn plain(message: Message) -> Option<Trace> {
         }
         Message::Block { address, allocated, ordinal, .. } => {
             Trace::Give { address, allocated: Bytes(allocated), ordinal }
+        }
+        Message::FoundAllocation { root, parent, handle, size } => {
+            Trace::Found(Found::Allocation { root, parent, handle, size: Bytes(size) })
+        }
+        Message::FoundMapping { address, size, ordinal, .. } => {
+            Trace::Found(Found::Mapping { address, size: Bytes(size), ordinal })
         }
         Message::Workspace { address } => Trace::Workspace { address },
         Message::Sent { address } => Trace::Sent { address },

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::listener::{RingListener, SharedRing};
+use super::listener::{Admission, RingListener, SharedRing};
 use crate::{
     os::{clock::monotonic_ns, lock::lock},
     wire::{Control, Ring},
@@ -91,6 +91,10 @@ impl Drainer {
     /// The socket that the tracer is to connect to.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn admission(&self) -> Admission {
+        lock(&self.shared).listener.admission()
     }
 
     /// No process is halfway through connecting, or waits to be taken by `arrivals`.

@@ -1,14 +1,21 @@
-//! The socket at which traced processes hand over their rings. Only this user's are taken.
+//! The socket at which traced processes hand over their rings. Only this user's are taken, and those of a
+//! user whose job has been attached to.
 
 use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fs::{self, File},
     hash::{BuildHasher, RandomState},
     io::{self, IoSliceMut},
     os::{
         fd::{AsRawFd, FromRawFd, RawFd},
         linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
+        unix::{
+            fs::MetadataExt,
+            net::{SocketAddr, UnixListener, UnixStream},
+        },
     },
+    sync::{Arc, Mutex},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -16,11 +23,15 @@ use memmap2::MmapRaw;
 use nix::{
     errno::Errno,
     fcntl::{FcntlArg, SealFlag, fcntl},
+    sched::{CloneFlags, setns},
     sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt::PeerCredentials},
     unistd::geteuid,
 };
 
-use crate::wire::{FILTERS_IN_NAME, RING_WORDS, Ring, seccomp_filters};
+use crate::{
+    os::lock::lock,
+    wire::{FILTERS_IN_NAME, RING_WORDS, Ring, seccomp_filters},
+};
 
 /// How long a process may take between connecting and sending.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -42,9 +53,44 @@ impl SharedRing {
     }
 }
 
-pub struct RingListener {
+struct Sockets {
+    /// By the inode of the network namespace, since an abstract name is known only in one.
+    listeners: BTreeMap<u64, UnixListener>,
+    users: BTreeSet<u32>,
+}
+
+/// Lets more processes reach a listener.
+#[derive(Clone)]
+pub struct Admission {
     name: String,
-    listener: UnixListener,
+    sockets: Arc<Mutex<Sockets>>,
+}
+
+impl Admission {
+    /// Listens in the process's network namespace too, and takes its user's rings.
+    pub fn admit(&self, pid: u32) -> io::Result<()> {
+        let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
+        let (inode, mut sockets) = (namespace.metadata()?.ino(), lock(&self.sockets));
+        if let Entry::Vacant(entry) = sockets.listeners.entry(inode) {
+            let name = self.name.clone();
+            // Only the calling thread enters the namespace.
+            let inside =
+                move || setns(namespace, CloneFlags::CLONE_NEWNET).map_err(Into::into).and_then(|()| bind(&name));
+            entry.insert(thread::Builder::new().spawn(inside)?.join().map_err(|_| io::Error::other("a panic"))??);
+        }
+        let status = procfs::process::Process::new(pid as i32).and_then(|process| process.status());
+        sockets.users.insert(status.map_err(io::Error::other)?.euid);
+        Ok(())
+    }
+}
+
+fn bind(name: &str) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    listener.set_nonblocking(true).map(|()| listener)
+}
+
+pub struct RingListener {
+    admission: Admission,
     waiting: Vec<(u32, UnixStream, Instant)>,
 }
 
@@ -54,13 +100,17 @@ impl RingListener {
         let filters = seccomp_filters(&fs::read("/proc/self/status").unwrap_or_default());
         let name =
             format!("vramscope-{:016x}{FILTERS_IN_NAME}{filters}", RandomState::new().hash_one(std::process::id()));
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self { name, listener, waiting: Vec::new() })
+        let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
+        let sockets = Sockets { listeners: [(namespace, bind(&name)?)].into(), users: [geteuid().as_raw()].into() };
+        Ok(Self { admission: Admission { name, sockets: Arc::new(Mutex::new(sockets)) }, waiting: Vec::new() })
     }
 
     pub fn name(&self) -> &str {
-        &self.name
+        &self.admission.name
+    }
+
+    pub fn admission(&self) -> Admission {
+        self.admission.clone()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -69,8 +119,9 @@ impl RingListener {
 
     /// Each process that has come, in order, with its ring if it could make one.
     pub fn arrivals(&mut self) -> Vec<(u32, Option<SharedRing>)> {
-        while let Ok((stream, _)) = self.listener.accept() {
-            let peer = getsockopt(&stream, PeerCredentials).ok().filter(|peer| peer.uid() == geteuid().as_raw());
+        let sockets = lock(&self.admission.sockets);
+        for stream in sockets.listeners.values().flat_map(|listener| listener.incoming().map_while(Result::ok)) {
+            let peer = getsockopt(&stream, PeerCredentials).ok().filter(|peer| sockets.users.contains(&peer.uid()));
             self.waiting
                 .extend(peer.filter(|peer| peer.pid() > 0).map(|peer| (peer.pid() as u32, stream, Instant::now())));
         }

@@ -17,7 +17,8 @@ use std::{collections::BTreeMap, io};
 use self::{drainer::Drainer, process::TracedProcess, symbols::Files};
 pub use self::{
     library::{Preload, TRACER, tracer_loads},
-    process::{PendingMark, RequestState},
+    listener::Admission,
+    process::{Listing, PendingMark, RequestState},
 };
 use crate::{
     model::{
@@ -44,11 +45,18 @@ pub struct Rings {
     drainer: Drainer,
     processes: BTreeMap<u32, TracedProcess>,
     files: Files,
+    is_attach: bool,
 }
 
 impl Rings {
     pub fn open(clock: Clock) -> io::Result<Self> {
-        Ok(Self { clock, drainer: Drainer::start()?, processes: BTreeMap::new(), files: Files::default() })
+        Ok(Self {
+            clock,
+            drainer: Drainer::start()?,
+            processes: BTreeMap::new(),
+            files: Files::default(),
+            is_attach: false,
+        })
     }
 
     /// What the tracer is to connect to.
@@ -59,6 +67,25 @@ impl Rings {
     /// Keeps track of the job's first process, whether or not the tracer gets into it.
     pub fn expect(&mut self, pid: u32) {
         self.processes.insert(pid, TracedProcess::new(pid, self.clock.now(), true));
+    }
+
+    /// Makes this the collector of an attach, whose processes may be another user's, or in a container.
+    pub fn admission(&mut self) -> Admission {
+        self.is_attach = true;
+        self.drainer.admission()
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.processes.keys().copied()
+    }
+
+    pub fn listing(&self, pid: u32) -> Listing {
+        self.processes.get(&pid).map(|process| process.listing).unwrap_or_default()
+    }
+
+    /// Has each process whose inventory is in list its pools.
+    pub fn ask_for_older(&self) {
+        self.processes.values().for_each(TracedProcess::ask_for_older);
     }
 
     pub fn has(&self, pid: u32) -> bool {
@@ -78,6 +105,7 @@ impl Rings {
             process.attach(ring, self.clock, &mut self.files, drained);
         }
         for (pid, process) in &mut self.processes {
+            process.is_of_an_attach = self.is_attach;
             process.drain(dead.contains(pid), self.clock, &mut self.files, drained);
         }
         for pid in dead {

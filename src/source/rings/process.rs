@@ -20,12 +20,12 @@ use super::{
 };
 use crate::{
     model::{
-        event::{Event, EventKind, Trace},
+        event::{Event, EventKind, Found, Trace},
         units::{Bytes, Time},
     },
     os::clock::Clock,
     source::{OomCounter, oom_kills},
-    wire::{self, Control, MARK_WAIT, Outcome, Request},
+    wire::{self, Control, Inventory, MARK_WAIT, Outcome, Request},
 };
 
 /// A process that dies younger than this, having said nothing, gets no row: a shell script starts thousands.
@@ -52,6 +52,19 @@ pub enum RequestState {
     Gone,
 }
 
+/// How far a process that was attached to has come in listing its older memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Listing {
+    UnderWay,
+    /// The driver's part is in, and the pools come with its first inspection.
+    WantsInspection,
+    /// Also for a process that has had the tracer from its start.
+    #[default]
+    Done,
+    /// Why the tracer has taken itself out again.
+    Failed(&'static str),
+}
+
 struct Attachment {
     ring: Arc<BufferedRing>,
     decoder: Decoder,
@@ -75,6 +88,9 @@ pub struct TracedProcess {
     program: Option<PathBuf>,
     checked: Time,
     is_job: bool,
+    pub listing: Listing,
+    /// Its run is an attach, where a program has no tracer until it has loaded CUDA.
+    pub is_of_an_attach: bool,
     announced: bool,
     said_untraced: bool,
     leaving: bool,
@@ -98,6 +114,8 @@ impl TracedProcess {
             program: None,
             checked: now,
             is_job,
+            listing: Listing::Done,
+            is_of_an_attach: false,
             announced: false,
             said_untraced: false,
             leaving: false,
@@ -113,7 +131,7 @@ impl TracedProcess {
     /// A second ring under one PID means that the process has called `exec`.
     pub fn attach(&mut self, ring: Option<Arc<BufferedRing>>, clock: Clock, files: &mut Files, drained: &mut Drained) {
         self.read(true, clock, files, drained);
-        self.program = self.current_program();
+        (self.program, self.listing) = (self.current_program(), Listing::Done);
         self.checked = clock.now();
         self.attachment = ring.map(|ring| Attachment {
             ring,
@@ -139,8 +157,15 @@ impl TracedProcess {
             self.announce(drained);
         }
         let reason = "it is linked statically, is setuid, has a seccomp filter of its own, or was started with a cleared environment";
-        if self.attachment.is_none() && (dead || now - self.arrived >= OVERDUE) {
+        if let Listing::Failed(reason) = self.listing
+            && self.attachment.take().is_some()
+        {
+            self.push(now, Trace::Detached, drained);
             self.say_untraced(reason, now, drained);
+        } else if self.attachment.is_none() && (dead || now - self.arrived >= OVERDUE) {
+            if !self.is_of_an_attach {
+                self.say_untraced(reason, now, drained);
+            }
         } else if !dead && now - self.checked >= OVERDUE {
             self.checked = now;
             // Seen twice, so that a program which is about to connect is not given up on.
@@ -201,12 +226,30 @@ impl TracedProcess {
                 Some(Decoded::Leaving) => self.leaving = true,
                 Some(Decoded::Listening) => *listening = true,
                 Some(Decoded::Answer { sequence, outcome }) => *answer = (sequence, outcome),
+                Some(Decoded::InventoryBegin) => self.listing = Listing::UnderWay,
+                Some(Decoded::InventoryEnd(outcome)) => {
+                    self.listing = match outcome {
+                        Inventory::Whole | Inventory::NoCuda => Listing::WantsInspection,
+                        Inventory::UnknownLayout => Listing::Failed("this driver answers in a way that is not known"),
+                        Inventory::Failed => Listing::Failed("it loads libraries too fast for them to be hooked"),
+                    };
+                    ring.control(Control::ListOlder).store(1, Relaxed);
+                }
                 Some(Decoded::Nothing) => {}
                 None => {
                     log::debug!("process {pid} sent a message that makes no sense: {message:?}");
                     *undecodable += 1;
                 }
             }
+        }
+        let has_answered =
+            answer.0 > 0 && ring.control(Control::ListOlder).load(Relaxed) == 0 || answer.1 != Outcome::Done;
+        if self.listing == Listing::WantsInspection && (has_answered || !*listening) {
+            self.listing = Listing::Done;
+            events.push(Event {
+                time,
+                kind: EventKind::Trace { pid, thread: pid, trace: Trace::Found(Found::Answered) },
+            });
         }
         if *undecodable > undecodable_before {
             let text = format!(
@@ -251,6 +294,14 @@ impl TracedProcess {
         Some(sequence)
     }
 
+    /// Asks for the inspection that follows an inventory, unless one is on its way.
+    pub fn ask_for_older(&self) {
+        let Some(Attachment { ring, answer, .. }) = &self.attachment else { return };
+        if self.listing == Listing::WantsInspection && ring.ring().control(Control::Asked).load(Relaxed) == answer.0 {
+            self.ask(Request::Inspect);
+        }
+    }
+
     pub fn request_state(&self, sequence: u64) -> RequestState {
         match self.attachment.as_ref().filter(|attachment| attachment.listening) {
             None => RequestState::Gone,
@@ -258,6 +309,13 @@ impl TracedProcess {
                 RequestState::Answered(*outcome)
             }
             Some(attachment) if attachment.decoder.is_inspecting() => RequestState::Inspecting,
+            // The first inspection after an attach loads the agent and lists the pools before it says that it has begun.
+            Some(Attachment { ring, .. })
+                if self.listing == Listing::WantsInspection
+                    && ring.ring().control(Control::ListOlder).load(Relaxed) == 0 =>
+            {
+                RequestState::Inspecting
+            }
             Some(_) => RequestState::Waiting,
         }
     }

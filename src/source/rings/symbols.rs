@@ -80,10 +80,16 @@ impl Objects {
     /// The program itself has an empty path.
     pub fn add(&mut self, range: Range<u64>, bias: u64, path: &[u8]) {
         let (process, given) = (PathBuf::from(format!("/proc/{}", self.pid)), Path::new(OsStr::from_bytes(path)));
-        let reach = if path.is_empty() { process.join("exe") } else { process.join("cwd").join(given) };
+        let reach = match given.strip_prefix("/") {
+            _ if path.is_empty() => process.join("exe"),
+            // In a container, the path means another file than it does here.
+            Ok(below_root) if process.join("root").exists() => process.join("root").join(below_root),
+            _ => process.join("cwd").join(given),
+        };
+        let program = fs::read_link(&reach).unwrap_or_else(|_| reach.clone());
+        let shown = if path.is_empty() { &program } else { given }.to_string_lossy().into_owned();
         // The real path still opens when the process is gone.
-        let path_now = fs::canonicalize(&reach).unwrap_or(reach);
-        let shown = if path.is_empty() { &path_now } else { given }.to_string_lossy().into_owned();
+        let path_now = fs::canonicalize(&reach).ok().filter(|real| identity(real) == identity(&reach)).unwrap_or(reach);
         let in_cupy = ["/cupy/", "/cupy_backends/"].iter().find_map(|package| shown.rfind(package));
         let name = if path.is_empty() { "" } else { in_cupy.map_or_else(|| file_name(&shown), |at| &shown[at + 1..]) };
         let object = Object { end: range.end, bias, path: path_now, name: name.into(), shown };

@@ -23,11 +23,12 @@ use crate::{
 pub const NO_ARGUMENTS: c_int = 4;
 const ONE_ARGUMENT: c_int = 8;
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 8] = [
     ("hooks", include_str!("hooks.py")),
     ("inspection", include_str!("inspection.py")),
     ("layout", include_str!("layout.py")),
     ("link", include_str!("link.py")),
+    ("older", include_str!("older.py")),
     ("pools", include_str!("pools.py")),
     ("gradients", include_str!("gradients.py")),
     ("turns", include_str!("turns.py")),
@@ -63,6 +64,7 @@ methods! {
     c"send"(line) => channel::send(Message::Agent { line: line.as_bytes() }).then(Vec::new);
     c"driver_changes"(_) => Some(channel::driver_changes().to_string().into());
     c"blocks_wanted"(_) => (channel::ring()?.control(Control::Resynchronise).swap(0, Relaxed) != 0).then(|| "yes".into());
+    c"older_wanted"(_) => (channel::ring()?.control(Control::ListOlder).swap(0, Relaxed) != 0).then(|| "yes".into());
     c"peek"(text) => peek(text);
     c"saved_offsets"(text) => saved_offsets(text);
     // SAFETY: the agent passes a function that it keeps alive, and holds the GIL.

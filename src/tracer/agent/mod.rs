@@ -80,7 +80,9 @@ pub fn request() {
 /// Returning -1 delivers the exception, which can only be the job's own: Ctrl-C, or what its signal handler raised.
 unsafe extern "C-unwind" fn take_turn(_: Object) -> c_int {
     channel::local().inspect(|local| local.agent_queued.store(false, Relaxed));
-    let Some(api) = python_api::running() else { return 0 };
+    let Some(api) = python_api::running().filter(|_| channel::local().is_some()) else { return 0 };
+    // An attach may have borrowed another thread than this, the main one.
+    harmless(python_stack::announce_after_fork);
     // SAFETY: pending calls run with the GIL.
     unsafe {
         if call(api, c"take_turn") == Outcome::Done && channel::driver_changes() > 0 {
@@ -145,9 +147,17 @@ pub fn inspect_and(then: impl FnOnce() + Copy) {
     }
 }
 
+/// Until no thread of ours is in the interpreter, or waiting to be. The caller does not hold the GIL.
+pub fn wait_for_inspections() {
+    let start = sys::now();
+    while channel::local().is_some_and(|local| local.in_python.load(SeqCst) > 0) && sys::now() - start < TO_LEAVE {
+        sys::sleep(500_000);
+    }
+}
+
 /// What the job holds now is what stayed at the end: next, the interpreter takes its objects apart.
 unsafe extern "C-unwind" fn at_exit(_: Object, _: Object) -> Object {
-    let (Some(api), Some(local)) = (python_api::found(), channel::local()) else { return null_mut() };
+    let Some(api) = python_api::found() else { return null_mut() };
     // SAFETY: Python is the caller.
     unsafe {
         let is_worth_it = channel::driver_changes() > 0 && has_framework(api);
@@ -155,10 +165,7 @@ unsafe extern "C-unwind" fn at_exit(_: Object, _: Object) -> Object {
             is_worth_it.then(requests::inspect_and_wait);
             channel::send(Message::Agent { line: b"ending" });
             STOPPED.store(true, SeqCst);
-            let start = sys::now();
-            while local.in_python.load(SeqCst) > 0 && sys::now() - start < TO_LEAVE {
-                sys::sleep(500_000);
-            }
+            wait_for_inspections();
         });
         (api.PyBytes_FromStringAndSize)([].as_ptr(), 0)
     }

@@ -11,6 +11,9 @@ def driver_changes(nothing: bytes) -> bytes:
 def blocks_wanted(nothing: bytes) -> bytes:
     """Not empty, once, after the collector has lost track of the pool's blocks."""
 
+def older_wanted(nothing: bytes) -> bytes:
+    """Not empty, once, after an attach."""
+
 def peek(address: bytes) -> bytes:
     """The word at any address, or nothing."""
 

@@ -9,7 +9,8 @@ import time
 from .gradients import say_gradients
 from .hooks import hook_cells, hook_steps, watch_calls
 from .link import TYPE_CHECKING, Budget, attempt, encode, loaded, say
-from .native import blocks_wanted, driver_changes, inspect_and_wait, mark
+from .native import blocks_wanted, driver_changes, inspect_and_wait, mark, older_wanted
+from .older import say_older
 from .pools import say_blocks, say_cupy, say_every_cupy, say_jax, say_pinned_cache
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Agent:
         from .inspection import inspect_heap
 
         uses_gpu = bool(self.prepare())
+        if older_wanted(b""):
+            say_older()
         if uses_gpu:
             self.say_counters(say_every_cupy)
             if (torch := loaded("torch")) is not None:

@@ -1,0 +1,220 @@
+//! Puts the tracer into a job that is already running, and into each of its descendants that loads CUDA, and takes it
+//! out again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::CStr,
+    sync::{Arc, Mutex, Weak},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::requests::Collector;
+use crate::{
+    attach::{self, Reason, Refusal, Target},
+    model::{topic, units::Time},
+    os::lock::lock,
+    park,
+    source::{
+        gpu::{self, Gpu},
+        host::{self, mapping, process_tree::ProcessTree},
+        rings::{Admission, TRACER},
+    },
+    wire::{AttachStatus, RING_FILE_PREFIX},
+};
+
+const BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
+/// The tracer takes its collector for dead after a second of silence.
+const TO_MISS_A_COLLECTOR: Duration = Duration::from_millis(1_100);
+/// For an earlier attach or detach to end, and for ours to take its hooks out.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What `vramscope attach` asks of a collector.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Order {
+    pub pid: u32,
+    pub duration: Option<Time>,
+}
+
+pub struct Attached {
+    pub duration: Option<Time>,
+    loader: Arc<Mutex<Loader>>,
+}
+
+struct Loader {
+    job: u32,
+    socket: String,
+    admission: Admission,
+    gpus: Vec<Gpu>,
+    tree: ProcessTree,
+    /// Each program that has had its try, by PID. The start of its stack tells it from a later one.
+    tried: BTreeMap<u32, u64>,
+    notices: Vec<(String, String)>,
+    is_detached: bool,
+}
+
+impl Attached {
+    /// Fails, having changed nothing, if the job's own process cannot be attached to.
+    pub fn start(Order { pid, duration }: Order, socket: &str, admission: Admission) -> anyhow::Result<Self> {
+        let gpus = gpu::open().inspect_err(|reason| log::info!("no figure to check an inventory by: {reason}"));
+        let (tree, tried, notices) = Default::default();
+        let (socket, gpus) = (socket.to_owned(), gpus.unwrap_or_default());
+        let mut loader = Loader { job: pid, socket, admission, gpus, tree, tried, notices, is_detached: false };
+        loader.attach(pid)?;
+        loader.attach_descendants();
+        let loader = Arc::new(Mutex::new(loader));
+        let shared = Arc::downgrade(&loader);
+        if let Err(error) = thread::Builder::new().name("descendants".into()).spawn(move || search(&shared)) {
+            log::warn!("programs that the job starts later will not be traced: cannot start a thread: {error}");
+        }
+        Ok(Self { duration, loader })
+    }
+
+    /// A topic and a text for each process that has been refused since the last call.
+    pub fn take_notices(&self) -> Vec<(String, String)> {
+        crate::os::lock::try_lock(&self.loader)
+            .map(|mut loader| std::mem::take(&mut loader.notices))
+            .unwrap_or_default()
+    }
+
+    /// Takes the hooks out of `pids` and of the job's descendants. Gives a sentence for each that keeps them.
+    pub fn detach(&self, pids: impl Iterator<Item = u32>) -> Vec<String> {
+        let mut loader = lock(&self.loader);
+        loader.is_detached = true;
+        let (mut waiting, mut done, mut failures) = (pids.collect::<BTreeSet<_>>(), BTreeSet::new(), Vec::new());
+        // A process may fork while its hooks are being taken out, so the search is repeated.
+        while let Some(pid) = waiting.pop_first() {
+            done.insert(pid);
+            if let Err(error) = loader.detach(pid) {
+                failures.push(format!("process {pid} keeps its hooks, which now only pass calls on ({error:#})"));
+            }
+            if waiting.is_empty() {
+                let family = loader.family().into_iter();
+                waiting.extend(family.filter(|pid| !done.contains(pid) && loader.has_our_ring(*pid)));
+            }
+        }
+        failures
+    }
+}
+
+fn search(loader: &Weak<Mutex<Loader>>) {
+    thread::sleep(BETWEEN_SEARCHES);
+    while loader.upgrade().map(|loader| lock(&loader).attach_descendants()).is_some() {
+        thread::sleep(BETWEEN_SEARCHES);
+    }
+}
+
+impl Loader {
+    fn family(&mut self) -> Vec<u32> {
+        self.tree.update();
+        let descendants = self.tree.descendants(&[self.job]).into_iter().map(|(pid, _)| pid);
+        [self.job].into_iter().chain(descendants).collect()
+    }
+
+    fn has_our_ring(&self, pid: u32) -> bool {
+        let name = format!("{RING_FILE_PREFIX}{}", self.socket);
+        mapping::all(pid).any(|mapping| mapping.path.contains(&name))
+    }
+
+    /// A forked child has the tracer already. One that runs a new program gets it once that has loaded CUDA.
+    fn attach_descendants(&mut self) {
+        let family = if self.is_detached { Vec::new() } else { self.family() };
+        self.tried.retain(|pid, _| family.contains(pid));
+        for pid in family {
+            if self.tried.get(&pid).copied() == stack_start(pid)
+                || shares_parents_memory(pid)
+                || !mapping::uses_a_gpu(pid)
+            {
+                continue;
+            }
+            if self.has_our_ring(pid) || matches!(Collector::of(pid), Ok(Some(_))) {
+                self.note_tried(pid);
+            } else if let Err(error) = self.attach(pid) {
+                log::info!("{error:#}");
+                match error.downcast_ref::<Refusal>().map(|refusal| &refusal.reason) {
+                    Some(Reason::Ours | Reason::Gone) => {}
+                    Some(Reason::Starting | Reason::Stopped | Reason::Busy) => drop(self.tried.remove(&pid)),
+                    _ => self.notices.push((format!("{} {pid}", topic::ATTACH), format!("Watched only: {error:#}."))),
+                }
+            }
+        }
+    }
+
+    fn note_tried(&mut self, pid: u32) {
+        self.tried.extend(stack_start(pid).map(|start| (pid, start)));
+    }
+
+    fn attach(&mut self, pid: u32) -> anyhow::Result<()> {
+        self.note_tried(pid);
+        let (target, cannot) = (attach::check(pid)?, || format!("cannot attach to process {pid}"));
+        let listed = self.gpus.iter_mut().filter_map(|gpu| gpu.gpu_processes(true).ok()).flatten();
+        let held: u64 = listed.filter(|listed| listed.pid == pid).filter_map(|listed| Some(listed.bytes?.0)).sum();
+        let is_parked = held == 0 && mapping::uses_a_gpu(pid) && park::is_parked(pid);
+        ensure!(!is_parked, "{}: it is parked. Run `vramscope resume {pid}` first", cannot());
+        self.admission.admit(pid).map_err(|error| match error.kind() {
+            std::io::ErrorKind::PermissionDenied => Refusal { pid, reason: Reason::OtherNetwork }.into(),
+            _ => anyhow::Error::new(error).context(cannot()),
+        })?;
+        let load = || call(&target, c"vramscope_attach", &format!("{} {held}", self.socket));
+        let mut status = load()?;
+        if status == AttachStatus::AlreadyTraced && !matches!(Collector::of(pid), Ok(Some(_))) {
+            thread::sleep(TO_MISS_A_COLLECTOR);
+            status = load()?;
+        }
+        let cause = match status {
+            AttachStatus::Started => return Ok(()),
+            AttachStatus::AlreadyTraced => {
+                "another vramscope is tracing it, perhaps inside its container. Run the command there"
+            }
+            AttachStatus::Busy => "an earlier attach is still waiting for its driver. Try again",
+            AttachStatus::NoCollector => {
+                "it cannot open a socket or a 3 MiB file to share with vramscope; check its `ulimit -n` and `ulimit -f`"
+            }
+            AttachStatus::Failed => "it cannot start a thread; check its `ulimit -u`",
+        };
+        bail!("{}: {cause}", cannot())
+    }
+
+    fn detach(&self, pid: u32) -> anyhow::Result<()> {
+        if !self.has_our_ring(pid) {
+            return Ok(());
+        }
+        let called = attach::check(pid).and_then(|target| call(&target, c"vramscope_detach", ""));
+        let began = Instant::now();
+        while self.has_our_ring(pid) {
+            ensure!(*called.as_ref().map_err(|it| anyhow::anyhow!("{it}"))? == AttachStatus::Started, "it is busy");
+            (began.elapsed() < PATIENCE).then_some(()).context("it is taking long; they will go when it goes on")?;
+            thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+}
+
+fn call(target: &Target, entry: &CStr, argument: &str) -> Result<AttachStatus, Refusal> {
+    use AttachStatus::{AlreadyTraced, Busy, Failed, NoCollector, Started};
+    let began = Instant::now();
+    loop {
+        let loaded = target.load(TRACER, entry, argument.as_bytes())?;
+        log::debug!("{entry:?} gave {}, and paused the job for {:?}", loaded.status, loaded.longest_pause);
+        let status = [Started, AlreadyTraced, Busy, NoCollector].into_iter().find(|&it| it as i32 == loaded.status);
+        if status != Some(Busy) || began.elapsed() > PATIENCE {
+            return Ok(status.unwrap_or(Failed));
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+fn stack_start(pid: u32) -> Option<u64> {
+    host::stat(pid).map(|stat| stat.startstack)
+}
+
+/// Between `vfork` and `exec` a child runs in its parent's memory, so a library loaded there would be the parent's.
+/// It shows its parent's ring too, if that has one, but a parent that was refused has none.
+fn shares_parents_memory(pid: u32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: the call takes only numbers.
+    host::stat(pid).is_some_and(|stat| unsafe { libc::syscall(libc::SYS_kcmp, pid, stat.ppid, KCMP_VM, 0, 0) } == 0)
+}

@@ -1,0 +1,34 @@
+//! `vramscope detach`: takes the tracer's hooks out of a job that was attached to, and ends its recording.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::ensure;
+
+use crate::{
+    collector::requests::{Collector, Request},
+    model::text::printable,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Any process of the job
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pid: u32,
+}
+
+pub fn run(&Args { pid }: &Args) -> anyhow::Result<ExitCode> {
+    let Some(collector) = Collector::of(pid)? else {
+        writeln!(io::stdout(), "No vramscope is attached to process {pid}.")?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let answer = collector.ask(Request::Detach)?;
+    if !answer.is_traced {
+        let recording = answer.recording.to_string_lossy();
+        writeln!(io::stdout(), "Detached from process {pid}.\nRecording: {}", printable(&recording))?;
+    }
+    ensure!(answer.failures.is_empty(), answer.failures.join("; "));
+    Ok(ExitCode::SUCCESS)
+}

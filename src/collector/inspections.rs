@@ -71,7 +71,7 @@ impl Inspections {
         let schedule = self.0.entry(pid).or_default();
         match trace {
             Trace::Take { .. } | Trace::Give { .. } | Trace::Sent { .. } | Trace::Agent(Agent::Pool { .. }) => {
-                schedule.changed = Some(time)
+                schedule.changed = Some(time);
             }
             Trace::Buffer { .. }
             | Trace::Release { .. }
@@ -199,13 +199,13 @@ mod tests {
         let (mut inspections, mut times, mut now) = (Inspections::default(), Vec::new(), Time::ZERO);
         inspections.observe(PID, &Trace::Release { address: 0 }, now);
         while now < Time::seconds(seconds) {
-            now = now + Time::millis(10);
+            now += Time::millis(10);
             let (trace, running) = job(now);
             trace.inspect(|trace| inspections.observe(PID, trace, now));
             if inspections.due(now, |_| Some(running)).contains(&(PID, Due::Inspection)) {
                 times.push(now);
                 inspections.observe(PID, &Trace::InspectionBegin, now);
-                now = now + TOOK;
+                now += TOOK;
                 inspections.observe(PID, &Trace::Inspection(Box::default()), now);
             }
         }

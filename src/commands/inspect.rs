@@ -46,7 +46,7 @@ pub fn ask_from_screen(pid: u32, feed: Feed) {
         feed.notice(
             INSPECT_TOPIC,
             ask(pid).map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")),
-        )
+        );
     };
     if let Err(error) = thread::Builder::new().name("inspect".into()).spawn(tell) {
         log::warn!("cannot start a thread to inspect process {pid}: {error}");

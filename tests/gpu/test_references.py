@@ -74,9 +74,9 @@ def test_a_tensor_sent_to_another_process(request, runs):
         return losses
     def inspect():
         while not done.is_set():
-            answer = json.loads(subprocess.check_output([os.environ["VRAMSCOPE"], "inspect", "--json", str(os.getpid())]))
+            answer = json.loads(subprocess.check_output([os.environ["VRAMSCOPE"], "inspect", "--json", pid]))
             if not done.is_set(): answers.append(answer["processes"][0]["gpu"][0]["references"])
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True); pid = str(os.getpid())
     answers, done, inspector = [], threading.Event(), threading.Thread(target=inspect)
     first = train(True); inspector.join()
     mark("done", same=first == train(False), answers=answers)

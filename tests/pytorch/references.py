@@ -130,7 +130,8 @@ CASES = {
     ),
     "checkpoint": (
         "w = torch.ones(1, device='cuda', requires_grad=True)\n"
-        "loss = torch.utils.checkpoint.checkpoint(torch.mul, w, tensor(), use_reentrant=False, preserve_rng_state=False).sum()",
+        "from torch.utils.checkpoint import checkpoint\n"
+        "loss = checkpoint(torch.mul, w, tensor(), use_reentrant=False, preserve_rng_state=False).sum()",
         [("autograd", ["loss"], 32)],
     ),
     "another thread's local": (
@@ -203,3 +204,12 @@ def test_random_object_graphs_keep_every_promise(tmp_path):
     kinds = traced(tmp_path, "random_graphs.py", os.environ.get("SEEDS", "12"))
     assert {"variable", "autograd", "cache", "garbage"} <= set(kinds)
     assert "native" not in kinds
+
+
+def test_a_job_that_is_inspected_as_it_trains_has_its_model_named_and_nothing_suspect(tmp_path):
+    answers = traced(tmp_path, "inspected_training.py")
+    assert any(entry.get("owner") == "forward" for answer in answers for entry in answer)
+    for answer in answers:
+        parameters = [entry for entry in answer if entry.get("owner") == "parameters"]
+        assert parameters and all("model" in entry["paths"] for entry in parameters), answer
+        assert not [entry for entry in answer if entry.get("suspect")], answer

@@ -174,7 +174,7 @@ impl Traced {
             Trace::Malloc { kept } => self.host.inside.malloc_kept = Some(kept),
             Trace::Sent { address } => self.note_sent(address, scope),
             Trace::TriedToFree => {
-                self.gpus.values_mut().for_each(|gpu| gpu.inspected.tried_to_free = Some(gpu.blocks.serial))
+                self.gpus.values_mut().for_each(|gpu| gpu.inspected.tried_to_free = Some(gpu.blocks.serial));
             }
             Trace::RanOn => {
                 for gpu in self.gpus.values_mut() {

@@ -28,6 +28,7 @@ pub enum CutShort {
 /// The bytes that one set of names keeps alive. Dropping all of `names` frees them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[allow(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct Reference {
     /// The most direct first. `Native` and `Uninspected` entries have none, nor has an `Ipc` one.
     /// Past the 200 largest, entries are summed by kind, and those sums have none either.

@@ -38,7 +38,7 @@ def offset_of(value: int, start: int, size: int = LARGEST) -> int:
 
 
 class Layout:
-    """Its `lines` are for `inspect/settings.rs`. Without the basic facts it raises; any other that fails is a notice."""
+    """Its `lines` are for `inspect/settings.rs`. It raises without the basic facts. Others that fail are notices."""
 
     def __init__(self, torch: Any) -> None:
         self.torch = torch

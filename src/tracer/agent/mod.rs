@@ -141,7 +141,9 @@ pub fn inspect_and(then: impl FnOnce() + Copy) {
             (api.PyGILState_Release)(state);
         },
         running => {
-            running.filter(|_| channel::driver_changes() > 0).map(|_| requests::inspect_and_wait());
+            if let Some(_) = running.filter(|_| channel::driver_changes() > 0) {
+                requests::inspect_and_wait()
+            }
             then();
         }
     }

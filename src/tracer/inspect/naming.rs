@@ -161,7 +161,7 @@ impl<'a> Naming<'a> {
             // Dropping the variable empties its cell, for every closure that shares it.
             let content = Labelled { to: 0, name, droppable: true, length: Some(0), style: Style::Plain };
             subgraph.edges[subgraph.vertices[vertex].edges.clone()].iter_mut().for_each(|edge| edge.via = Via::Nothing);
-            return self.label_edges(vertex, Vec::new(), Some(content), length, subgraph);
+            return self.label_edges(vertex, Vec::new(), Some(&content), length, subgraph);
         }
         if class == Class::LruCache {
             self.label_cache(vertex, object, name, subgraph);
@@ -192,7 +192,7 @@ impl<'a> Naming<'a> {
             length: Some(1),
             style: Style::Plain,
         });
-        self.label_edges(vertex, labelled, rest, length, subgraph);
+        self.label_edges(vertex, labelled, rest.as_ref(), length, subgraph);
     }
 
     /// All that a memoised function holds, but for its attributes and the function itself, goes with `cache_clear()`.
@@ -211,7 +211,7 @@ impl<'a> Naming<'a> {
         &mut self,
         vertex: usize,
         mut labelled: Vec<Labelled>,
-        rest: Option<Labelled>,
+        rest: Option<&Labelled>,
         length: u32,
         subgraph: &mut Subgraph,
     ) {
@@ -223,7 +223,7 @@ impl<'a> Naming<'a> {
             let is_class = subgraph.vertices[vertex].object.is_some_and(|object| {
                 subgraph.vertices[to].object.map(Object::address) == Some(object.kind().address())
             });
-            let Some(label) = labelled.next_if(|label| label.to == to).or(rest.as_ref().filter(|_| !is_class)) else {
+            let Some(label) = labelled.next_if(|label| label.to == to).or(rest.filter(|_| !is_class)) else {
                 continue;
             };
             // A pointer back to an object that the name went through, as `child.parent` is, is no way to free that.

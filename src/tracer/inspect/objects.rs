@@ -26,6 +26,7 @@ const DICT_OFFSET: u64 = 288;
 const MRO: u64 = 344;
 
 #[derive(Clone, Copy)]
+#[repr(u64)]
 pub enum Flag {
     InlineValues = 1 << 2,
     ManagedDict = 1 << 4,

@@ -121,13 +121,12 @@ impl Search<'_> {
                 continue;
             };
             let file = python.item(dict, "__file__").and_then(|file| python.text(file));
-            let scope = match &*name {
-                "__main__" => Scope::default(),
-                _ => {
-                    let distance = if file.is_none_or(|file| is_library(&file)) { 4 } else { 1 };
-                    let is_compiler = COMPILERS.iter().any(|compiler| name.starts_with(compiler));
-                    Scope { module: name, distance, is_compiler, ..Scope::default() }
-                }
+            let scope = if &*name == "__main__" {
+                Scope::default()
+            } else {
+                let distance = if file.is_none_or(|file| is_library(&file)) { 4 } else { 1 };
+                let is_compiler = COMPILERS.iter().any(|compiler| name.starts_with(compiler));
+                Scope { module: name, distance, is_compiler, ..Scope::default() }
             };
             self.add_root(roots, module.address(), Root::Module);
             namespaces.push((scope, dict));

@@ -46,7 +46,7 @@ impl<'a> Settings<'a> {
             ("layout", _, &[value]) => drop(self.layout.insert(name, value)),
             ("saved", ..) => drop(self.saved.insert(name, numbers)),
             ("scripted", "parameter", &[module, tensor]) => {
-                self.scripted.push((module, tensor, StorageRole::Parameter))
+                self.scripted.push((module, tensor, StorageRole::Parameter));
             }
             ("scripted", "buffer", &[module, tensor]) => self.scripted.push((module, tensor, StorageRole::Buffer)),
             _ => return None,

@@ -74,7 +74,7 @@ impl Speller {
                 return None;
             }
             (Class::Dict | Class::Collection | Class::Other, _) if self.is_guarded(object.kind()) => return None,
-            (Class::Dict, _) => self.keys(items().take(MOST_OUTPUTS + 1).collect(), style, out),
+            (Class::Dict, _) => self.keys(&items().take(MOST_OUTPUTS + 1).collect::<Vec<_>>(), style, out),
             (
                 Class::Collection
                 | Class::Tuple
@@ -127,7 +127,7 @@ impl Speller {
         }
     }
 
-    fn keys(&self, items: Vec<(Object, Object)>, style: Style, out: &mut Vec<Spelling>) {
+    fn keys(&self, items: &[(Object, Object)], style: Style, out: &mut Vec<Spelling>) {
         let python = self.python;
         let step = |key: Object| match style {
             Style::Outputs if key.kind().full_name() == b"int" && items.len() <= MOST_OUTPUTS => {

@@ -70,10 +70,10 @@ impl Tensors {
             match part {
                 // Up to PyTorch 2.1, a storage can have several Python objects.
                 Some(Part::Storage(storage)) if self.vertices.contains_key(&storage) => {
-                    graph.link(vertex, self.vertices[&storage], Link::Native)
+                    graph.link(vertex, self.vertices[&storage], Link::Native);
                 }
                 Some(part @ (Part::Tensor(address) | Part::Storage(address))) => {
-                    self.add_part(vertex, address, part, true, torch)
+                    self.add_part(vertex, address, part, true, torch);
                 }
                 _ => {}
             }
@@ -98,7 +98,7 @@ impl Tensors {
             Location::Gpu | Location::Pinned => return true,
             // What it has borrowed is likely a mapped file, and is counted as that.
             Location::Host if class == Class::Parameter && !storage.borrowed => {
-                drop(self.host_parameters.insert(storage.address, storage.size))
+                self.host_parameters.insert(storage.address, storage.size);
             }
             Location::Host | Location::Elsewhere => {}
         }

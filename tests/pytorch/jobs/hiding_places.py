@@ -12,7 +12,6 @@ import traceback
 
 import numpy  # noqa: F401
 import torch
-import torch.utils.checkpoint
 from promises import MiB, drop, freed_by, linear, references, tensor  # noqa: F401
 
 

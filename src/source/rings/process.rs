@@ -156,7 +156,7 @@ impl TracedProcess {
         if self.is_job || !dead && now - self.arrived >= WORTH_A_ROW {
             self.announce(drained);
         }
-        let reason = "it is linked statically, is setuid, has a seccomp filter of its own, or was started with a cleared environment";
+        let reason = "it is linked statically or to musl, is setuid, has a seccomp filter of its own, or was started with a cleared environment";
         if let Listing::Failed(reason) = self.listing
             && self.attachment.take().is_some()
         {

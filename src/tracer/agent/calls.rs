@@ -128,7 +128,9 @@ unsafe extern "C-unwind" fn instances(_: Object, argument: Object) -> Object {
             let Some(found) = harmless(|| inspect::instances(python()?, &numbers(text)?)).flatten() else {
                 return new_bytes(api, &[]);
             };
-            found.iter().for_each(|object| (api.Py_IncRef)(object.pointer()));
+            for object in &found {
+                (api.Py_IncRef)(object.pointer());
+            }
             let list = (api.PyList_New)(0);
             for object in found.iter().filter(|_| !list.is_null()) {
                 let reference = (api.PyWeakref_NewRef)(object.pointer(), null_mut());
@@ -137,7 +139,9 @@ unsafe extern "C-unwind" fn instances(_: Object, argument: Object) -> Object {
                 }
                 (api.Py_DecRef)(reference);
             }
-            found.iter().for_each(|object| (api.Py_DecRef)(object.pointer()));
+            for object in &found {
+                (api.Py_DecRef)(object.pointer());
+            }
             list
         })
     }

@@ -141,8 +141,8 @@ pub fn inspect_and(then: impl FnOnce() + Copy) {
             (api.PyGILState_Release)(state);
         },
         running => {
-            if let Some(_) = running.filter(|_| channel::driver_changes() > 0) {
-                requests::inspect_and_wait()
+            if running.is_some() && channel::driver_changes() > 0 {
+                requests::inspect_and_wait();
             }
             then();
         }

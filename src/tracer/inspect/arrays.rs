@@ -34,14 +34,18 @@ pub fn read_all(
     }
     // SAFETY: the GIL is held, and each array is kept alive until all have been read.
     unsafe {
-        found.iter().for_each(|(array, _)| (python.api.Py_IncRef)(array.pointer()));
+        for (array, _) in &found {
+            (python.api.Py_IncRef)(array.pointer());
+        }
         let arrays = found.iter().take_while(|_| limits.check().is_ok()).filter_map(|&(array, readers)| {
             let [address, size, dtype, shape] = readers.map(|reader| ask(python, reader, array));
             let shape = format!("{}[{}]", dtype?, shape?.trim_matches(['(', ')', ',']));
             Some(Array { object: array.address(), address: address?.parse().ok()?, size: size?.parse().ok()?, shape })
         });
         let arrays = arrays.collect();
-        found.iter().for_each(|(array, _)| (python.api.Py_DecRef)(array.pointer()));
+        for (array, _) in &found {
+            (python.api.Py_DecRef)(array.pointer());
+        }
         limits.check().map(|()| arrays)
     }
 }
@@ -58,7 +62,8 @@ unsafe fn ask(python: Python, reader: u64, array: Object) -> Option<String> {
         let text = if answer.is_null() { answer } else { (api.PyObject_Str)(answer) };
         let result = Object::at(text as u64).and_then(|text| python.text(text));
         (api.PyErr_Clear)();
-        [answer, text].into_iter().for_each(|object| (api.Py_DecRef)(object));
+        (api.Py_DecRef)(answer);
+        (api.Py_DecRef)(text);
         result
     }
 }

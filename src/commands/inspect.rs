@@ -28,7 +28,9 @@ pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
     // No further than the answer: a job that trains has freed many of the inspected blocks a moment later.
     let recorded = recording::open(Path::new(&answer.recording))?.take(answer.length);
     recording::read_from(recorded, |record| history.apply(record))?;
-    history.processes.retain(|_, known| known.exit.is_none() && answer.pids.contains(&known.process.pid));
+    // A job that inspects itself has this command as a child.
+    let is_wanted = |pid: u32| answer.pids.contains(&pid) && pid != std::process::id();
+    history.processes.retain(|_, known| known.exit.is_none() && is_wanted(known.process.pid));
     once::print(&history, json)?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
     Ok(ExitCode::SUCCESS)

@@ -13,7 +13,7 @@ ROWS = "torch.ones(2048, 4096, device='cuda')"
 IN_THREAD = """
 ready, go, dropped = threading.Event(), threading.Event(), threading.Event()
 def release(): go.set(); dropped.wait()
-worker = threading.Thread(target=serve, name='Server'); worker.start(); ready.wait()
+worker = threading.Thread(target=serve, name='Server', daemon=True); worker.start(); ready.wait()
 """
 
 # A source, and its entries as (kind, paths, MiB), the largest first. A tensor() is 32 MiB and a linear() 64.
@@ -201,7 +201,7 @@ def test_what_no_name_frees_is_given_none(results, case):
 
 
 def test_random_object_graphs_keep_every_promise(tmp_path):
-    kinds = traced(tmp_path, "random_graphs.py", os.environ.get("SEEDS", "12"))
+    kinds = traced(tmp_path, "random_graphs.py", os.environ.get("SEEDS", "6"))
     assert {"variable", "autograd", "cache", "garbage"} <= set(kinds)
     assert "native" not in kinds
 

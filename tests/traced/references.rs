@@ -144,6 +144,41 @@ fn every_python_gives_the_same_names() {
 }
 
 #[test]
+fn a_prompt_keeps_its_last_result_and_its_last_error() {
+    each_python(|rig, interpreter| {
+        let typed = "from job import *\nArray()\n(lambda held: 1 / 0)(Array())\nmark('held')\n";
+        script(rig, "");
+        fs::write(rig.sandbox.path("typed"), typed).unwrap();
+        let input = fs::File::open(rig.sandbox.path("typed")).unwrap();
+        support::succeeded(&rig.run(&[]).args([interpreter, "-i"]).stdin(input).output().unwrap());
+        let report = rig.report();
+        if !has_notice(&report, "no lines") {
+            let found = entries(at(&report, "held"));
+            assert!(
+                found[0].starts_with("16 traceback: sys.last_") && found[1..] == ["16 variable: builtins._"],
+                "{found:?}"
+            );
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs IPython"]
+fn each_cells_output_is_named_once_and_its_remedy_frees_it() {
+    let rig = Rig::new();
+    script(&rig, "");
+    let shell = "import sys, IPython; shell = IPython.InteractiveShell.instance(); [shell.run_cell(c, True) for c in sys.argv[1:]]";
+    let cells = ["from job import *", "Array()", "[Array()]", "kept = Array(); kept", "%reset -f out"];
+    support::succeeded(&rig.run(&[]).args([python(), "-c", shell]).args(cells).output().unwrap());
+    let report = rig.report();
+    assert_eq!(
+        entries(at(&report, "In[4]")),
+        ["16 cache: Out[2]", "16 cache: Out[3][*]", "16 variable: kept and Out[4]"]
+    );
+    assert_eq!(entries(at(&report, "In[5]")), ["16 variable: kept"]);
+}
+
+#[test]
 fn an_inspection_runs_none_of_the_jobs_code_and_keeps_nothing_alive() {
     let source = "
         import weakref

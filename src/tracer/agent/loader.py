@@ -28,5 +28,7 @@ def start(functions: "dict[str, object]") -> "dict[str, object]":
             modules[name] = module
         return modules[name]
 
-    private_builtins = vars(builtins) | {"__import__": load}
+    # Only classes and C functions: a copy of the rest would keep a prompt's last result alive.
+    private_builtins = {name: value for name, value in vars(builtins).items() if type(value) in (type, type(len))}
+    private_builtins["__import__"] = load
     return vars(load("turns", level=1))

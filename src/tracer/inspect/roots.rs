@@ -27,7 +27,7 @@ pub struct Scope {
     pub distance: u32,
     pub is_compiler: bool,
     pub in_forward: bool,
-    /// A forward pass or PyTorch's own code, whose locals will be gone in a moment.
+    /// A forward pass, or code of PyTorch's, IPython's or ours, whose locals will be gone in a moment.
     pub is_passing: bool,
 }
 
@@ -224,12 +224,13 @@ impl Scope {
     fn inside(self, frame: &Frame) -> Self {
         let is_pytorch = frame.file.contains("/torch/") && is_library(&frame.file);
         let in_forward = self.in_forward || frame.function == "forward" || is_pytorch && frame.function == "_call_impl";
+        let is_shell = ["/IPython/", "/ipykernel/", "<vramscope agent"].iter().any(|sign| frame.file.contains(sign));
         let distance = if is_library(&frame.file) { 3 } else { 1 };
         Self {
             function: Some(frame.function.clone()),
             distance,
             in_forward,
-            is_passing: in_forward || is_pytorch,
+            is_passing: in_forward || is_pytorch || is_shell,
             ..self
         }
     }

@@ -23,6 +23,8 @@ pub struct Inside {
     pub library_pinned: Bytes,
     pub pinned_cache: Bytes,
     pub parameters: Bytes,
+    /// The GPU memory of a parked process, which is now in its heap.
+    pub parked: Bytes,
     /// What `malloc`'s arenas would keep after a trim.
     pub malloc_kept: Option<Bytes>,
     /// For a watched process: what its contexts should have cost in all, by the baseline.
@@ -86,7 +88,9 @@ impl Host {
         let resident = self.resident?;
         let mut builder = BreakdownBuilder::of(resident.total);
         let Some(mappings) = &self.mappings else {
-            builder.estimated(Band::Workspace, "heap", resident.anonymous);
+            let mut heap = resident.anonymous;
+            builder.estimated(Band::Workspace, owner::PARKED, take(&mut heap, inside.parked));
+            builder.estimated(Band::Workspace, "heap", heap);
             return Some(self.with_share(builder.into_detail(time, series), resident));
         };
         // The kernel keeps the anonymous figure current. Any other growth waits for the next survey, unattributed.
@@ -95,6 +99,7 @@ impl Host {
         let mut pinned = self.mapped(MappingKind::Pinned);
         let driver = self.mapped(MappingKind::Driver);
 
+        builder.estimated(Band::Workspace, owner::PARKED, take(&mut heap, inside.parked));
         let mut expected = inside.expected_context - driver;
         let guessed = take(&mut pinned, expected);
         expected -= guessed;

@@ -131,6 +131,7 @@ impl Ledger {
             EventKind::Resident { pid, .. }
             | EventKind::Mappings { pid, .. }
             | EventKind::Counters { pid, .. }
+            | EventKind::Parked { pid, .. }
             | EventKind::HighWater { pid, .. }
             | EventKind::Trace { pid, .. } => {
                 let process_ledger = self.processes.get_mut(&pid);

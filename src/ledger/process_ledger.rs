@@ -22,6 +22,8 @@ pub struct ProcessLedger {
     id: ProcessId,
     process: Process,
     host: Host,
+    /// What its note says that it held, while it is parked. The ledger of a traced process knows by itself.
+    parked: Bytes,
     watched: BTreeMap<u32, Watched>,
     traced: Option<Box<Traced>>,
     /// Outlive an `exec`, as the row does.
@@ -36,6 +38,7 @@ impl ProcessLedger {
             id,
             process: Process::default(),
             host: Host::default(),
+            parked: Bytes::ZERO,
             watched: BTreeMap::new(),
             traced: None,
             downsamplers: BTreeMap::new(),
@@ -95,6 +98,10 @@ impl ProcessLedger {
             }
             EventKind::Mappings { mappings, .. } => {
                 self.host.set_mappings(*mappings);
+                self.unseen.entry(Memory::Host).or_insert(time);
+            }
+            EventKind::Parked { bytes, .. } => {
+                self.parked = bytes;
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
             EventKind::HighWater { bytes, .. } => {
@@ -244,13 +251,15 @@ impl ProcessLedger {
         match (memory, &self.traced) {
             (Memory::Gpu(device), _) => Some(self.watched.get(&device)?.detail(time, series, machine.baseline(device))),
             (Memory::Host, Some(traced)) => {
-                Some(Detail { lines: traced.host_lines(), ..self.host.detail(time, series, &traced.host.inside)? })
+                let (inside, lines) = (&traced.host.inside, traced.host_lines());
+                Some(Detail { lines, parked: inside.parked, ..self.host.detail(time, series, inside)? })
             }
             (Memory::Host, None) => {
                 let in_use = self.watched.iter().filter(|(_, watched)| watched.holds_memory());
                 let expected_context =
                     in_use.filter_map(|(&device, _)| machine.baseline(device)).map(|cost| cost.host).sum();
-                self.host.detail(time, series, &Inside { expected_context, ..Inside::default() })
+                let inside = Inside { expected_context, parked: self.parked, ..Inside::default() };
+                Some(Detail { parked: self.parked, ..self.host.detail(time, series, &inside)? })
             }
         }
     }

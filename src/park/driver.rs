@@ -5,8 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use libloading::Library;
 
-/// The first driver whose library has these calls.
-pub const OLDEST: u32 = 570;
 /// How long the job's running kernels may take to finish.
 const LOCK_LIMIT: Duration = Duration::from_secs(10);
 

@@ -17,11 +17,14 @@ use nix::unistd::geteuid;
 pub use self::transition::Transition;
 use self::{
     driver::{Driver, State},
-    note::{Note, NoteFile, Share},
+    note::NoteFile,
 };
 use crate::{
-    model::units::Bytes,
-    source::gpu::{self, Gpu},
+    model::{record::Device, units::Bytes},
+    source::{
+        gpu::{self, Gpu},
+        parked::{Note, Share},
+    },
 };
 
 pub enum Parked {
@@ -86,6 +89,12 @@ pub fn resume(pid: u32, mut wait: Option<impl FnMut(&str)>) -> anyhow::Result<Re
     Ok(Resumed::Now(held(&mut gpus, pid).ok().map(|shares| total(&shares))))
 }
 
+/// Whether the driver makes the process's CUDA calls wait. False where that cannot be asked.
+pub fn is_parked_or_locked(pid: u32) -> bool {
+    let state = Driver::load().and_then(|driver| driver.state(pid));
+    state.inspect_err(|error| log::debug!("no state for {pid}: {error:#}")).is_ok_and(|state| state != State::Running)
+}
+
 const FAILED: &str = "an earlier checkpoint or restore failed, and the driver cannot recover it. The job's host side \
     still runs, but must be restarted to use the GPU";
 
@@ -94,7 +103,11 @@ fn prepare(pid: u32) -> anyhow::Result<(Vec<Gpu>, Driver, NoteFile)> {
     ensure!(geteuid().is_root() || geteuid().as_raw() == folder.uid(), "it is another user's; run this as that user");
     let gpus = gpu::open().map_err(|reason| anyhow!(reason))?;
     let driver = Driver::load().with_context(|| {
-        format!("this needs driver {} or later, and this machine has {}", driver::OLDEST, gpus[0].device.driver)
+        format!(
+            "this needs driver {} or later, and this machine has {}",
+            Device::FIRST_DRIVER_TO_PARK,
+            gpus[0].device.driver
+        )
     })?;
     Ok((gpus, driver, NoteFile::lock(pid)?))
 }

@@ -13,23 +13,11 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::{model::units::Bytes, recording, source::host};
-
-#[derive(Serialize, Deserialize)]
-pub struct Note {
-    pub shares: Vec<Share>,
-}
-
-/// A process's part of one GPU.
-#[derive(Serialize, Deserialize)]
-pub struct Share {
-    pub uuid: String,
-    pub bytes: Bytes,
-    /// What was free beside it.
-    pub free: Bytes,
-}
+use crate::{
+    recording,
+    source::parked::{self, Note},
+};
 
 pub struct NoteFile {
     pub pid: u32,
@@ -37,12 +25,9 @@ pub struct NoteFile {
     file: File,
 }
 
-/// Named for the host, the PID and the start time, since a home may be shared and a PID used again.
 fn path_of(pid: u32) -> anyhow::Result<PathBuf> {
-    let stat = host::stat(pid).filter(|stat| !host::is_dead(stat)).context("it has ended")?;
-    let folder = recording::private_dir(&recording::runs::home().join("parked"))?;
-    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().replace('/', "_");
-    Ok(folder.join(format!("{host}_{pid}_{}.json", stat.starttime)))
+    let name = parked::file_name(pid).context("it has ended")?;
+    Ok(recording::private_dir(&parked::folder())?.join(name))
 }
 
 impl NoteFile {
@@ -84,8 +69,7 @@ impl NoteFile {
     }
 
     pub fn read(&self) -> Option<Note> {
-        let note = fs::read(&self.path).map_err(anyhow::Error::from).and_then(|it| Ok(serde_json::from_slice(&it)?));
-        note.inspect_err(|error| log::debug!("no note in {}: {error}", self.path.display())).ok()
+        Note::read(&self.path)
     }
 
     pub fn write(&self, note: &Note) -> anyhow::Result<()> {

@@ -5,8 +5,10 @@ use std::{fs, path::Path};
 use anyhow::{Context, ensure};
 use procfs::{Current, Meminfo};
 
-use super::note::Note;
-use crate::{model::units::Bytes, source::gpu::Gpu};
+use crate::{
+    model::units::Bytes,
+    source::{gpu::Gpu, parked::Note},
+};
 
 const MARGIN: Bytes = Bytes::mib(512);
 

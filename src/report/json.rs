@@ -83,6 +83,7 @@ fn process<'a>(view: &ProcessView<'a>, findings: &[Finding]) -> impl Serialize +
         slurm_job: &process.slurm_job,
         rank: process.rank,
         traced: process.traced,
+        parked: view.parked(),
         exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
         gpu: gpus.map(|device| usage(view, Memory::Gpu(device))).collect::<Vec<_>>(),
         host: usage(view, Memory::Host),

@@ -34,6 +34,10 @@ pub fn once_text(history: &History) -> String {
     for view in everyone.iter().filter(|view| !view.usages.is_empty()) {
         page.gap();
         page.line(&words::who(view.process));
+        if let Some(bytes) = view.parked() {
+            let pid = view.process.pid;
+            page.paragraph(2, &format!("Parked: `vramscope resume {pid}` moves its {bytes} back to the GPU."));
+        }
         for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
         }
@@ -83,8 +87,10 @@ fn processes(everyone: &[ProcessView]) -> Table {
             gpus.push(["-".into(), "-".into()]);
         }
         let container = process.container.as_ref().map(|name| format!("[{name}] ")).unwrap_or_default();
+        let parked = if view.parked().is_some() { "(parked) " } else { "" };
         for gpu in gpus {
-            let rest = [or_absent(view.host().map(total)), format!("{container}{}", words::brief(process.title()))];
+            let rest =
+                [or_absent(view.host().map(total)), format!("{parked}{container}{}", words::brief(process.title()))];
             table.add([process.pid.to_string(), process.user.clone()].into_iter().chain(gpu).chain(rest));
         }
     }

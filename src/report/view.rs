@@ -143,6 +143,11 @@ impl<'a> ProcessView<'a> {
         })
     }
 
+    /// The GPU memory that it has given up, if it is parked.
+    pub fn parked(&self) -> Option<Bytes> {
+        Some(self.host()?.detail.parked).filter(|&bytes| bytes > Bytes::ZERO)
+    }
+
     /// Devices that list it and give no figure.
     pub fn unmeasured(&self) -> impl Iterator<Item = u32> {
         self.process.unmeasured.iter().copied().filter(|&device| !self.usages.contains_key(&Memory::Gpu(device)))

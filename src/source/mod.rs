@@ -4,6 +4,7 @@
 
 pub mod gpu;
 pub mod host;
+pub mod parked;
 mod pytorch;
 pub mod rings;
 mod watch;

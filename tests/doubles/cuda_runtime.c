@@ -13,7 +13,7 @@
     X(cuDevicePrimaryCtxRetain) X(cuMemGetInfo) X(cuMemAlloc) X(cuMemFree) X(cuMemAllocAsync) X(cuMemFreeAsync) \
     X(cuMemcpyHtoD) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostRegister) X(cuMemHostUnregister) \
     X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuPointerGetAttributes) X(cuLaunchKernel) \
-    X(cuStreamSynchronize) X(cuGetProcAddress)
+    X(cuStreamSynchronize) X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuGetProcAddress)
 #define DECLARE(name) static int (*volatile name)();
 ENTRIES(DECLARE)
 
@@ -185,8 +185,14 @@ int cudaEventCreateWithFlags(intptr_t *out) { return new_id(out); }
 int cudaIpcOpenEventHandle(intptr_t *out) { return new_id(out); }
 int cudaEventElapsedTime(float *out) { return *out = 0, 0; }
 
-int cudaStreamBeginCapture(intptr_t stream) { return capturing_stream = stream, new_id(&capture_id); }
-int cudaStreamEndCapture(intptr_t stream, intptr_t *graph) { return *graph = capture_id, capture_id = 0; }
+int cudaStreamBeginCapture(intptr_t stream) {
+    return cuStreamBeginCapture(stream, 0) ?: (capturing_stream = stream, new_id(&capture_id));
+}
+
+int cudaStreamEndCapture(intptr_t stream, intptr_t *graph) {
+    return *graph = capture_id, capture_id = 0, cuStreamEndCapture(stream, graph);
+}
+
 int cudaStreamIsCapturing(intptr_t stream, int *out) { return *out = capture_id && stream == capturing_stream, 0; }
 
 int cudaStreamGetCaptureInfo(intptr_t stream, int *status, intptr_t *id, intptr_t *graph) {

@@ -13,7 +13,7 @@
 
 int ioctl(int, unsigned long, void *);
 
-enum { MIB = 1 << 20, PAGE = 2 * MIB, ROOT = 0xc1, FIRST_HANDLE = 0x5c000000, MOST = 1 << 16 };
+enum { MIB = 1 << 20, PAGE = 2 * MIB, FIRST_HANDLE = 0x5c000000, MOST = 1 << 16 };
 enum { SUBDEVICE = FIRST_HANDLE + 3, DEVICE = FIRST_HANDLE + 0x10 };
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NOT_FOUND = 500 };
 enum { ON_HOST = 1, ON_DEVICE = 2, MANAGED = 3 };
@@ -23,9 +23,14 @@ static struct range { uint64_t address, size; uint32_t handle, type, ordinal, id
 static struct { uint64_t size; int ordinal; } blocks[MOST];
 static int visible[16], active[16], count, latest, range_count;
 static _Thread_local int chosen = -1;
+// A restore makes a new root handle.
+static uint32_t ROOT = 0xc1;
 static uint64_t used[16];
 static _Atomic uint32_t handles = FIRST_HANDLE + 0x20;
 static uint32_t stack[16], range_ids;
+static _Atomic int captures, capture_is_spoiled;
+// In cuda_checkpoint.c, where that is linked in.
+__attribute__((weak, visibility("hidden"))) void serve_checkpoints(void (*)(int));
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 // A thread that has chosen no device follows the latest choice of any thread.
@@ -75,6 +80,8 @@ static __attribute__((noinline)) uint32_t allocate(int ordinal, uint64_t size) {
 
 static void release(uint32_t handle) {
     publish(blocks[handle % MOST].ordinal, -blocks[handle % MOST].size);
+    blocks[handle % MOST].size = 0;
+    capture_is_spoiled |= captures > 0;
     destroy(handle);
 }
 
@@ -113,6 +120,26 @@ static struct range find(uint64_t address, int forget) {
         }
     pthread_mutex_unlock(&lock);
     return found;
+}
+
+// What the driver's own thread does in a process that is checkpointed, or else restored. As in the real driver, it has a
+// staging buffer meanwhile. With STANDIN_HOST_COPY it also takes as much host memory as the process had on its GPUs.
+static void checkpoint_or_restore(int restoring) {
+    static char *copy;
+    static uint64_t copied;
+    uint32_t staging = handles + 1;
+    if (restoring) ROOT++;
+    for (int ordinal = 0; restoring && ordinal < count; ordinal++)
+        if (active[ordinal]) make(ROOT, DEVICE + ordinal, 0x80, (uint32_t[16]){7 + visible[ordinal]});
+    for (uint32_t handle = handles; restoring && handle > FIRST_HANDLE + 0x20; handle--)
+        if (blocks[handle % MOST].size)
+            make(DEVICE + blocks[handle % MOST].ordinal, handle, 0x40, (uint64_t[16]){[8] = blocks[handle % MOST].size});
+    make(DEVICE + latest, staging, 0x40, (uint64_t[16]){[8] = PAGE});
+    if (copy) munmap(copy, copied), copy = NULL;
+    if (!restoring && getenv("STANDIN_HOST_COPY"))
+        copy = mmap(NULL, copied = used[latest], PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    destroy(staging);
+    if (!restoring) destroy(ROOT);
 }
 
 // Devices and contexts.
@@ -159,6 +186,7 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     active[ordinal] = 1;
     allocate(ordinal, 100 * MIB);
     stack[ordinal] = allocate(ordinal, 400 * MIB);
+    if (serve_checkpoints) serve_checkpoints(checkpoint_or_restore);
     return 0;
 }
 
@@ -166,6 +194,8 @@ int cuDevicePrimaryCtxRelease_v2(int ordinal) {
     latest = chosen = ordinal;
     active[ordinal] = 0;
     publish(ordinal, -used[ordinal]);
+    for (int i = 0; i < MOST; i++)
+        if (blocks[i].size && blocks[i].ordinal == ordinal) blocks[i].size = 0;
     return destroy(DEVICE + ordinal), 0;
 }
 
@@ -288,6 +318,10 @@ int cuLaunchKernel(uint64_t kernel, int a, int b, int c, int d, int e, int f, in
 
 int cuStreamSynchronize(void *stream) { return 0; }
 
+// As in the real driver, freeing memory from any thread during a capture makes the capture fail.
+int cuStreamBeginCapture_v2(void *stream, int mode) { return captures++, capture_is_spoiled = 0; }
+int cuStreamEndCapture(void *stream, void *graph) { return captures--, capture_is_spoiled ? 901 : 0; }
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, void *status) {
 #define V1(entry) {#entry, entry}
 #define V2(entry) {#entry, entry##_v2}
@@ -298,7 +332,8 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
         V1(cuMemGetAllocationGranularity), V1(cuMemAddressReserve), V1(cuMemAddressFree), V1(cuMemCreate),
         V1(cuMemRelease), V1(cuMemMap), V1(cuMemUnmap), V2(cuMemHostRegister), V1(cuMemHostUnregister),
         V1(cuMemHostAlloc), V1(cuMemFreeHost), V1(cuIpcGetMemHandle), V2(cuIpcOpenMemHandle), V1(cuIpcCloseMemHandle),
-        V1(cuPointerGetAttributes), V1(cuLaunchKernel), V1(cuStreamSynchronize),
+        V1(cuPointerGetAttributes), V1(cuLaunchKernel), V1(cuStreamSynchronize), V2(cuStreamBeginCapture),
+        V1(cuStreamEndCapture),
     };
     for (unsigned i = 0; i < sizeof entries / sizeof *entries; i++)
         if (!strcmp(name, entries[i].name)) return *function = entries[i].function, 0;

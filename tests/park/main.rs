@@ -133,20 +133,55 @@ fn a_job_is_parked_and_resumed_and_goes_on() {
 }
 
 #[test]
-fn a_traced_job_is_still_traced_afterwards() {
+fn a_traced_job_holds_nothing_while_parked_and_is_as_before_afterwards() {
     let mut machine = Machine::with(&[Gpu::default()], |sandbox| {
         let mut run = sandbox.vramscope(&["run", "--no-tui", "--", "python3"]);
         run.stderr(Stdio::null());
         run
     });
-    machine.does("park", "600 MiB");
-    machine.does("resume", "600 MiB");
-    machine.exec("allocate(200); C.CDLL(None).vramscope_mark(b'after')");
+    machine.exec("mark = C.CDLL(None).vramscope_mark; first = out.value; mark(b'before')");
+    for _ in 0..2 {
+        machine.does("park", "600 MiB");
+        machine.exec("mark(b'parked')");
+        machine.does("resume", "600 MiB");
+        machine.exec("mark(b'resumed')");
+    }
+    machine.exec("allocate(200); cuda.cuMemFree_v2(C.c_uint64(first)); mark(b'after')");
     drop(machine.job.0.stdin.take());
     assert!(machine.job.0.wait().unwrap().success());
     let report = machine.sandbox.json(&["report", "--json"]);
-    let gpu = &report["marks"][0]["processes"][0]["gpu"][0];
-    assert!(gpu["total"] == 800 * MIB && gpu["bands"]["unattributed"] == 0, "{gpu}");
+    let process = |mark: usize| &report["marks"][mark]["processes"][0];
+    let gpu = |mark| &process(mark)["gpu"][0];
+    for parked in [1, 3] {
+        assert!(gpu(parked)["total"] == 0 && process(parked)["parked"] == 600 * MIB, "{}", process(parked));
+        assert!(process(parked + 1)["parked"].is_null());
+        for key in ["bands", "owners", "lines"] {
+            assert_eq!(gpu(parked + 1)[key], gpu(0)[key]);
+        }
+    }
+    assert!(gpu(5)["total"] == 700 * MIB && gpu(5)["bands"]["workspace"] == 200 * MIB, "{}", gpu(5));
+}
+
+#[test]
+fn a_later_vramscope_shows_a_parked_job_and_its_host_copy() {
+    let machine = Machine::with(&[Gpu::default()], |sandbox| {
+        let mut python = sandbox.command("python3");
+        python.env("STANDIN_HOST_COPY", "1");
+        python
+    });
+    let row = || machine.sandbox.json(&["--once", "--json"])["processes"][0].clone();
+    let copy = |row: &serde_json::Value| {
+        let mut owners = row["host"]["owners"].as_array().unwrap().iter();
+        owners.find(|owner| owner["name"] == "parked GPU memory").and_then(|owner| owner["bytes"].as_u64())
+    };
+    machine.does("park", "Parked");
+    let parked = row();
+    assert!(parked["parked"] == 600 * MIB && copy(&parked) == Some(600 * MIB), "{parked}");
+    let text = machine.sandbox.stdout(&["--once"]);
+    assert!(text.contains("(parked)") && text.contains(&format!("`vramscope resume {}`", machine.pid)), "{text}");
+    machine.does("resume", "Resumed");
+    let resumed = row();
+    assert!(resumed["parked"].is_null() && copy(&resumed).is_none(), "{resumed}");
 }
 
 #[test]

@@ -181,3 +181,23 @@ fn eager_start_up_is_context_and_libraries_on_the_host() {
     assert!(jump > 2500 && after[0] + after[1] - before[0] - before[1] > jump * 9 / 10, "{before:?} {after:?}");
     assert_eq!(capture.found("unpinned", Kind::PinnedCache), 512);
 }
+
+#[test]
+fn a_parked_job_holds_nothing_and_comes_back_as_it_was() {
+    let capture = Capture::of("parked");
+    let (before, after) = (&capture.gpu("running").detail, &capture.gpu("resumed").detail);
+    assert_eq!((&before.owners, &before.lines, &before.pools), (&after.owners, &after.lines, &after.pools));
+    assert_eq!(capture.bands("freed")[2], 0);
+
+    let labels: Vec<_> = capture.0.labels.iter().skip_while(|label| label.text != "parked").collect();
+    assert_eq!(labels[1].text, "resumed");
+    let parked = capture.0.scene_at(labels[1].time - crate::model::units::Time::millis(100));
+    let [gpu, host] = parked.values().map(|usage| &usage.detail).collect::<Vec<_>>().try_into().unwrap();
+    assert_eq!((gpu.sample.bands.total(), gpu.pools.len(), gpu.lines.len()), (Bytes::ZERO, 0, 0));
+    let copy = host.owners.iter().find(|owner| owner.name == "parked GPU memory").unwrap();
+    assert_eq!((mib(copy.bytes), mib(host.parked)), (2090, 2090));
+
+    let host = |mark| &capture.usages(mark, Memory::Host).next().unwrap().detail;
+    let growth = |mark| mib(host(mark).lines.iter().map(|line| line.bytes).sum());
+    assert!(host("resumed").parked == Bytes::ZERO && growth("resumed").abs_diff(growth("running")) < 16);
+}

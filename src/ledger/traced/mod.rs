@@ -11,6 +11,7 @@ mod host;
 mod labels;
 mod older;
 mod owners;
+mod parking;
 mod peaks;
 mod physical;
 mod pools;
@@ -89,6 +90,7 @@ pub struct Traced {
     gpus: BTreeMap<u32, Gpu>,
     sites: Sites,
     physical: Physical,
+    parking: parking::Parking,
     activity: Activity,
     labels: Labels,
     /// UUIDs, by CUDA's ordinal.
@@ -124,7 +126,7 @@ impl Traced {
 
     /// Returns a moment that is to hold every process.
     pub fn apply(&mut self, thread: u32, trace: Trace, scope: &mut Scope) -> Option<MomentKind> {
-        match trace {
+        match self.unless_parking(thread, trace, scope)? {
             Trace::Attached | Trace::Detached => {}
             Trace::Stack { id, frames } => self.sites.learn(id, &frames),
             Trace::Driver(event) => self.driver(thread, event, scope),

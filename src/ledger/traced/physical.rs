@@ -23,17 +23,18 @@ const SMALLEST_STACK: Bytes = Bytes::mib(8);
 
 type Handle = (u32, u32);
 
-struct Allocation {
-    parent: u32,
-    size: Bytes,
+#[derive(Clone)]
+pub struct Allocation {
+    pub parent: u32,
+    pub size: Bytes,
     /// `None` for pinned host memory.
-    device: Option<u32>,
-    charge: Charge,
+    pub device: Option<u32>,
+    pub charge: Charge,
 }
 
 #[derive(Default)]
 pub struct Physical {
-    live: BTreeMap<Handle, Allocation>,
+    pub live: BTreeMap<Handle, Allocation>,
     /// From a device's handle to its instance number, and from there to its UUID.
     instances: BTreeMap<Handle, u32>,
     uuids: BTreeMap<u32, String>,

@@ -70,6 +70,11 @@ pub enum EventKind {
         pid: u32,
         bytes: Bytes,
     },
+    /// `vramscope park` has moved this much of its GPU memory to the host. It is 0 once the process is back.
+    Parked {
+        pid: u32,
+        bytes: Bytes,
+    },
     /// From inside a traced process.
     Trace {
         pid: u32,

@@ -37,6 +37,8 @@ pub struct Detail {
     pub copied: Option<Bytes>,
     /// Host: the kernel's high-water mark of RSS.
     pub high_water: Option<Bytes>,
+    /// Host: the GPU memory that the process has given up, while it is parked.
+    pub parked: Bytes,
 }
 
 impl Detail {
@@ -58,6 +60,8 @@ pub mod owner {
     pub const PINNED_CACHE: &str = "pinned cache";
     /// Host, `cached`: what `malloc_trim(0)` would return.
     pub const MALLOC_FREE: &str = "free in malloc";
+    /// Host, `workspace`: the driver's copy of a parked process's GPU memory.
+    pub const PARKED: &str = "parked GPU memory";
     /// Host, `model`: the start of each weight file's name, as in `weight file model.safetensors`.
     pub const WEIGHT_FILE: &str = "weight file ";
     /// Host, `libraries`: heap taken while kernels load. GPU, `libraries`: kernels of no known library.

@@ -69,6 +69,16 @@ pub struct Process {
     pub unmeasured: Vec<u32>,
 }
 
+impl Device {
+    /// The first driver that has the checkpoint calls.
+    pub const FIRST_DRIVER_TO_PARK: u32 = 570;
+
+    pub fn can_park(&self) -> bool {
+        let major = self.driver.split('.').next().and_then(|major| major.parse::<u32>().ok());
+        major.is_some_and(|major| major >= Self::FIRST_DRIVER_TO_PARK)
+    }
+}
+
 impl Process {
     /// What to call it in a list.
     pub fn title(&self) -> &str {

@@ -38,6 +38,8 @@ pub struct Entry {
     pub reason: Reason,
     /// By device.
     pub held: BTreeMap<u32, Option<Bytes>>,
+    /// As last sent in `EventKind::Parked`.
+    pub parked: Bytes,
     pub resident: Option<Resident>,
     pub survey: SmapsSchedule,
     /// From its last survey, with the time at which that began.
@@ -68,6 +70,7 @@ impl Entry {
             identity,
             reason,
             held,
+            parked: Bytes::ZERO,
             resident,
             survey,
             sharing: None,

@@ -12,6 +12,7 @@ mod filter;
 mod listing;
 mod once;
 mod pace;
+mod parked;
 mod sampler;
 mod sink;
 mod slow_poller;

@@ -48,6 +48,7 @@ pub fn read_once(filter: Filter, clock: Clock) -> Vec<Event> {
     let finished = TimedTasks::until(Instant::now() + FOR_THE_HOST, |tasks| {
         let others = tasks.clone();
         tasks.run(&watch, move |watch| {
+            super::parked::update(watch);
             let to_search = counters::to_search(&watch.table(), clock.now());
             slow_poller::share_out(watch, &to_search, &others, counters::search);
             slow_poller::show_children(watch, &lock(&process_tree));

@@ -106,6 +106,7 @@ pub fn run(watch: &Arc<Watch>) {
             count_due = now + if has_traced { ROUND } else { COUNT_CHILDREN.max(watch.pace.interval) };
         }
         check_descriptions(watch, now);
+        super::parked::update(watch);
         let to_search = counters::to_search(&watch.table(), now);
         for pid in to_search {
             counters::search(watch, pid);

@@ -157,9 +157,12 @@ fn draw_command(cell: &mut Canvas, view: &View, row: &Row, selected: bool) {
     let is_wide = end - x >= 56;
     let asides = asides(view, row, listed, is_wide);
     let aside_width = if asides.is_empty() { 0 } else { width_of(&asides) + 1 };
-    let (tag, tag_style) = tag(listed, alive, cell.theme);
+    let host = listed.tracks.get(&Memory::Host).and_then(|track| track.at(view.at));
+    let is_parked = alive && host.is_some_and(|usage| usage.detail.parked > Bytes::ZERO);
+    let (tag, tag_style) =
+        if is_parked { ("parked".into(), cell.theme.warning()) } else { tag(listed, alive, cell.theme) };
     // In a narrow cell the tag `watched` is dropped first, since that is the usual state.
-    if cell.width() >= 30 || end - x >= 16 && (!alive || listed.process.traced) {
+    if cell.width() >= 30 || end - x >= 16 && (!alive || is_parked || listed.process.traced) {
         end = cell.right(end, 0, &tag, tag_style) - 1;
     }
     let style = match (is_present(listed, view.at), selected) {

@@ -14,6 +14,7 @@ mod os;
 mod park;
 mod probe;
 mod recording;
+mod release;
 mod report;
 mod source;
 mod tensorrt;

@@ -79,6 +79,7 @@ pub struct Collector {
     inspections: Inspections,
     callers: Vec<Caller>,
     waiting: Vec<Waiting>,
+    releases: super::release::Releases,
     /// Processes that left a request unanswered, with its sequence number. Marks do not wait for them again.
     stuck: BTreeMap<u32, u64>,
 }
@@ -116,6 +117,7 @@ impl Collector {
             inspections,
             callers,
             waiting,
+            releases: super::release::Releases::default(),
             stuck,
         }
     }
@@ -183,12 +185,20 @@ impl Collector {
             self.waiting.push(Waiting::ask(Waiter::Mark(mark), Request::Inspect, others, &self.rings, now));
         }
         for caller in callers {
-            let requests::Request::Inspect { pid } = caller.request else { continue };
+            let pid = match caller.request {
+                requests::Request::Inspect { pid } | requests::Request::MarkRelease { pid } => pid,
+                requests::Request::Release { pid, action } => {
+                    self.releases.ask(caller, pid, action, &self.rings, now);
+                    continue;
+                }
+                requests::Request::Detach => continue,
+            };
             let pids = self.family_of(pid);
             let waiter = Waiter::Caller(caller, pids.clone());
             self.waiting.push(Waiting::ask(waiter, Request::Inspect, pids.into_iter(), &self.rings, now));
         }
         self.rings.ask_for_older();
+        self.releases.give_up_on_overdue(&self.rings, now);
         let over: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.is_over(&self.rings, now)).collect();
         if !over.is_empty() {
             self.watcher.read_job_now(READING_LIMIT);
@@ -210,6 +220,10 @@ impl Collector {
                 self.rings.acknowledge(&mark, now);
             }
             Waiter::Caller(caller, pids) => {
+                if let requests::Request::MarkRelease { pid } = caller.request {
+                    let trace = Trace::Mark("release".into());
+                    self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace } });
+                }
                 self.recorder.flush(now);
                 failures.extend(
                     self.recorder.trouble.iter().map(|trouble| format!("the recording cannot be written: {trouble}")),
@@ -340,6 +354,7 @@ impl Collector {
                 self.high_water = self.high_water.max(mappings.high_water.unwrap_or_default());
             }
             EventKind::Trace { pid, trace: Trace::HostCost { .. }, .. } => self.watcher.survey_soon(*pid),
+            &EventKind::Trace { pid, trace: Trace::Released(action, it), .. } => self.releases.answer(pid, action, it),
             EventKind::Trace { pid, trace, .. } => self.inspections.observe(*pid, trace, event.time),
             _ => {}
         }

@@ -11,6 +11,7 @@ pub mod job_log;
 pub mod live;
 mod options;
 mod recorder;
+mod release;
 pub mod requests;
 mod start;
 mod waiting;

@@ -29,6 +29,10 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub enum Request {
     /// Of this process and its descendants.
     Inspect { pid: u32 },
+    /// The same, and then a mark named `release`.
+    MarkRelease { pid: u32 },
+    /// Of this process alone. The answer is a `Released`.
+    Release { pid: u32, action: crate::model::event::Action },
     /// From the whole job.
     Detach,
 }
@@ -53,7 +57,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn answer(mut self, answer: &Answer) {
+    pub fn answer(mut self, answer: &impl Serialize) {
         if let Err(error) = self.channel.send(answer) {
             log::debug!("the sender of {:?} is gone: {error}", self.request);
         }
@@ -100,6 +104,10 @@ impl Collector {
     }
 
     pub fn ask(self, request: Request) -> anyhow::Result<Answer> {
+        self.ask_for(request)
+    }
+
+    pub fn ask_for<T: serde::de::DeserializeOwned>(self, request: Request) -> anyhow::Result<T> {
         let mut channel = Channel::new(self.0)?;
         channel.wait_at_most(PATIENCE)?;
         let answer = channel.send(&request).ok().and_then(|()| channel.receive());

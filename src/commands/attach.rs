@@ -111,6 +111,7 @@ pub fn gone(pid: u32) -> String {
 fn start(pid: u32, recording: &Recording) -> anyhow::Result<Option<Collector>> {
     // The collector checks too, but here a refusal can quote the user's own command.
     attach::check(pid)?;
+    crate::park::ensure_not_parked(pid)?;
     let Recording { record, events, force, duration } = recording;
     let (record, events, command) = (record.clone(), events.clone(), command_line(pid));
     let launch = Launch {

@@ -10,7 +10,7 @@ use clap::{Parser, Subcommand};
 use crate::{
     commands::{
         attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, park, probe,
-        record, replay, report, resume, run, serve, watch,
+        record, release, replay, report, resume, run, serve, watch,
     },
     model::text::printable,
 };
@@ -36,6 +36,8 @@ enum Command {
     Detach(detach::Args),
     /// Ask a job who holds its GPU memory, by name; attaches if need be
     Inspect(inspect::Args),
+    /// Give back the memory that a job can no longer use: garbage and caches
+    Release(release::Args),
     /// Move all of a process's GPU state, context included, to host memory
     Park(park::Args),
     /// Move a parked process back to its GPUs
@@ -81,6 +83,7 @@ pub fn main() -> ExitCode {
         Some(Command::Attach(args)) => attach::run(&args),
         Some(Command::Detach(args)) => detach::run(&args),
         Some(Command::Inspect(args)) => inspect::run(&args),
+        Some(Command::Release(args)) => release::run(&args),
         Some(Command::Park(args)) => park::run(&args),
         Some(Command::Resume(args)) => resume::run(&args),
         Some(Command::Probe(args)) => probe::run(&args),

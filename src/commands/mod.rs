@@ -17,6 +17,7 @@ mod once;
 pub mod park;
 pub mod probe;
 pub mod record;
+pub mod release;
 pub mod replay;
 pub mod report;
 pub mod resume;

@@ -72,6 +72,7 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
         Request::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
         Request::CancelProbe => prober.cancel(),
         Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
+        Request::Release { pid, agreed } => super::release::ask_from_screen(pid, agreed, &feed),
         Request::InterruptJob => {}
     });
     prober.stop();
@@ -115,6 +116,7 @@ fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<Ending> {
             job::interrupt(&feed);
         }
         Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
+        Request::Release { pid, agreed } => super::release::ask_from_screen(pid, agreed, &feed),
         _ => {}
     })
 }

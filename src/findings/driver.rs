@@ -1,7 +1,11 @@
 //! What the driver and the CUDA libraries take for themselves.
 
 use super::input::{Claim, RuleInput, at_least, first_few};
-use crate::model::{bands::Band, record::owner, units::Bytes};
+use crate::model::{
+    bands::Band,
+    record::{Memory, owner},
+    units::Bytes,
+};
 
 /// By the start of an owner's name.
 const LIBRARY_REMEDIES: [(&str, &str); 8] = [
@@ -21,12 +25,17 @@ pub fn context(input: &RuleInput) -> Option<Claim> {
         "{} is the CUDA context: it goes only with the context or the process.",
         input.figure(bytes, Band::Context)
     );
-    Some(input.claim(
-        bytes,
-        Band::Context,
-        text,
-        "A framework never destroys its context. Do the GPU work in a child process, and let it exit.",
-    ))
+    let device = input.history.devices.values().find(|known| Memory::Gpu(known.device.index) == input.series.memory);
+    // The driver cannot checkpoint a communicator.
+    let uses_nccl = input.life.process.rank.is_some() || input.owned(Band::Libraries, "NCCL") > Bytes::ZERO;
+    let can_park = device.is_some_and(|known| known.device.can_park()) && input.life.alive_at(input.at) && !uses_nccl;
+    let remedy = if can_park {
+        let pid = input.life.process.pid;
+        format!("`vramscope park {pid}` frees the whole GPU until `resume`. Or do the GPU work in a child process.")
+    } else {
+        "A framework never destroys its context. Do the GPU work in a child process, and let it exit.".into()
+    };
+    Some(input.claim(bytes, Band::Context, text, remedy))
 }
 
 pub fn library_state(input: &RuleInput) -> Option<Claim> {
@@ -83,7 +92,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Kind, fixture::*},
-        model::record::{Detail, Memory, Process, StackGrowth},
+        model::record::{Detail, Device, Process, Record, StackGrowth},
     };
 
     #[test]
@@ -91,6 +100,17 @@ mod tests {
         let sizes = [(Band::Context, 610), (Band::Model, 9)];
         let found = Job::watched().holding(GPU, &sizes, Kind::Context, |it| it.sample.estimated.insert(Band::Context));
         assert_says(found, 610, &["~610 MiB", "child process"]);
+    }
+
+    #[test]
+    fn context_offers_to_park_where_the_driver_can_and_the_job_is_no_rank() {
+        let offers = |driver: &str, rank| {
+            let mut job = Job::of(Process { rank, ..Process::default() });
+            job.history.apply(Record::Device(Device { driver: driver.into(), ..Device::default() }));
+            let found = job.holding(GPU, &[(Band::Context, 500)], Kind::Context, |_| {}).unwrap();
+            found.remedy.contains("`vramscope park 77`")
+        };
+        assert_eq!([offers("570.86", None), offers("565.57.01", None), offers("580.1", Some(0))], [true, false, false]);
     }
 
     #[test]

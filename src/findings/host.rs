@@ -10,7 +10,7 @@ pub fn pinned_cache(input: &RuleInput) -> Option<Claim> {
         "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
     );
     let remedy = "torch._C._host_emptyCache() returns it; in CuPy, get_default_pinned_memory_pool().free_all_blocks().";
-    Some(input.claim(bytes, Band::Cached, text, remedy))
+    Some(input.claim(bytes, Band::Cached, text, format!("{remedy}{}", input.release_offer())))
 }
 
 pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {
@@ -18,7 +18,7 @@ pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {
     let text = format!("{} of heap was freed, and malloc keeps it.", input.figure(bytes, Band::Cached));
     let remedy =
         "malloc_trim(0) returns it: ctypes.CDLL(None).malloc_trim(0). With many threads, set MALLOC_ARENA_MAX=2.";
-    Some(input.claim(bytes, Band::Cached, text, remedy))
+    Some(input.claim(bytes, Band::Cached, text, format!("{remedy}{}", input.release_offer())))
 }
 
 pub fn mapped_weights(input: &RuleInput) -> Option<Claim> {

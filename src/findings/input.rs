@@ -61,6 +61,19 @@ impl RuleInput<'_> {
         Claim::new(bytes, text, remedy).estimated_if(self.is_estimated(band))
     }
 
+    /// A sentence to follow a remedy that `vramscope release` applies too. It needs a live Python job that uses CUDA.
+    pub fn release_offer(&self) -> String {
+        let process = &self.life.process;
+        let can_be_asked = |detail: &Detail| {
+            if process.traced { detail.references.is_some() } else { !detail.pools.is_empty() }
+        };
+        if self.life.alive_at(self.at) && self.gpus().any(|(_, usage)| can_be_asked(&usage.detail)) {
+            format!(" From outside: `vramscope release {}`.", process.pid)
+        } else {
+            String::new()
+        }
+    }
+
     pub fn on_host(&self) -> bool {
         self.series.memory == Memory::Host
     }

@@ -22,7 +22,8 @@ pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
     let estimated = !input.life.process.traced || input.is_estimated(Band::Cached);
     let text = format!("{} is free in {} pool, kept for reuse.", figure(bytes, estimated), names.join(" and "));
     let returns = if estimated { "should return it; a CUDA graph's part stays" } else { "returns it" };
-    Some(Claim::new(bytes, text, format!("{} {returns}.", calls.join(" with "))).estimated_if(estimated))
+    let remedy = format!("{} {returns}.{}", calls.join(" with "), input.release_offer());
+    Some(Claim::new(bytes, text, remedy).estimated_if(estimated))
 }
 
 pub fn fragmentation(input: &RuleInput) -> Option<Claim> {

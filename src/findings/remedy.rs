@@ -127,7 +127,7 @@ pub fn also_drops(dropped: &Name, other: &Name) -> bool {
 
 /// The calls that give freed bytes back to the driver, for the pools that this process has.
 pub fn release_calls(detail: &Detail) -> Option<String> {
-    let rows = detail.pools.iter().map(|pool| pool.allocator.row()).filter(|row| row.can_release);
+    let rows = detail.pools.iter().map(|pool| pool.allocator.row()).filter(|row| row.can_release());
     rows.map(|row| row.release.trim_end_matches(',').to_owned()).reduce(|all, call| format!("{all} and {call}"))
 }
 

@@ -22,6 +22,7 @@ pub struct Inside {
     pub context_pinned: Bytes,
     pub library_pinned: Bytes,
     pub pinned_cache: Bytes,
+    pub pinned_garbage: Bytes,
     pub parameters: Bytes,
     /// The GPU memory of a parked process, which is now in its heap.
     pub parked: Bytes,

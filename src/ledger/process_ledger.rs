@@ -252,7 +252,12 @@ impl ProcessLedger {
             (Memory::Gpu(device), _) => Some(self.watched.get(&device)?.detail(time, series, machine.baseline(device))),
             (Memory::Host, Some(traced)) => {
                 let (inside, lines) = (&traced.host.inside, traced.host_lines());
-                Some(Detail { lines, parked: inside.parked, ..self.host.detail(time, series, inside)? })
+                Some(Detail {
+                    lines,
+                    parked: inside.parked,
+                    pinned_garbage: inside.pinned_garbage,
+                    ..self.host.detail(time, series, inside)?
+                })
             }
             (Memory::Host, None) => {
                 let in_use = self.watched.iter().filter(|(_, watched)| watched.holds_memory());

@@ -1,6 +1,6 @@
 //! The table of pools: all that vramscope knows about each framework's allocator, in one row each.
 
-use super::record::Allocator;
+use super::{event::Action, record::Allocator};
 
 pub struct PoolRow {
     pub allocator: Allocator,
@@ -14,8 +14,8 @@ pub struct PoolRow {
     pub usage: Usage,
     /// What returns its free bytes, as the subject of "… returns it".
     pub release: &'static str,
-    /// It has a call that gives memory back while the job runs.
-    pub can_release: bool,
+    /// How `vramscope release` makes that call, if there is one that gives memory back while the job runs.
+    pub release_action: Option<Action>,
     /// For a pool that can take most of the GPU up front: how to stop that.
     pub preallocation_remedy: Option<&'static str>,
     /// A setting that keeps its segments from fragmenting.
@@ -58,7 +58,7 @@ pub const POOLS: [PoolRow; 4] = [
         libraries: Libraries::Named { caller: "libc10_cuda", above: "", kernels: "libtorch" },
         usage: Usage::Blocks,
         release: "torch.cuda.empty_cache()",
-        can_release: true,
+        release_action: Some(Action::EmptyPyTorch),
         preallocation_remedy: None,
         fragmentation_setting: Some("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"),
     },
@@ -71,7 +71,7 @@ pub const POOLS: [PoolRow; 4] = [
         libraries: Libraries::Named { caller: "cupy", above: "cupy/cuda/memory.", kernels: "cupy" },
         usage: Usage::Counters { key: "cupy", growth: Growth::OnDemand },
         release: "cupy.get_default_memory_pool().free_all_blocks()",
-        can_release: true,
+        release_action: Some(Action::EmptyCuPy),
         preallocation_remedy: None,
         fragmentation_setting: None,
     },
@@ -83,7 +83,7 @@ pub const POOLS: [PoolRow; 4] = [
         libraries: Libraries::Named { caller: "xla_cuda_plugin", above: "", kernels: "xla_" },
         usage: Usage::Counters { key: "jax", growth: Growth::AheadOfNeed },
         release: "Starting with XLA_PYTHON_CLIENT_ALLOCATOR=platform",
-        can_release: false,
+        release_action: None,
         preallocation_remedy: Some(
             "Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_PYTHON_CLIENT_MEM_FRACTION.",
         ),
@@ -97,11 +97,17 @@ pub const POOLS: [PoolRow; 4] = [
         libraries: Libraries::Any,
         usage: Usage::Blocks,
         release: "cudaMemPoolTrimTo(pool, 0), or torch.cuda.empty_cache(),",
-        can_release: true,
+        release_action: Some(Action::TrimDriverPools),
         preallocation_remedy: None,
         fragmentation_setting: None,
     },
 ];
+
+impl PoolRow {
+    pub const fn can_release(&self) -> bool {
+        self.release_action.is_some()
+    }
+}
 
 impl Allocator {
     pub const fn row(self) -> &'static PoolRow {

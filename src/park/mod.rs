@@ -89,10 +89,14 @@ pub fn resume(pid: u32, mut wait: Option<impl FnMut(&str)>) -> anyhow::Result<Re
     Ok(Resumed::Now(held(&mut gpus, pid).ok().map(|shares| total(&shares))))
 }
 
-/// Whether the driver makes the process's CUDA calls wait. False where that cannot be asked.
-pub fn is_parked_or_locked(pid: u32) -> bool {
-    let state = Driver::load().and_then(|driver| driver.state(pid));
-    state.inspect_err(|error| log::debug!("no state for {pid}: {error:#}")).is_ok_and(|state| state != State::Running)
+/// For whatever would call CUDA inside the process.
+pub fn ensure_not_parked(pid: u32) -> anyhow::Result<()> {
+    ensure!(!crate::source::parked::noted().contains_key(&pid), parked_error(pid));
+    Ok(())
+}
+
+pub fn parked_error(pid: u32) -> String {
+    format!("process {pid} is parked, and its CUDA calls wait for `vramscope resume {pid}`")
 }
 
 const FAILED: &str = "an earlier checkpoint or restore failed, and the driver cannot recover it. The job's host side \

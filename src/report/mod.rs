@@ -9,6 +9,7 @@ mod json_out;
 mod layout;
 mod metrics;
 mod once;
+mod release;
 mod summary;
 mod tables;
 mod text;
@@ -23,6 +24,7 @@ pub use self::{
     json_out::{json_text, write_json},
     metrics::metrics,
     once::once_text,
+    release::{release_json, release_text},
     summary::{Listed, summary},
     text::text,
 };

@@ -14,7 +14,7 @@ use std::{
 };
 
 use crate::{
-    agent,
+    agent, captures,
     channel::{self, send},
     cpython::mix,
     harmless, heap, ioctl,
@@ -49,6 +49,8 @@ enum Role {
     /// Either end may be the host's.
     Copy,
     Wait,
+    BeginCapture,
+    EndCapture,
 }
 
 struct Entry {
@@ -121,6 +123,11 @@ entry_points! {
         cuMemcpyHtoDAsync_v2(to from size stream) cuMemcpyHtoDAsync_v2_ptsz(to from size stream);
     Role::Copy => cuMemcpy(to from size) cuMemcpy_ptds(to from size) cuMemcpyAsync(to from size stream)
         cuMemcpyAsync_ptsz(to from size stream);
+    Role::BeginCapture => cuStreamBeginCapture(stream) cuStreamBeginCapture_ptsz(stream)
+        cuStreamBeginCapture_v2(stream mode) cuStreamBeginCapture_v2_ptsz(stream mode)
+        cuStreamBeginCaptureToGraph(stream graph nodes edges count mode)
+        cuStreamBeginCaptureToGraph_ptsz(stream graph nodes edges count mode);
+    Role::EndCapture => cuStreamEndCapture(stream out) cuStreamEndCapture_ptsz(stream out);
     Role::Wait => cuGraphLaunch(graph stream) cuGraphLaunch_ptsz(graph stream) cuStreamSynchronize(stream)
         cuStreamSynchronize_ptsz(stream);
 }
@@ -211,6 +218,9 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments, call: &dy
 
 /// The heap's size, if this call may move it.
 fn before(index: usize, role: Role, arguments: &Arguments) -> Option<(Stage, u64)> {
+    if let Role::BeginCapture = role {
+        captures::before_begin();
+    }
     channel::ring()?;
     let stage = match role {
         Role::Init | Role::MakeContext(_) | Role::EndContext => Stage::StartUp,
@@ -247,6 +257,8 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
             // SAFETY: the driver has just written there.
             unsafe { *(second as *mut u64) = swap(result(second)) };
         }
+        (Role::BeginCapture, 1..) => captures::count_out(),
+        (Role::EndCapture, _) if captures::has_ended(status) => captures::count_out(),
         (Role::Init, 0) => name_devices(),
         (Role::Allocate(via), 0 | OUT_OF_MEMORY) => {
             // SAFETY: `cuMemCreate` has accepted these properties: a type, handle types, a location's type and id.

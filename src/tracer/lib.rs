@@ -7,6 +7,7 @@
 mod agent;
 mod allocator;
 mod arch;
+mod captures;
 mod channel;
 #[path = "../cpython/mod.rs"]
 mod cpython;
@@ -27,6 +28,7 @@ mod parking;
 mod python_api;
 mod python_stack;
 mod regions;
+mod release;
 mod requests;
 mod sys;
 mod torch;

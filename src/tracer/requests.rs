@@ -105,7 +105,9 @@ extern "C-unwind" fn serve(own_ring: *mut c_void) -> *mut c_void {
             continue;
         }
         // A request that came as the last round began was taken up in it, and has the same outcome.
-        if ring.control(Control::Requests).swap(0, Relaxed) & Request::Inspect.bit() != 0 {
+        let requests = ring.control(Control::Requests).swap(0, Relaxed);
+        crate::release::serve(requests);
+        if requests & Request::Inspect.bit() != 0 {
             outcome = agent::inspect();
         }
         ring.write(Stamp { time: sys::now(), thread: sys::thread_id() }, Message::Answer { sequence, outcome });

@@ -18,6 +18,7 @@ const STALE_AFTER: Duration = Duration::from_secs(3);
 pub struct Data {
     pub history: History,
     pub output: Output,
+    pub release: Option<super::ReleaseProgress>,
     /// Nothing more will come.
     pub closed: bool,
     last_record: Option<Instant>,
@@ -84,6 +85,12 @@ impl Feed {
 
     pub fn probe(&self, update: ProbeUpdate) {
         self.send(Input::Probe(update));
+    }
+
+    pub fn release(&self, progress: super::ReleaseProgress) {
+        let mut data = self.lock();
+        data.release = Some(progress);
+        self.announce(&mut data, RedrawReason::Change);
     }
 
     /// Says that the source has no more to give.

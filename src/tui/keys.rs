@@ -24,6 +24,7 @@ pub enum Action {
     Open,
     Why,
     Inspect,
+    Release,
     Ranks,
     Output,
     Mark,
@@ -70,7 +71,8 @@ const fn bind(keys: &'static [(Key, Action)], help: &'static str) -> Binding {
 pub const GROUPS: [(&str, &[Binding]); 4] = {
     use Action::{
         Back, Compare, Faster, Filter, Help, Inspect, Interrupt, Jump, Mark, Move, NextGpu, Open, Output, Pause, Probe,
-        Quit, Ranks, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold, Why, ZoomAll, ZoomIn, ZoomOut,
+        Quit, Ranks, Release, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold, Why, ZoomAll, ZoomIn,
+        ZoomOut,
     };
     use Key::{Char, Ctrl, Plain, Shift};
     use KeyCode::{Down, End, Enter, Esc, Home, Left, PageDown, PageUp, Right, Tab, Up};
@@ -112,6 +114,7 @@ pub const GROUPS: [(&str, &[Binding]); 4] = {
         bind(&[(Plain(Enter), Open)], "details; open a line"),
         bind(&[(Char('w'), Why)], "findings, in full"),
         bind(&[(Char('i'), Inspect)], "who holds it: inspect"),
+        bind(&[(Char('R'), Release)], "release what is unused"),
         bind(&[(Char('r'), Ranks)], "compare the job's ranks"),
         bind(&[(Char('m'), Mark)], "drop a mark"),
         bind(&[(Char('c'), Compare)], "compare two moments"),

@@ -17,7 +17,7 @@ pub use self::{
     draw::Theme,
     feed::Feed,
     screen::{Closer, Screen},
-    state::{Request, Source},
+    state::{ReleaseProgress, Request, Source},
     wakeups::{Ending, ProbeUpdate},
 };
 

@@ -46,7 +46,11 @@ enums! {
     Stage { StartUp, Kernels, }
 
     /// All that a job can be asked to do. A request is a bit in `Control::Requests`, and so never carries code.
-    Request { Inspect, }
+    Request {
+        Inspect,
+        // The actions of a release: see `model::event::Action`.
+        CheckRelease, CollectGarbage, CollectShared, EmptyPyTorch, EmptyCuPy, TrimDriverPools, EmptyPinned, TrimHeap,
+    }
 
     /// How the job dealt with the requests up to a sequence number.
     Outcome {
@@ -189,6 +193,8 @@ messages! {
     /// The thread that answers requests has started.
     Listening {};
     Answer { sequence: u64, outcome: Outcome };
+    /// The answer to one request of a release: see `model::event::Released`.
+    Released { request: Request, outcome: Outcome, capturing: bool, pytorch_graph: bool, other_graph: bool };
     /// The job called `gc.collect()`, or emptied a cache.
     TriedToFree {};
     /// The job is paused for an inspection. All up to `InspectionEnd` is its result.

@@ -246,7 +246,7 @@ fn leaking(rate: u64, tenths: u64, inspected: &[u64], holder: impl Fn(u64) -> Re
                 ..held_by(2000, [name(ReferenceKind::Variable, "net")])
             };
             let entries = vec![model, holder(kept)];
-            references = Some(References { time: time(second), entries, ran_on: true, cut_short: None });
+            references = Some(References { time: time(second), entries, ran_on: true, ..References::default() });
         } else if tenth % 10 > 0 {
             job.sample(second, GPU, &sizes);
             continue;

@@ -127,7 +127,7 @@ impl Traced {
     /// Returns a moment that is to hold every process.
     pub fn apply(&mut self, thread: u32, trace: Trace, scope: &mut Scope) -> Option<MomentKind> {
         match self.unless_parking(thread, trace, scope)? {
-            Trace::Attached | Trace::Detached => {}
+            Trace::Attached | Trace::Detached | Trace::Released(..) => {}
             Trace::Stack { id, frames } => self.sites.learn(id, &frames),
             Trace::Driver(event) => self.driver(thread, event, scope),
             Trace::Found(found) => self.found(found, scope),

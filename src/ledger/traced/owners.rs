@@ -113,7 +113,7 @@ impl PoolKind {
     }
 
     pub fn can_release(self) -> bool {
-        self.row().is_some_and(|row| row.can_release)
+        self.row().is_some_and(PoolRow::can_release)
     }
 
     /// The owners of its free bytes, and of bytes in use that no known block accounts for.

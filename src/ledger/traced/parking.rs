@@ -6,7 +6,9 @@
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use super::{Scope, Traced, account::Account, physical::Allocation, references::Inspected, releases::Releases};
+use super::{
+    Scope, Traced, account::Account, charges, physical::Allocation, references::Inspected, releases::Releases,
+};
 use crate::model::{
     event::{Agent, Callers, Driver, Trace},
     record::Memory,
@@ -47,6 +49,11 @@ impl Parking {
     }
 }
 
+/// With these, a staging buffer is charged to the context, and not to the C library that started the thread.
+fn staging_callers() -> Callers {
+    Callers { entry: "cuCheckpointProcess".into(), objects: Vec::new() }
+}
+
 /// Whether nothing but the start of a thread is on the stack above the driver.
 fn is_drivers_own(callers: &Callers) -> bool {
     let starts_threads = |object: &String| ["libc.so", "libc-", "libpthread"].iter().any(|it| object.starts_with(it));
@@ -65,7 +72,7 @@ impl Traced {
                     // All that is left of the event is that this thread's call has ended.
                     return Some(Trace::Driver(Driver::Leave));
                 }
-                let callers = Arc::new(Callers { entry: "cuCheckpointProcess".into(), objects: Vec::new() });
+                let callers = Arc::new(staging_callers());
                 Some(Trace::Driver(Driver::Allocate { root, parent, handle, size, pinned, stack, callers }))
             }
             Trace::Driver(Driver::Free { root, handle }) if self.parking.thread.is_some_and(|it| it.0 == thread) => {
@@ -110,7 +117,10 @@ impl Traced {
     }
 
     fn set_accounts_aside(&mut self, scope: &mut Scope) {
-        let (mut parked, mut total) = (Parked::default(), Bytes::ZERO);
+        let staging = charges::charge(&staging_callers());
+        let freed_early = self.parking.saved.values().flatten().map(|saved| &saved.allocation);
+        let freed_early = freed_early.filter(|it| it.device.is_some() && it.charge != staging);
+        let (mut parked, mut total) = (Parked::default(), freed_early.map(|it| it.size).sum::<Bytes>());
         for gpu in self.gpus.values_mut() {
             let (inspected, releases) = (mem::take(&mut gpu.inspected), mem::take(&mut gpu.releases));
             let account = gpu.change(scope, |account| mem::take(&mut **account));

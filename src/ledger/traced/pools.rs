@@ -99,7 +99,12 @@ impl Pools {
         account.releasable = all_seen.then_some((account.counted_free, whole));
     }
 
-    fn segments_of(&self, pool: PoolKind) -> impl Iterator<Item = (u64, Segment)> {
+    /// Whether the segment at this address is in a live graph's private pool.
+    pub fn is_a_graphs(&self, start: u64) -> bool {
+        self.graphs.iter().any(|&(from, size)| (from..from.saturating_add(size.0)).contains(&start))
+    }
+
+    pub fn segments_of(&self, pool: PoolKind) -> impl Iterator<Item = (u64, Segment)> {
         self.segments.iter().filter(move |(_, segment)| segment.pool == pool).map(|(&start, &segment)| (start, segment))
     }
 
@@ -138,7 +143,7 @@ impl Pools {
                 let largest = self.segments_of(kind).map(|(_, segment)| segment.size).max().unwrap_or_default();
                 pool.preallocated = largest >= PREALLOCATED_FROM && largest.0 >= size.0 / 10 * 9;
             }
-            if !row.can_release {
+            if !row.can_release() {
                 pool.releasable = Some(Bytes::ZERO);
             } else if owner.estimated {
                 // What would come back is not known.
@@ -159,7 +164,7 @@ impl Pools {
         let (mut releasable, mut shared) = (Bytes::ZERO, Vec::<(SiteId, Bytes)>::new());
         for (start, segment) in self.segments_of(kind) {
             pool.expandable |= segment.mapped;
-            if self.graphs.iter().any(|&(from, size)| (from..from.saturating_add(size.0)).contains(&start)) {
+            if self.is_a_graphs(start) {
                 continue;
             }
             let inside = || blocks.overlapping(start, segment.size);

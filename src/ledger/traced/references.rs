@@ -3,6 +3,8 @@
 //! The job says which storages each set of names holds. Their sizes come from the ledger's blocks, so that the
 //! entries add up to the bands, and a block that is freed leaves its entry at once.
 
+mod reclaimable;
+
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use rustc_hash::FxHashMap;
@@ -173,7 +175,8 @@ impl Inspected {
         fold_smallest(&mut entries);
         let bands = account.sample(time, Series::default()).bands;
         fit(&mut entries, bands.get(Band::Model) + bands.get(Band::Workspace));
-        Some(References { time, entries, ran_on: self.ran_on || changed, cut_short: self.cut_short })
+        let reclaimable = self.reclaimable(&entries, account);
+        Some(References { time, entries, reclaimable, ran_on: self.ran_on || changed, cut_short: self.cut_short })
     }
 }
 

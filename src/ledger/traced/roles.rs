@@ -13,6 +13,7 @@ use crate::model::{
 impl Traced {
     pub(super) fn take_inspection(&mut self, inspection: &Inspection, scope: &mut Scope) {
         self.host.inside.parameters = inspection.host_parameters;
+        self.host.inside.pinned_garbage = inspection.pinned_garbage;
         if let Some(pool) = self.pinned_pool.take().filter(|_| inspection.cut_short.is_none()) {
             self.host.inside.pinned_cache = pool - inspection.pinned;
         }

@@ -1,11 +1,12 @@
 //! What sources tell the ledger: raw readings, with nothing yet attributed.
 
 mod inspection;
+mod release;
 mod trace;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{inspection::*, trace::*};
+pub use self::{inspection::*, release::*, trace::*};
 use crate::model::{
     record::{Device, Exit, HostLoad, Process},
     units::{Bytes, Time},

@@ -107,6 +107,8 @@ pub enum Trace {
     /// The job is paused for an inspection.
     InspectionBegin,
     Inspection(Box<Inspection>),
+    /// The answer to one action of `vramscope release`.
+    Released(super::Action, super::Released),
     Agent(Agent),
     Mark(String),
     /// The ring was full. `vital` messages are the driver's; the others are pool blocks and their stacks.

@@ -39,6 +39,8 @@ pub struct Detail {
     pub high_water: Option<Bytes>,
     /// Host: the GPU memory that the process has given up, while it is parked.
     pub parked: Bytes,
+    /// Host: page-locked memory that only garbage held at the last inspection.
+    pub pinned_garbage: Bytes,
 }
 
 impl Detail {

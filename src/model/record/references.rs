@@ -17,6 +17,19 @@ pub struct References {
     pub ran_on: bool,
     /// Why the inspection did not see the whole heap.
     pub cut_short: Option<CutShort>,
+    pub reclaimable: Reclaimable,
+}
+
+/// What would go back to the driver, beyond what is releasable already, once the caches are emptied too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reclaimable {
+    /// After `gc.collect()`.
+    pub garbage: Bytes,
+    /// The same, in pools where part of it may stay.
+    pub garbage_at_most: Bytes,
+    /// After `torch.cuda.ipc_collect()` too, if every receiver has dropped its tensors.
+    pub shared: Bytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +90,13 @@ pub struct Name {
     pub thread: Option<String>,
     /// What lies between the name and the tensors, where that is not plain: `its closure`, `a view`.
     pub through: Option<String>,
+}
+
+impl Reference {
+    /// Only garbage holds it, and `gc.collect()` reaches that garbage.
+    pub fn is_collectable(&self) -> bool {
+        self.kind == ReferenceKind::Garbage && !self.frozen
+    }
 }
 
 impl Name {

@@ -147,6 +147,7 @@ fn plain(message: Message) -> Option<Trace> {
         Message::HostCost { stage, change } => Trace::HostCost { start_up: stage == Stage::StartUp, change },
         Message::Malloc { kept } => Trace::Malloc { kept: Bytes(kept) },
         Message::TriedToFree {} => Trace::TriedToFree,
+        Message::Released { .. } => super::release::decode(message)?,
         _ => return None,
     })
 }

@@ -8,6 +8,7 @@ mod library;
 mod listener;
 mod main_thread;
 mod process;
+mod release;
 mod symbols;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use self::{
     library::{Preload, TRACER, tracer_loads},
     listener::Admission,
     process::{Listing, PendingMark, RequestState},
+    release::request_for,
 };
 use crate::{
     model::{

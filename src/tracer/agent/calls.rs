@@ -23,7 +23,7 @@ use crate::{
 pub const NO_ARGUMENTS: c_int = 4;
 const ONE_ARGUMENT: c_int = 8;
 
-const SOURCES: [(&str, &str); 8] = [
+const SOURCES: [(&str, &str); 9] = [
     ("hooks", include_str!("hooks.py")),
     ("inspection", include_str!("inspection.py")),
     ("layout", include_str!("layout.py")),
@@ -31,6 +31,7 @@ const SOURCES: [(&str, &str); 8] = [
     ("older", include_str!("older.py")),
     ("pools", include_str!("pools.py")),
     ("gradients", include_str!("gradients.py")),
+    ("release", include_str!("release.py")),
     ("turns", include_str!("turns.py")),
 ];
 
@@ -70,6 +71,11 @@ methods! {
     // SAFETY: the agent passes a function that it keeps alive, and holds the GIL.
     c"watch"(text) => unsafe { watched_calls::watch(text.parse().ok()?) }.map(|()| Vec::new());
     c"walk"(text) => walk(text);
+    c"release_fact"(name) => crate::release::fact(name);
+    c"release_found"(name) => {
+        crate::release::note_found(name);
+        None
+    };
     fn instances as c"instances";
     fn drop_mark as c"mark";
     fn inspect_and_wait as c"inspect_and_wait";

@@ -99,6 +99,11 @@ unsafe extern "C-unwind" fn take_turn(_: Object) -> c_int {
 /// Takes the GIL and has the agent inspect the job. Only for a thread of ours, which has none of the job's
 /// thread-local modes, and runs none of its signal handlers.
 pub fn inspect() -> Outcome {
+    call_on_our_thread(c"inspect")
+}
+
+/// As `inspect`, for any function of `turns.py`.
+pub fn call_on_our_thread(function: &CStr) -> Outcome {
     let Some(local) = channel::local().filter(|_| python_api::found().is_some()) else { return Outcome::NoPython };
     if python_stack::interpreter().is_none() {
         return Outcome::UnknownPython;
@@ -110,7 +115,7 @@ pub fn inspect() -> Outcome {
         while LOADING.load(Relaxed) && !STOPPED.load(Relaxed) {
             api.without_gil(|| sys::sleep(1_000_000));
         }
-        let outcome = call(api, c"inspect");
+        let outcome = call(api, function);
         (api.PyErr_Clear)();
         (api.PyGILState_Release)(state);
         outcome

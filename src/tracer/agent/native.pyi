@@ -32,5 +32,11 @@ def walk(settings: bytes) -> bytes:
 def instances(types: bytes) -> list[ref[Any]] | bytes:
     """It gives empty bytes if the heap is too large to search in time."""
 
+def release_fact(name: bytes) -> bytes:
+    """`request` gives the current request's name. `capturing`, `preloaded` and `graphs` give nothing unless so."""
+
+def release_found(what: bytes) -> bytes:
+    """Puts `capture` or `graph` into the answer to the current request."""
+
 def inspect_and_wait(nothing: bytes) -> bytes: ...
 def mark(name: bytes) -> bytes: ...

@@ -122,3 +122,9 @@ def on_cell(shell: Any, result: Any) -> None:
 
 def inspect() -> bool:
     return attempt(agent.inspect)
+
+
+def release() -> bool:
+    from .release import release
+
+    return attempt(release)

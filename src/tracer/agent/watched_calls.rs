@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    channel, harmless,
+    captures, channel, harmless,
     inspect::objects,
     python_api::{Method, Object},
     wire::Message,
@@ -31,7 +31,8 @@ unsafe extern "C-unwind" fn stand_in<const INDEX: usize>(
     // SAFETY: Python's own arguments go to the function that they were meant for.
     let result =
         unsafe { transmute::<u64, Function>(ORIGINALS[INDEX].load(Relaxed))(this, first, second, third, fourth) };
-    harmless(|| channel::send(Message::TriedToFree {}));
+    // A release comes at any moment, so what is alive after its calls is no sign of a mistake.
+    harmless(|| captures::is_releaser() || channel::send(Message::TriedToFree {}));
     result
 }
 

@@ -18,6 +18,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
             ("Interrupt the job? y sends it SIGINT, n goes back, q detaches.".into(), warning)
         }
         (None, Some(message), _) => (message.clone(), Theme::STRONG),
+        (None, None, _) if let Some(question) = state.release_question(view.data) => (question.into(), warning),
         (None, None, Some(pin)) if state.page == Page::Charts => {
             (format!("Comparing from {}: go to another moment (← → n t), then c.", view.name_of(pin.time)), warning)
         }
@@ -67,7 +68,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             hints.extend([scrub, jump(Landmark::Mark, "mark"), help, quit]);
             hints
         }
-        Page::Why | Page::Output => vec![back, up_down("scroll"), help, quit],
+        Page::Why | Page::Output | Page::Release => vec![back, up_down("scroll"), help, quit],
         Page::Charts | Page::Ranks => {
             let pause = one(
                 Action::Pause,
@@ -98,6 +99,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
                 hints.extend([jump(Landmark::Peak, "peak"), jump(Landmark::Mark, "next mark")]);
                 hints.push(two(Action::Slower, Action::Faster, "speed"));
             }
+            hints.extend((is_traced && view.data.is_live()).then(|| one(Action::Release, "release")));
             hints.push(one(Action::Filter, "filter"));
             hints
         }

@@ -17,6 +17,7 @@ mod probe;
 mod prose;
 mod ranks;
 mod references;
+mod release;
 mod table;
 mod timelines;
 
@@ -42,7 +43,9 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
         (Page::Help, _) => help::draw(body, &view, &mut drawn),
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
         (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
-        (Page::Details | Page::Compare | Page::Why | Page::References, _) => process_page(body, &view, &mut drawn),
+        (Page::Details | Page::Compare | Page::Why | Page::References | Page::Release, _) => {
+            process_page(body, &view, &mut drawn)
+        }
         _ => overview(body, &view, &mut drawn),
     }
     footer::draw(&mut screen.rows((height - 1).max(1), 1), &view, &drawn);
@@ -140,6 +143,7 @@ fn process_page(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let page = &mut canvas.rows(y, canvas.height() - y);
     match view.state.page {
         Page::Why => advice::draw_in_full(page, view, drawn),
+        Page::Release => release::draw(page, view, drawn),
         Page::References => references::draw(page, view, drawn),
         _ => detail_table::draw(page, view, drawn),
     }

@@ -32,6 +32,7 @@ impl State {
             None if self.probe_is_asking() && !matches!(action, Some(Action::Quit | Action::Interrupt)) => {
                 return self.answer_probe(key.code, data.history.now);
             }
+            None if self.answers_release(key.code, data) => return self.answer_release(key.code, data),
             None => return self.act(action?, data),
         }
         None
@@ -89,6 +90,7 @@ impl State {
             Action::Open => return self.open(),
             Action::Why => self.toggle(Page::Why),
             Action::Inspect => return self.inspect(data),
+            Action::Release => return self.ask_for_release(data),
             Action::Help => self.toggle(Page::Help),
             Action::Ranks => return self.show_ranks(data),
             Action::Output if self.source == Source::Run => self.toggle(Page::Output),

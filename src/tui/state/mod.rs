@@ -6,6 +6,7 @@ pub mod detail_table;
 mod landmarks;
 mod playhead;
 mod probe;
+mod release;
 mod selection;
 mod tree;
 mod view;
@@ -15,6 +16,7 @@ use std::collections::BTreeSet;
 pub use self::{
     playhead::{Playhead, Window},
     probe::{Probe, Stage},
+    release::{ReleaseProgress, Releasing},
     selection::{Selection, Target},
     tree::{Row, Tree, is_present},
     view::{View, main_gpu},
@@ -52,6 +54,11 @@ pub enum Request {
     InterruptJob,
     /// Ask the traced process with this PID who holds its memory. The answer comes as records.
     Inspect(u32),
+    /// Apply the steps that were agreed to, or with none make a plan. The answer comes through `Feed::release`.
+    Release {
+        pid: u32,
+        agreed: Option<Vec<&'static str>>,
+    },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -70,6 +77,7 @@ pub enum Page {
     Ranks,
     Why,
     References,
+    Release,
     Output,
     Probe,
     Help,
@@ -116,6 +124,7 @@ pub struct State {
     pub marks: Vec<(Time, String)>,
     marks_dropped: u32,
     pub probe: Option<Probe>,
+    pub releasing: Option<Releasing>,
     /// The process that was last asked for an inspection, and when.
     pub inspection_asked: Option<(ProcessId, Time)>,
     pub prompt: Option<Prompt>,
@@ -141,6 +150,7 @@ impl State {
             marks: Vec::new(),
             marks_dropped: 0,
             probe: None,
+            releasing: None,
             inspection_asked: None,
             prompt: None,
             message: None,
@@ -166,6 +176,6 @@ impl State {
 
     /// On pages with text worth copying, the mouse is left to the terminal.
     pub fn wants_mouse(&self) -> bool {
-        !matches!(self.page, Page::Why | Page::References | Page::Output)
+        !matches!(self.page, Page::Why | Page::References | Page::Release | Page::Output)
     }
 }

@@ -4,6 +4,7 @@ mod bench;
 mod pages;
 mod panics;
 mod references;
+mod release;
 mod robustness;
 mod script;
 mod time;

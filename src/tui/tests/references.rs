@@ -29,7 +29,7 @@ fn entry(size: u64, names: &[&str]) -> Reference {
 fn inspect(script: &mut Script, entries: Vec<Reference>, ran_on: bool) -> &mut Script {
     let mut detail = script.detail(5, GPU, [518, 0, 2048, 700, 0, 0]);
     detail.pools = vec![Pool::default()];
-    detail.references = Some(References { time: detail.sample.time, entries, ran_on, cut_short: None });
+    detail.references = Some(References { time: detail.sample.time, entries, ran_on, ..References::default() });
     script.add(Record::Detail(detail))
 }
 

@@ -1,0 +1,129 @@
+//! Releasing: gives back what a traced job can no longer use, and measures what each step returned.
+//!
+//! The job is inspected, a plan is made from that, and each step is then asked of the job as a few fixed actions.
+
+mod meter;
+mod plan;
+
+use std::{
+    io::Read,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+
+use self::meter::Meter;
+pub use self::plan::{Certainty, Plan, Promise, Step};
+use crate::{
+    collector::requests::{Answer, Collector, Request},
+    history::History,
+    model::{
+        event::{Action, ReleaseRefusal, Released},
+        units::Bytes,
+    },
+    park, recording,
+};
+
+/// How long a release waits for a CUDA graph capture to end.
+const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
+/// An inspection is made again after a longer wait than this.
+const STILL_FRESH: Duration = Duration::from_millis(250);
+
+pub enum Mode<'a> {
+    DryRun,
+    Apply,
+    /// Only the steps with these names, which someone has agreed to.
+    Only(&'a [&'static str]),
+}
+
+pub struct Release {
+    pub pid: u32,
+    pub is_dry_run: bool,
+    pub plan: Plan,
+    /// Why the last steps of the plan were not done.
+    pub failure: Option<String>,
+    /// This process alone, as it is afterwards.
+    pub history: History,
+}
+
+pub fn release(pid: u32, its_collector: Collector, mode: &Mode) -> anyhow::Result<Release> {
+    let mut history = inspect(pid, its_collector)?;
+    let asked = Instant::now();
+    let job = act(pid, Action::Check)?;
+    if asked.elapsed() > STILL_FRESH {
+        history = inspect(pid, collector(pid)?)?;
+    }
+    let scene = history.scene_now();
+    let mut plan = Plan::of(&scene.values().map(|usage| &*usage.detail).collect::<Vec<_>>(), job);
+    if let Mode::Only(names) = mode {
+        plan.steps.retain(|step| names.contains(&step.name));
+    }
+    let (is_dry_run, mut failure) = (matches!(mode, Mode::DryRun), None);
+    if !is_dry_run {
+        let mut meter = Meter::new(pid);
+        let applied = plan.steps.iter_mut().try_for_each(|step| apply(pid, step, &mut meter));
+        // What the steps returned is worth showing, also if the job has gone since.
+        let marked = collector(pid).and_then(|collector| collector.ask(Request::MarkRelease { pid }));
+        let marked = marked.and_then(|answer| read_history(pid, &answer)).map(|after| history = after);
+        failure = applied.and(marked).err().map(|error| format!("{error:#}"));
+    }
+    Ok(Release { pid, is_dry_run, plan, failure, history })
+}
+
+fn apply(pid: u32, step: &mut Step, meter: &mut Meter) -> anyhow::Result<()> {
+    let before: Vec<_> = step.promises.iter().map(|promise| meter.read(promise.on_host)).collect();
+    for &action in &step.actions {
+        act(pid, action).with_context(|| format!("stopped at the step \"{}\"", step.name))?;
+    }
+    for (promise, before) in step.promises.iter_mut().zip(before) {
+        promise.returned = before.zip(meter.read(promise.on_host)).map(|(before, after)| before - after);
+    }
+    Ok(())
+}
+
+fn collector(pid: u32) -> anyhow::Result<Collector> {
+    Collector::of(pid)?.context("its collector is gone")
+}
+
+fn act(pid: u32, action: Action) -> anyhow::Result<Released> {
+    let deadline = Instant::now() + CAPTURE_PATIENCE;
+    loop {
+        let released: Released = collector(pid)?.ask_for(Request::Release { pid, action })?;
+        bail!(match released.refusal {
+            None => return Ok(released),
+            Some(ReleaseRefusal::Capturing) if Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(20));
+                continue;
+            }
+            Some(ReleaseRefusal::Capturing) => "it is capturing a CUDA graph; try again when that has ended",
+            Some(ReleaseRefusal::Exiting) => "it is exiting",
+            Some(ReleaseRefusal::UnknownPython) => "its build of Python is not one whose objects can be read",
+            Some(ReleaseRefusal::AgentFailed) => "the agent in it failed; `vramscope inspect` shows the notice",
+            Some(ReleaseRefusal::NotListening) => {
+                "only a Python process that has started CUDA can be asked. If it is a launcher, name one of its workers"
+            }
+            Some(ReleaseRefusal::TimedOut) => {
+                "it has not answered: it is stopped, holds Python's lock, or waits for a long kernel. It will make \
+                 this one call when it can"
+            }
+        });
+    }
+}
+
+fn inspect(pid: u32, collector: Collector) -> anyhow::Result<History> {
+    let answer = collector.ask(Request::Inspect { pid })?;
+    ensure!(answer.failures.is_empty(), answer.failures.join("; "));
+    let history = read_history(pid, &answer)?;
+    ensure!(history.scene_now().values().all(|usage| usage.detail.parked == Bytes::ZERO), park::parked_error(pid));
+    Ok(history)
+}
+
+fn read_history(pid: u32, answer: &Answer) -> anyhow::Result<History> {
+    let mut history = History::default();
+    let recorded = recording::open(Path::new(&answer.recording))?.take(answer.length);
+    recording::read_from(recorded, |record| history.apply(record))?;
+    history.processes.retain(|_, known| known.exit.is_none() && known.process.pid == pid);
+    Ok(history)
+}

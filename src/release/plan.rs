@@ -1,0 +1,212 @@
+//! Which steps a release has, and what each promises. Pure: it goes by a fresh inspection and the job's own answer.
+
+use crate::model::{
+    bands::Band,
+    event::{Action, Released},
+    pools::POOLS,
+    record::{Allocator, Detail, Memory, Pool, Reference, ReferenceKind, owner},
+    units::Bytes,
+};
+
+/// A smaller trim of the heap is lost in the noise of the resident set.
+const WORTH_A_TRIM: Bytes = Bytes::mib(1);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// A sentence on each thing that looks free and is not touched.
+    pub left_alone: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub name: &'static str,
+    pub actions: Vec<Action>,
+    /// One for each memory that it frees.
+    pub promises: Vec<Promise>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Promise {
+    pub on_host: bool,
+    pub bytes: Bytes,
+    pub certainty: Certainty,
+    /// By NVML, or by the resident set. `None` until the step is done, and where there is no such figure.
+    pub returned: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Certainty {
+    Exact,
+    Estimated,
+    AtMost,
+}
+
+impl Promise {
+    fn on_gpu(bytes: Bytes, is_exact: bool) -> Self {
+        let certainty = if is_exact { Certainty::Exact } else { Certainty::AtMost };
+        Self { on_host: false, bytes, certainty, returned: None }
+    }
+
+    fn on_host(bytes: Bytes) -> Self {
+        Self { on_host: true, bytes, certainty: Certainty::Estimated, returned: None }
+    }
+}
+
+impl Plan {
+    /// `details` are those of one process. `job` is its answer to `Action::Check`.
+    ///
+    /// The caches come first, so that what a collection returns is not mixed with what was free before it.
+    pub fn of(details: &[&Detail], job: Released) -> Self {
+        let (host, gpus): (Vec<&Detail>, Vec<&Detail>) =
+            details.iter().partition(|detail| detail.sample.series.memory == Memory::Host);
+        let cached = |name: &str| -> Bytes {
+            let owners = host.iter().flat_map(|detail| detail.owners_of(Band::Cached));
+            owners.filter(|owner| owner.name == name).map(|owner| owner.bytes).sum()
+        };
+        let mut plan = Self::default();
+        let empties = plan.add_pools(&gpus, job);
+
+        let pinned = cached(owner::PINNED_CACHE);
+        if pinned > Bytes::ZERO && job.pytorch_graph {
+            plan.left_alone.push(format!("~{pinned} of pinned cache: a live CUDA graph may copy from it."));
+        } else if pinned > Bytes::ZERO || empties.contains(&Action::EmptyCuPy) {
+            plan.add("pinned cache", vec![Action::EmptyPinned], vec![Promise::on_host(pinned)]);
+        }
+
+        let pinned_garbage = host.iter().map(|detail| detail.pinned_garbage).sum();
+        plan.add_collections(&gpus, &empties, if job.pytorch_graph { Bytes::ZERO } else { pinned_garbage });
+
+        let heap = cached(owner::MALLOC_FREE);
+        if heap >= WORTH_A_TRIM {
+            plan.add("free in malloc", vec![Action::TrimHeap], vec![Promise::on_host(heap)]);
+        }
+        plan
+    }
+
+    fn add(&mut self, name: &'static str, actions: Vec<Action>, promises: Vec<Promise>) {
+        self.steps.push(Step { name, actions, promises });
+    }
+
+    /// Returns the actions that empty the pools which this job has, and which may be emptied.
+    fn add_pools(&mut self, gpus: &[&Detail], job: Released) -> Vec<Action> {
+        let mut empties = Vec::new();
+        for row in &POOLS {
+            let pools: Vec<&Pool> =
+                gpus.iter().flat_map(|detail| &detail.pools).filter(|pool| pool.allocator == row.allocator).collect();
+            let free: Bytes = pools.iter().map(|pool| pool.free).sum();
+            let bytes: Bytes = pools.iter().map(|pool| pool.releasable.unwrap_or(pool.free)).sum();
+            match row.release_action {
+                _ if pools.is_empty() => {}
+                None if free == Bytes::ZERO => {}
+                None => self.left_alone.push(format!("{free} in {}'s pool, which no call returns.", row.name)),
+                Some(_) if row.allocator == Allocator::CuPy && job.other_graph => {
+                    self.left_alone.extend((bytes > Bytes::ZERO).then(|| {
+                        format!(
+                            "{bytes} in CuPy's pool: a CUDA graph may use it, since the job has captured one or was \
+                             not traced from its start. If none does, {} returns it.",
+                            row.release
+                        )
+                    }));
+                }
+                Some(action) => {
+                    empties.push(action);
+                    if bytes > Bytes::ZERO {
+                        let is_exact = pools.iter().all(|pool| pool.releasable.is_some());
+                        self.add(row.free_owner, vec![action], vec![Promise::on_gpu(bytes, is_exact)]);
+                    }
+                }
+            }
+        }
+        empties
+    }
+
+    /// A collection runs the job's finalisers, so there is one only for garbage that holds GPU or pinned memory.
+    fn add_collections(&mut self, gpus: &[&Detail], empties: &[Action], pinned_garbage: Bytes) {
+        let inspections = || gpus.iter().filter_map(|detail| detail.references.as_ref());
+        let entries = || inspections().flat_map(|references| &references.entries);
+        let exact: Bytes = inspections().map(|it| it.reclaimable.garbage).sum();
+        let at_most: Bytes = inspections().map(|it| it.reclaimable.garbage_at_most).sum();
+
+        let (mut actions, mut promises) = (vec![Action::CollectGarbage], Vec::new());
+        if entries().any(Reference::is_collectable) {
+            actions.extend(empties);
+            promises.push(Promise::on_gpu(exact + at_most, at_most == Bytes::ZERO));
+        }
+        if pinned_garbage > Bytes::ZERO {
+            actions.push(Action::EmptyPinned);
+            promises.push(Promise::on_host(pinned_garbage));
+        }
+        if !promises.is_empty() {
+            self.add("garbage", actions, promises);
+        }
+
+        // Only the receivers know whether they have dropped them.
+        if entries().any(|it| it.kind == ReferenceKind::Ipc && it.names.is_empty() || it.sent && it.is_collectable()) {
+            let bytes = inspections().map(|it| it.reclaimable.shared).sum();
+            let actions = [Action::CollectShared].iter().chain(empties).copied().collect();
+            self.add("sent to other processes", actions, vec![Promise::on_gpu(bytes, false)]);
+        }
+
+        let frozen = entries().filter(|it| it.kind == ReferenceKind::Garbage && it.frozen);
+        if let bytes @ Bytes(1..) = frozen.map(|entry| entry.bytes).sum() {
+            self.left_alone.push(format!("{bytes} of garbage that the job has set aside with gc.freeze()."));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::record::{Owner, Reclaimable, References};
+
+    fn gpu(allocator: Allocator, releasable: Option<u64>, entries: Vec<Reference>) -> Detail {
+        let pool = Pool { allocator, free: Bytes::mib(100), releasable: releasable.map(Bytes::mib), ..Pool::default() };
+        let reclaimable = Reclaimable { garbage: Bytes::mib(20), ..Reclaimable::default() };
+        let references = Some(References { entries, reclaimable, ..References::default() });
+        let mut detail = Detail { pools: vec![pool], references, ..Detail::default() };
+        detail.sample.series.memory = Memory::Gpu(0);
+        detail
+    }
+
+    fn promised(plan: &Plan) -> Vec<(&str, u64, Certainty)> {
+        let row = |step: &Step| (step.name, step.promises[0].bytes.0 >> 20, step.promises[0].certainty);
+        plan.steps.iter().map(row).collect()
+    }
+
+    #[test]
+    fn each_pool_promises_what_its_call_returns_and_says_when_that_is_not_known() {
+        let plan = |allocator, releasable| Plan::of(&[&gpu(allocator, releasable, Vec::new())], Released::default());
+        assert_eq!(promised(&plan(Allocator::PyTorch, Some(60))), [("PyTorch pool", 60, Certainty::Exact)]);
+        assert_eq!(promised(&plan(Allocator::Driver, None)), [("cudaMallocAsync pool", 100, Certainty::AtMost)]);
+        assert_eq!(plan(Allocator::PyTorch, Some(0)), Plan::default());
+        let jax = plan(Allocator::Jax, Some(0));
+        assert!(jax.steps.is_empty() && jax.left_alone[0].starts_with("100 MiB in JAX's pool"));
+    }
+
+    #[test]
+    fn only_garbage_that_a_collection_reaches_leads_to_one() {
+        let plan = |kind, frozen| {
+            let entry = Reference { kind, frozen, needs_collect: true, bytes: Bytes::mib(8), ..Reference::default() };
+            Plan::of(&[&gpu(Allocator::PyTorch, Some(0), vec![entry])], Released::default())
+        };
+        let garbage = plan(ReferenceKind::Garbage, false);
+        assert_eq!(promised(&garbage), [("garbage", 20, Certainty::Exact)]);
+        assert_eq!(garbage.steps[0].actions, [Action::CollectGarbage, Action::EmptyPyTorch]);
+        assert_eq!(plan(ReferenceKind::Variable, false), Plan::default());
+        let frozen = plan(ReferenceKind::Garbage, true);
+        assert!(frozen.steps.is_empty() && frozen.left_alone[0].contains("gc.freeze()"));
+    }
+
+    #[test]
+    fn what_a_graph_may_use_is_left_alone() {
+        let pinned = Owner { band: Band::Cached, name: owner::PINNED_CACHE.into(), bytes: Bytes::mib(64) };
+        let host = Detail { owners: vec![pinned], pinned_garbage: Bytes::mib(8), ..Detail::default() };
+        let details = [&gpu(Allocator::CuPy, Some(100), Vec::new()), &host];
+        let names = |job| Plan::of(&details, job).steps.iter().map(|step| step.name).collect::<Vec<_>>();
+        assert_eq!(names(Released::default()), ["CuPy pool", "pinned cache", "garbage"]);
+        let with_graph = Plan::of(&details, Released { pytorch_graph: true, other_graph: true, refusal: None });
+        assert_eq!((with_graph.steps.len(), with_graph.left_alone.len()), (0, 2));
+    }
+}

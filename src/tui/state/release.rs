@@ -1,0 +1,67 @@
+//! The course of a release from the screen: ask before attaching, show the plan, ask again, show the result.
+
+use crossterm::event::KeyCode;
+
+use super::{Page, Reply, Request, Source, State, View};
+use crate::tui::feed::Data;
+
+/// How far the command around the screen has got. The text is that of `vramscope release`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReleaseProgress {
+    Working,
+    Planned { text: String, steps: Vec<&'static str> },
+    Over { text: String, failure: Option<String> },
+}
+
+#[derive(Clone, Copy)]
+pub struct Releasing {
+    pub pid: u32,
+    /// The process is not traced, and even a plan would attach to it.
+    pub asks_to_attach: bool,
+}
+
+impl State {
+    pub(super) fn ask_for_release(&mut self, data: &Data) -> Option<Reply> {
+        if !matches!(self.source, Source::Watch | Source::Run) || !data.is_live() {
+            return self.say("Only a job that is running on this machine can release memory.");
+        }
+        if data.release == Some(ReleaseProgress::Working) {
+            self.turn_to(Page::Release);
+            return None;
+        }
+        let selected = View::new(self, data).process().filter(|(_, listed)| listed.exit.is_none());
+        let Some((pid, is_traced)) = selected.map(|(_, listed)| (listed.process.pid, listed.process.traced)) else {
+            return self.say("Select a running process to release its unused memory.");
+        };
+        self.releasing = Some(Releasing { pid, asks_to_attach: !is_traced });
+        self.playhead.go_to_now();
+        self.turn_to(Page::Release);
+        is_traced.then_some(Reply::Request(Request::Release { pid, agreed: None }))
+    }
+
+    /// The question that `y` answers, if there is one.
+    pub fn release_question(&self, data: &Data) -> Option<&'static str> {
+        match (self.releasing.filter(|_| self.page == Page::Release)?.asks_to_attach, &data.release) {
+            (true, _) => Some("Attach to it, and show the plan? y attaches, n goes back."),
+            (false, Some(ReleaseProgress::Planned { .. })) => Some("Release this memory? y releases it, n goes back."),
+            (false, _) => None,
+        }
+    }
+
+    pub(super) fn answers_release(&self, key: KeyCode, data: &Data) -> bool {
+        matches!(key, KeyCode::Char('y' | 'n')) && self.release_question(data).is_some()
+    }
+
+    pub(super) fn answer_release(&mut self, key: KeyCode, data: &Data) -> Option<Reply> {
+        if key != KeyCode::Char('y') {
+            self.turn_to(Page::Charts);
+            return None;
+        }
+        let releasing = self.releasing.as_mut()?;
+        let agreed = match (std::mem::take(&mut releasing.asks_to_attach), &data.release) {
+            (false, Some(ReleaseProgress::Planned { steps, .. })) => Some(steps.clone()),
+            _ => None,
+        };
+        Some(Reply::Request(Request::Release { pid: releasing.pid, agreed }))
+    }
+}

@@ -191,6 +191,16 @@ impl Collector {
                     self.releases.ask(caller, pid, action, &self.rings, now);
                     continue;
                 }
+                requests::Request::Flush => {
+                    self.waiting.push(Waiting::ask(
+                        Waiter::Caller(caller, Vec::new()),
+                        Request::Inspect,
+                        iter::empty(),
+                        &self.rings,
+                        now,
+                    ));
+                    continue;
+                }
                 requests::Request::Detach => continue,
             };
             let pids = self.family_of(pid);
@@ -254,6 +264,8 @@ impl Collector {
         let is_in_mark = |pid| self.waiting.iter().any(|waiting| waiting.is_mark_of(pid));
         for (pid, due) in self.inspections.due(now, |pid| main_thread_time(pid).filter(|_| !is_in_mark(pid))) {
             match due {
+                // Its CUDA calls wait, and the agent might make one while it holds Python's lock.
+                Due::Inspection if self.recorder.history().is_parked(pid) => {}
                 Due::Inspection => drop(self.rings.ask(pid, Request::Inspect)),
                 Due::RanOn => {
                     self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace: Trace::RanOn } });

@@ -33,6 +33,8 @@ pub enum Request {
     MarkRelease { pid: u32 },
     /// Of this process alone. The answer is a `Released`.
     Release { pid: u32, action: crate::model::event::Action },
+    /// Only brings the recording up to date, for whatever reads it next.
+    Flush,
     /// From the whole job.
     Detach,
 }

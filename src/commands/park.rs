@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::Context;
 
-use crate::park::{self, Parked, Transition};
+use crate::{
+    collector::requests::{Collector, Request},
+    park::{self, Parked, Transition},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,8 +29,16 @@ pub fn run(&Args { pid, worker }: &Args) -> anyhow::Result<ExitCode> {
         Parked::Now(bytes) => format!("Parked process {pid}: its {bytes} of GPU memory are in host memory."),
         Parked::Already => format!("Process {pid} is parked already."),
     };
+    bring_recording_up_to_date(pid);
     writeln!(io::stdout(), "{done}\nIts CUDA and NVML calls will wait, silently, until `vramscope resume {pid}`.")?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Other commands know a traced job by its recording, which is otherwise up to a second behind.
+pub fn bring_recording_up_to_date(pid: u32) {
+    if let Err(error) = Collector::of(pid).and_then(|known| known.map(|it| it.ask(Request::Flush)).transpose()) {
+        log::debug!("the recording of process {pid} may lag: {error:#}");
+    }
 }
 
 /// The worker's error goes to standard output, for the command that started it to show.

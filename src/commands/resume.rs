@@ -30,6 +30,7 @@ pub fn run(&Args { process: super::park::Args { pid, worker }, wait }: &Args) ->
         Resumed::Unlocked => format!("Process {pid} was locked, with its memory on the GPU. It runs again."),
         Resumed::Already => format!("Process {pid} is not parked."),
     };
+    super::park::bring_recording_up_to_date(pid);
     writeln!(io::stdout(), "{done}")?;
     Ok(ExitCode::SUCCESS)
 }

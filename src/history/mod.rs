@@ -142,6 +142,12 @@ impl History {
         self.host_loads[..self.host_loads.partition_point(|load| load.time <= time)].last()
     }
 
+    /// Whether the live process with this PID is parked now.
+    pub fn is_parked(&self, pid: u32) -> bool {
+        let live = self.processes.values().filter(|known| known.process.pid == pid && known.exit.is_none());
+        live.filter_map(|known| known.tracks.get(&Memory::Host)).any(|host| host.now().detail.parked > Bytes::ZERO)
+    }
+
     /// Every process that is alive now.
     pub fn scene_now(&self) -> Scene {
         self.scene(|process, track| process.exit.is_none().then(|| track.now().clone()))

@@ -19,10 +19,7 @@ pub use self::plan::{Certainty, Plan, Promise, Step};
 use crate::{
     collector::requests::{Answer, Collector, Request},
     history::History,
-    model::{
-        event::{Action, ReleaseRefusal, Released},
-        units::Bytes,
-    },
+    model::event::{Action, ReleaseRefusal, Released},
     park, recording,
 };
 
@@ -116,7 +113,7 @@ fn inspect(pid: u32, collector: Collector) -> anyhow::Result<History> {
     let answer = collector.ask(Request::Inspect { pid })?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
     let history = read_history(pid, &answer)?;
-    ensure!(history.scene_now().values().all(|usage| usage.detail.parked == Bytes::ZERO), park::parked_error(pid));
+    ensure!(!history.is_parked(pid), park::parked_error(pid));
     Ok(history)
 }
 

@@ -8,8 +8,8 @@ use crate::model::{
     units::Bytes,
 };
 
-/// A smaller trim of the heap is lost in the noise of the resident set.
-const WORTH_A_TRIM: Bytes = Bytes::mib(1);
+/// Less host memory than this is lost in the noise of the resident set.
+const WORTH_A_STEP: Bytes = Bytes::mib(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -69,9 +69,9 @@ impl Plan {
         let empties = plan.add_pools(&gpus, job);
 
         let pinned = cached(owner::PINNED_CACHE);
-        if pinned > Bytes::ZERO && job.pytorch_graph {
+        if pinned >= WORTH_A_STEP && job.pytorch_graph {
             plan.left_alone.push(format!("~{pinned} of pinned cache: a live CUDA graph may copy from it."));
-        } else if pinned > Bytes::ZERO || empties.contains(&Action::EmptyCuPy) {
+        } else if pinned >= WORTH_A_STEP || empties.contains(&Action::EmptyCuPy) {
             plan.add("pinned cache", vec![Action::EmptyPinned], vec![Promise::on_host(pinned)]);
         }
 
@@ -79,7 +79,7 @@ impl Plan {
         plan.add_collections(&gpus, &empties, if job.pytorch_graph { Bytes::ZERO } else { pinned_garbage });
 
         let heap = cached(owner::MALLOC_FREE);
-        if heap >= WORTH_A_TRIM {
+        if heap >= WORTH_A_STEP {
             plan.add("free in malloc", vec![Action::TrimHeap], vec![Promise::on_host(heap)]);
         }
         plan

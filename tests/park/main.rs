@@ -142,6 +142,10 @@ fn a_traced_job_holds_nothing_while_parked_and_is_as_before_afterwards() {
     machine.exec("mark = C.CDLL(None).vramscope_mark; first = out.value; mark(b'before')");
     for _ in 0..2 {
         machine.does("park", "600 MiB");
+        assert_eq!(
+            machine.sandbox.json(&["--once", "--json", "-p", &machine.pid])["processes"][0]["parked"],
+            600 * MIB
+        );
         machine.exec("mark(b'parked')");
         machine.does("resume", "600 MiB");
         machine.exec("mark(b'resumed')");

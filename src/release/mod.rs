@@ -25,8 +25,6 @@ use crate::{
 
 /// How long a release waits for a CUDA graph capture to end.
 const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
-/// An inspection is made again after a longer wait than this.
-const STILL_FRESH: Duration = Duration::from_millis(250);
 
 pub enum Mode<'a> {
     DryRun,
@@ -46,12 +44,10 @@ pub struct Release {
 }
 
 pub fn release(pid: u32, its_collector: Collector, mode: &Mode) -> anyhow::Result<Release> {
-    let mut history = inspect(pid, its_collector)?;
-    let asked = Instant::now();
+    // After an attach, this also waits for the inventory.
+    ensure!(!ask_and_read(pid, its_collector, Request::Flush)?.is_parked(pid), park::parked_error(pid));
     let job = act(pid, Action::Check)?;
-    if asked.elapsed() > STILL_FRESH {
-        history = inspect(pid, collector(pid)?)?;
-    }
+    let mut history = ask_and_read(pid, collector(pid)?, Request::Inspect { pid })?;
     let scene = history.scene_now();
     let mut plan = Plan::of(&scene.values().map(|usage| &*usage.detail).collect::<Vec<_>>(), job);
     if let Mode::Only(names) = mode {
@@ -109,12 +105,10 @@ fn act(pid: u32, action: Action) -> anyhow::Result<Released> {
     }
 }
 
-fn inspect(pid: u32, collector: Collector) -> anyhow::Result<History> {
-    let answer = collector.ask(Request::Inspect { pid })?;
+fn ask_and_read(pid: u32, collector: Collector, request: Request) -> anyhow::Result<History> {
+    let answer = collector.ask(request)?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
-    let history = read_history(pid, &answer)?;
-    ensure!(!history.is_parked(pid), park::parked_error(pid));
-    Ok(history)
+    read_history(pid, &answer)
 }
 
 fn read_history(pid: u32, answer: &Answer) -> anyhow::Result<History> {

@@ -43,6 +43,9 @@ pub fn serve(requests: u64) {
         FOUND_GRAPH.store(false, Relaxed);
         CURRENT.set(name);
         let outcome = if request == Request::TrimHeap { trim_heap() } else { between_captures(request) };
+        if matches!(request, Request::CheckRelease | Request::TrimHeap) {
+            harmless(heap::report_arenas);
+        }
         let (capturing, pytorch_graph) = (FOUND_CAPTURE.load(Relaxed), FOUND_GRAPH.load(Relaxed));
         let other_graph = may_have_any_graph();
         channel::send(Message::Released { request, outcome, capturing, pytorch_graph, other_graph });
@@ -52,7 +55,6 @@ pub fn serve(requests: u64) {
 fn trim_heap() -> Outcome {
     // SAFETY: it may be called at any time, and returns only pages that are free.
     unsafe { malloc_trim(0) };
-    harmless(heap::report_arenas);
     Outcome::Done
 }
 

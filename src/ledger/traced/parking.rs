@@ -81,7 +81,7 @@ impl Traced {
                 Some(trace)
             }
             // The host copy is no growth of whichever line happens to be running.
-            Trace::Running { change, .. } if self.parking.has_host_copy(scope.time) => {
+            Trace::Running { change: change @ None, .. } if self.parking.has_host_copy(scope.time) => {
                 Some(Trace::Running { stack: 0, change })
             }
             Trace::Take { .. } | Trace::Give { .. } | Trace::Agent(Agent::Pool { .. } | Agent::GraphPools(_)) => {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// One fixed call inside the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// Frees nothing: it only answers.
+    /// Frees nothing: it answers, and reports what `malloc` could give back.
     Check,
     CollectGarbage,
     /// Frees the tensors that were sent to other processes, and that those have dropped.

@@ -9,7 +9,8 @@ from conftest import VRAMSCOPE, MiB
 HELPERS = """
 import gc, json, os, subprocess, threading, time
 def release():
-    done = subprocess.run([os.environ["VRAMSCOPE"], "release", "--json", str(os.getpid())], capture_output=True, text=True)
+    command = [os.environ["VRAMSCOPE"], "release", "--json", str(os.getpid())]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return {step["name"]: step for step in json.loads(done.stdout)["steps"] if step["memory"] == "gpu"}
 def with_releases(work, pause):
@@ -41,7 +42,8 @@ def job(source, **env):
     gc.disable()
     def train():
         torch.manual_seed(0)
-        layers = [layer for _ in range(4) for layer in (torch.nn.Linear(2048, 2048), torch.nn.GELU(), torch.nn.Dropout())]
+        nn = torch.nn
+        layers = [layer for _ in range(4) for layer in (nn.Linear(2048, 2048), nn.GELU(), nn.Dropout())]
         model = torch.nn.Sequential(*layers).cuda()
         optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4), []
         for step in range(200):
@@ -96,7 +98,8 @@ def test_a_release_every_second_leaves_the_losses_unchanged(run):
 def test_releases_among_captures_spoil_none(run):
     truth = run.at("replayed").truth
     assert truth["count"] == truth["counter"] > 100
-    assert sum(isinstance(answer, dict) and "PyTorch pool" in answer for answer in truth["answers"]) >= 3, truth["answers"]
+    emptied = [answer for answer in truth["answers"] if isinstance(answer, dict) and "PyTorch pool" in answer]
+    assert len(emptied) >= 3, truth["answers"]
     print(truth["count"], "captures,", len(truth["answers"]), "releases")
 
 

@@ -150,16 +150,22 @@ def test_a_capture_that_begins_during_a_step_waits_for_it(releases):
 
 
 def test_a_tensor_that_its_receiver_has_dropped_comes_back(run):
-    job = run(HELPERS + textwrap.dedent("""
+    job = run(
+        HELPERS
+        + textwrap.dedent("""
         sent = raw(48)
         handle = sent.untyped_storage()._share_cuda_()
         del sent
         release()
         torch.UntypedStorage._release_ipc_counter_cuda(*handle[4:6])
         release()
-    """))
+    """)
+    )
     held, dropped = map(json.loads, job.job.stdout.splitlines())
-    assert (steps(held), steps(dropped)) == ({"sent to other processes": (48, 0)}, {"sent to other processes": (48, 48)})
+    assert (steps(held), steps(dropped)) == (
+        {"sent to other processes": (48, 0)},
+        {"sent to other processes": (48, 48)},
+    )
     assert [mark["name"] for mark in job.report["marks"]] == ["release", "release"]
 
 
@@ -172,7 +178,8 @@ def test_a_parked_job_is_refused_and_is_as_before_after_the_resume(releases):
         assert command("park").returncode == 0
         assert "is parked" in command("release").stderr
         assert command("resume").returncode == 0
-        assert [look()[key] for key in ("bands", "owners", "lines")] == [before[key] for key in ("bands", "owners", "lines")]
+        after = look()
+        assert all(after[key] == before[key] for key in ("bands", "owners", "lines")), (before, after)
         assert command("park").returncode == 0
         del dropped
         assert command("resume").returncode == 0

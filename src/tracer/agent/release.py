@@ -57,7 +57,7 @@ def has_pytorch_graph() -> bool:
 
 
 def cupy_devices() -> list[int]:
-    """A graph keeps no claim on the blocks that CuPy gave out during its capture, so with one there are none to free."""
+    """None if there may be a graph: it keeps no claim on the blocks that CuPy gave out during its capture."""
     return [] if release_fact(b"graphs") else [device for allocator, device in counters if allocator == "cupy"]
 
 

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 
 use super::{attach, once};
 use crate::{
-    collector::requests::{Answer, Request},
+    collector::requests::{Answer, Collector, Request},
     history::History,
     recording,
     tui::{Feed, INSPECT_TOPIC},
@@ -42,15 +42,26 @@ fn ask(pid: u32) -> anyhow::Result<Answer> {
     Ok(answer)
 }
 
-/// For the keys `i` and `a`. The answer reaches the screen through the recording, and a failure as a notice.
+/// For the key `i`. The answer reaches the screen through the recording, and a failure as a notice.
 pub fn ask_from_screen(pid: u32, feed: Feed) {
+    in_background(feed, move || {
+        Collector::of(pid)?.context("the job's collector is gone")?.ask(Request::Inspect { pid })
+    });
+}
+
+/// For the key `a`. `then` is called once there is a recording to follow.
+pub fn attach_from_screen(pid: u32, feed: Feed, then: impl FnOnce() + Send + 'static) {
+    in_background(feed, move || ask(pid).inspect(|_| then()));
+}
+
+fn in_background(feed: Feed, ask: impl FnOnce() -> anyhow::Result<Answer> + Send + 'static) {
     let tell = move || {
         feed.notice(
             INSPECT_TOPIC,
-            ask(pid).map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")),
+            ask().map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; ")),
         );
     };
     if let Err(error) = thread::Builder::new().name("inspect".into()).spawn(tell) {
-        log::warn!("cannot start a thread to inspect process {pid}: {error}");
+        log::warn!("cannot start a thread to ask for an inspection: {error}");
     }
 }

@@ -72,6 +72,10 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
         Request::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
         Request::CancelProbe => prober.cancel(),
         Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
+        Request::Attach(pid) => {
+            let live = Arc::clone(&live);
+            inspect::attach_from_screen(pid, feed.clone(), move || live.look_for_runs());
+        }
         Request::Release { pid, agreed } => super::release::ask_from_screen(pid, agreed, &feed),
         Request::InterruptJob => {}
     });

@@ -18,6 +18,9 @@ pub fn is_notable(bands: Bands) -> bool {
 /// A way to learn more of a watched process, in the order in which they are offered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Way {
+    Attach,
+    /// Attaching, where that takes root.
+    SudoAttach,
     Probe,
     Sudo,
     /// Root that still may not read a process is in a container without `CAP_SYS_PTRACE`.
@@ -30,7 +33,12 @@ pub enum Way {
 /// The ways that would help with one memory of a process, for a vramscope that runs as `own_uid`.
 pub fn ways(process: &Process, memory: Memory, has_baseline: bool, own_uid: u32) -> Vec<Way> {
     let on_gpu = memory != Memory::Host;
+    // A process with no user is in another PID namespace, out of reach.
+    let is_in_reach = on_gpu && process.uid.is_some() && cfg!(target_arch = "x86_64");
+    let has_rights = !process.unreadable && (own_uid == 0 || process.uid == Some(own_uid));
     let helps = [
+        (Way::Attach, is_in_reach && has_rights),
+        (Way::SudoAttach, is_in_reach && !has_rights && own_uid != 0),
         (Way::Probe, on_gpu && !has_baseline),
         (Way::Sudo, process.unreadable && own_uid != 0),
         (Way::Capability, process.unreadable && own_uid == 0),
@@ -43,7 +51,7 @@ pub fn ways(process: &Process, memory: Memory, has_baseline: bool, own_uid: u32)
 /// A way, as the screen offers it.
 pub struct Offer {
     /// A few words, for a list of all the ways.
-    pub label: &'static str,
+    pub label: String,
     pub text: String,
     /// To be copied whole.
     pub paste: Option<String>,
@@ -51,8 +59,19 @@ pub struct Offer {
 
 impl Way {
     /// `watcher` is the PID of the vramscope that is watching live. Without one, a way that needs it has no offer.
-    pub fn offer(self, watcher: Option<u32>) -> Option<Offer> {
+    pub fn offer(self, job: u32, watcher: Option<u32>) -> Option<Offer> {
         let (label, text) = match (self, watcher) {
+            (Self::Attach | Self::SudoAttach, None) => return None,
+            (Self::Attach, _) => (
+                "a to attach",
+                "Press a. It loads the tracer into the running job, which pauses for a few milliseconds.",
+            ),
+            (Self::SudoAttach, _) => {
+                let line = format!("sudo $(which vramscope) attach {job}");
+                let text =
+                    "Attach as root. It loads the tracer into the running job, which pauses for a few milliseconds.";
+                return Some(Offer { label: line.clone(), text: text.into(), paste: Some(line) });
+            }
             (Self::Probe, Some(_)) => {
                 ("p to probe", "Press p. The probe measures what a context costs on this GPU, and remembers it.")
             }
@@ -71,13 +90,17 @@ impl Way {
                     "Paste this into the live notebook or interpreter. It permits this vramscope (PID {pid}) and its \
                      children to read, write and debug that process until either exits; vramscope only reads."
                 );
-                return Some(Offer { label: "a line to paste (w)", text, paste: Some(allow_ptrace(&pid.to_string())) });
+                return Some(Offer {
+                    label: "a line to paste (w)".into(),
+                    text,
+                    paste: Some(allow_ptrace(&pid.to_string())),
+                });
             }
             (Self::Run, _) => {
                 ("vramscope run", "Start the job as `vramscope run -- COMMAND`. Every band is measured, with no root.")
             }
         };
-        Some(Offer { label, text: text.into(), paste: None })
+        Some(Offer { label: label.into(), text: text.into(), paste: None })
     }
 }
 
@@ -88,6 +111,8 @@ fn allow_ptrace(tracer: &str) -> String {
 /// The texts of the notices in `topic::OFFERS`, for a machine on which these ways would help. Empty where none would.
 pub fn notices(ways: &BTreeSet<Way>) -> [String; 2] {
     let clause = |way: &Way| match way {
+        Way::Attach => Some("`vramscope attach PID` (a) traces a running job"),
+        Way::SudoAttach => Some("`sudo $(which vramscope) attach PID` traces a running job"),
         Way::Probe => Some("`vramscope probe` (p) measures a context"),
         Way::Sudo => Some("sudo gives the right to read a job's memory"),
         Way::Capability => Some("a container needs `--cap-add SYS_PTRACE` to read a job's memory"),
@@ -112,10 +137,12 @@ mod tests {
     use super::{Way::*, *};
 
     #[test]
+    #[cfg(target_arch = "x86_64")]
     fn only_what_would_help_is_offered() {
         let (gpu, job) = (Memory::Gpu(0), Process { uid: Some(7), unreadable: true, ..Process::default() });
-        assert_eq!(ways(&job, gpu, false, 7), [Probe, Sudo, AllowPtrace, Run]);
-        assert_eq!(ways(&job, gpu, true, 8), [Sudo, Run]);
+        assert_eq!(ways(&job, gpu, false, 7), [SudoAttach, Probe, Sudo, AllowPtrace, Run]);
+        assert_eq!(ways(&Process { unreadable: false, ..job.clone() }, gpu, true, 7), [Attach, Run]);
+        assert_eq!(ways(&job, gpu, true, 8), [SudoAttach, Sudo, Run]);
         assert_eq!(ways(&job, Memory::Host, false, 0), [Capability]);
         assert_eq!(ways(&Process { traced: true, ..job }, gpu, false, 7), []);
     }

@@ -24,6 +24,7 @@ pub enum Action {
     Open,
     Why,
     Inspect,
+    Attach,
     Release,
     Ranks,
     Output,
@@ -70,9 +71,9 @@ const fn bind(keys: &'static [(Key, Action)], help: &'static str) -> Binding {
 
 pub const GROUPS: [(&str, &[Binding]); 4] = {
     use Action::{
-        Back, Compare, Faster, Filter, Help, Inspect, Interrupt, Jump, Mark, Move, NextGpu, Open, Output, Pause, Probe,
-        Quit, Ranks, Release, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold, Why, ZoomAll, ZoomIn,
-        ZoomOut,
+        Attach, Back, Compare, Faster, Filter, Help, Inspect, Interrupt, Jump, Mark, Move, NextGpu, Open, Output,
+        Pause, Probe, Quit, Ranks, Release, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold, Why,
+        ZoomAll, ZoomIn, ZoomOut,
     };
     use Key::{Char, Ctrl, Plain, Shift};
     use KeyCode::{Down, End, Enter, Esc, Home, Left, PageDown, PageUp, Right, Tab, Up};
@@ -114,6 +115,7 @@ pub const GROUPS: [(&str, &[Binding]); 4] = {
         bind(&[(Plain(Enter), Open)], "details; open a line"),
         bind(&[(Char('w'), Why)], "findings, in full"),
         bind(&[(Char('i'), Inspect)], "who holds it: inspect"),
+        bind(&[(Char('a'), Attach)], "attach: trace it from now"),
         bind(&[(Char('R'), Release)], "release what is unused"),
         bind(&[(Char('r'), Ranks)], "compare the job's ranks"),
         bind(&[(Char('m'), Mark)], "drop a mark"),

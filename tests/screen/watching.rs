@@ -152,3 +152,20 @@ fn the_probe_asks_before_it_takes_scarce_memory() {
     assert!(!fs::exists(sandbox.path(&format!("standin/usage/0/{}", tty.pid()))).unwrap());
     tty.quit();
 }
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_attaches_after_asking_and_the_row_keeps_its_history() {
+    let (sandbox, job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(DRAWN);
+    sandbox.hold(0, job.pid(), 512 * MIB);
+    tty.expect(&["total 512 2048", "a to attach"]);
+    tty.press("a");
+    tty.expect(&[&format!("Load the tracer into process {}", job.pid())]);
+    tty.press("y");
+    tty.expect(&["no traced call accounts for it", "total 512 2048"]);
+    sandbox.stdout(&["detach", &job.pid().to_string()]);
+    tty.expect(&["a to attach", "total 512 2048"]);
+    tty.quit();
+}

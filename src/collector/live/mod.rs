@@ -60,6 +60,7 @@ enum Command {
     Mark(String),
     Include(u32),
     ReloadBaselines,
+    LookForRuns,
     Stop,
 }
 
@@ -88,6 +89,11 @@ impl Live {
     /// Shows this process too, whatever the filters.
     pub fn follow(&self, pid: u32) {
         let _ = self.orders.send(Command::Include(pid));
+    }
+
+    /// Takes up a job that has just been attached to.
+    pub fn look_for_runs(&self) {
+        let _ = self.orders.send(Command::LookForRuns);
     }
 
     /// Takes up the result of a probe.
@@ -146,6 +152,7 @@ fn stream(filter: Filter, interval: Time, orders: &Receiver<Command>, mut send: 
             }
             Ok(Command::Include(pid)) => _ = watcher.include(pid),
             Ok(Command::ReloadBaselines) => live_stream.load_baselines(now, &mut out),
+            Ok(Command::LookForRuns) => runs.look_soon(),
             Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {}
         }

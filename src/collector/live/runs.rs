@@ -63,15 +63,19 @@ pub struct Runs {
     followed: Vec<Followed>,
     /// Those followed so far, while their writers last. One whose recording has ended is not taken up again.
     known: Vec<PathBuf>,
-    looked: Time,
+    next_look: Time,
 }
 
 impl Runs {
+    pub fn look_soon(&mut self) {
+        self.next_look = Time::ZERO;
+    }
+
     pub fn newcomers(&mut self, now: Time) -> Vec<Run> {
-        if now < self.looked + LOOK_FOR_RUNS {
+        if now < self.next_look {
             return Vec::new();
         }
-        self.looked = now;
+        self.next_look = now + LOOK_FOR_RUNS;
         let live = recording::runs::live();
         self.known.retain(|path| live.contains(path));
         live.into_iter().filter(|path| !self.known.contains(path)).filter_map(Run::at).collect()

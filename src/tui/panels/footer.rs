@@ -17,6 +17,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
         (Some(Prompt::Interrupt), ..) => {
             ("Interrupt the job? y sends it SIGINT, n goes back, q detaches.".into(), warning)
         }
+        (Some(Prompt::Attach(_, pid)), ..) => {
+            (format!("Load the tracer into process {pid}, pausing it for a few ms? y or n"), warning)
+        }
         (None, Some(message), _) => (message.clone(), Theme::STRONG),
         (None, None, _) if let Some(question) = state.release_question(view.data) => (question.into(), warning),
         (None, None, Some(pin)) if state.page == Page::Charts => {
@@ -84,6 +87,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             let has_references =
                 view.holders().is_some() || (is_traced && view.data.is_live() && view.device().is_some());
             hints.extend(has_references.then(|| one(Action::Inspect, "who holds it")));
+            hints.extend(view.attachable().and(view.device()).map(|_| one(Action::Attach, "attach")));
             hints.extend([
                 up_down("select"),
                 scrub,

@@ -81,6 +81,9 @@ fn why_unknown(view: &View) -> &'static str {
     let can_ask =
         matches!(view.state.source, Source::Watch | Source::Run) && view.data.is_live() && listed.exit.is_none();
     match (listed.process.traced, view.device(), can_ask) {
+        (false, ..) if view.attachable().is_some() => {
+            "Only a traced job can say who holds its memory. Press a to attach."
+        }
         (false, ..) => "Only a traced job can say who holds its memory. Start it as `vramscope run -- COMMAND`.",
         (true, None, _) => "This process holds no GPU memory.",
         (true, _, true) if view.is_following() => {

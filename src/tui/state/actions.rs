@@ -29,6 +29,12 @@ impl State {
                 return Some(Reply::Request(Request::InterruptJob));
             }
             Some(Prompt::Interrupt) => return (action == Some(Action::Quit)).then_some(Reply::Quit),
+            Some(Prompt::Attach(id, pid)) if key.code == KeyCode::Char('y') => {
+                self.inspection_asked = Some((id, data.history.now));
+                self.say(&format!("Attaching. It lasts until the job exits, or `vramscope detach {pid}`."));
+                return Some(Reply::Request(Request::Attach(pid)));
+            }
+            Some(Prompt::Attach(..)) => {}
             None if self.probe_is_asking() && !matches!(action, Some(Action::Quit | Action::Interrupt)) => {
                 return self.answer_probe(key.code, data.history.now);
             }
@@ -90,6 +96,7 @@ impl State {
             Action::Open => return self.open(),
             Action::Why => self.toggle(Page::Why),
             Action::Inspect => return self.inspect(data),
+            Action::Attach => return self.ask_to_attach(data),
             Action::Release => return self.ask_for_release(data),
             Action::Help => self.toggle(Page::Help),
             Action::Ranks => return self.show_ranks(data),
@@ -269,11 +276,28 @@ impl State {
         let is_here_and_now =
             matches!(self.source, Source::Watch | Source::Run) && data.is_live() && view.is_following();
         let asked = (is_here_and_now && listed.process.traced && listed.exit.is_none()).then_some(listed.process.pid);
+        self.prompt = view.attachable().filter(|_| is_here_and_now).map(|(id, pid)| Prompt::Attach(id, pid));
         self.turn_to(Page::References);
         asked.map(|pid| {
             self.inspection_asked = Some((id, data.history.now));
             Reply::Request(Request::Inspect(pid))
         })
+    }
+
+    fn ask_to_attach(&mut self, data: &Data) -> Option<Reply> {
+        let view = View::new(self, data);
+        let reason = match (view.attachable(), view.process()) {
+            (Some((id, pid)), _) => {
+                self.prompt = Some(Prompt::Attach(id, pid));
+                return None;
+            }
+            (_, None) => "Select a process to attach to.",
+            (_, Some((_, listed))) if listed.exit.is_some() => "It has exited.",
+            (_, Some((_, listed))) if listed.process.traced => "It is traced already.",
+            _ if self.source == Source::Watch => "It is in another PID namespace. Attach from the host.",
+            _ => "Only the live view, plain `vramscope`, can attach.",
+        };
+        self.say(reason)
     }
 
     fn mark(&mut self, data: &Data) -> Option<Reply> {

@@ -104,11 +104,11 @@ fn offer(view: &View) -> Option<Advice> {
     }
     let watcher = (state.source == Source::Watch).then_some(state.pid);
     let ways = unattributed::ways(&listed.process, memory, bands.get(Band::Context) > Bytes::ZERO, state.uid);
-    // Nothing can be pasted into a process that has exited.
-    let ways = ways.into_iter().filter(|&way| way != Way::AllowPtrace || listed.exit.is_none());
-    let ways: Vec<_> = ways.filter_map(|way| way.offer(watcher)).collect();
+    let needs_it_alive = |way: &Way| matches!(way, Way::Attach | Way::SudoAttach | Way::AllowPtrace);
+    let ways = ways.into_iter().filter(|way| !needs_it_alive(way) || listed.exit.is_none());
+    let ways: Vec<_> = ways.filter_map(|way| way.offer(listed.process.pid, watcher)).collect();
     let cause = if listed.process.unreadable { ": no right to read this process's memory" } else { "" };
-    let labels: Vec<_> = ways.iter().map(|offer| offer.label).collect();
+    let labels: Vec<_> = ways.iter().map(|offer| offer.label.as_str()).collect();
     let (text, remedy) =
         (format!("{unplaced} is unattributed{cause}."), format!("To place it: {}.", labels.join("; ")));
     Some(Advice { tone: Tone::Offer, title, text, remedy, remedy_first: false, ways })

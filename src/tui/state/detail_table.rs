@@ -111,10 +111,8 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         entries.push(entry(Role::Heading, section.title(series.memory)));
         let parts = parts_of(breakdown);
         if parts.is_empty() {
-            entries.push(entry(
-                Role::Remark,
-                if traced { "none at this moment" } else { "known only under `vramscope run`" },
-            ));
+            entries
+                .push(entry(Role::Remark, if traced { "none at this moment" } else { "known only for a traced job" }));
         }
         for Paired { part, sizes, estimated } in parts {
             entries.push(sized(Entry { line: part.opens_into().cloned(), ..entry_of(part) }, sizes, estimated, None));

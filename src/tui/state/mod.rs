@@ -54,6 +54,8 @@ pub enum Request {
     InterruptJob,
     /// Ask the traced process with this PID who holds its memory. The answer comes as records.
     Inspect(u32),
+    /// The same for a watched process, which is attached to first.
+    Attach(u32),
     /// Apply the steps that were agreed to, or with none make a plan. The answer comes through `Feed::release`.
     Release {
         pid: u32,
@@ -88,6 +90,8 @@ pub enum Page {
 pub enum Prompt {
     Filter,
     Interrupt,
+    /// To the process with this id and PID.
+    Attach(ProcessId, u32),
 }
 
 /// The first of two moments to compare.

@@ -161,6 +161,14 @@ impl<'a> View<'a> {
         self.marks().rfind(|&(marked, _)| marked == time).map_or_else(|| time.to_string(), |(_, name)| name.into())
     }
 
+    /// The selected process and its PID, if it is alive on this machine and only watched.
+    pub fn attachable(&self) -> Option<(ProcessId, u32)> {
+        let (id, listed) =
+            self.process().filter(|_| self.state.source == super::Source::Watch && self.data.is_live())?;
+        (listed.exit.is_none() && !listed.process.traced && listed.process.uid.is_some())
+            .then_some((id, listed.process.pid))
+    }
+
     pub fn job_is_running(&self) -> bool {
         self.state.source == Source::Run && self.data.is_live()
     }

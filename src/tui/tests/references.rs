@@ -135,3 +135,18 @@ fn a_parent_charts_its_whole_job_by_pss_against_the_limit() {
         "5 python 100 100",
     ]);
 }
+
+#[test]
+fn attaching_is_asked_about_first_and_only_in_the_live_view() {
+    let mut rig = Rig::new(Source::Watch, Script::ranks());
+    for key in ["a", "i"] {
+        assert_eq!(rig.press(key), None);
+        rig.shows(&["Load the tracer into process"]);
+        assert_eq!(rig.press("ny"), None);
+        assert!(matches!(rig.press(&format!("{key}y")), Some(Reply::Request(Request::Attach(_)))));
+    }
+    assert_eq!(Rig::new(Source::Replay, Script::ranks()).press("ay"), None);
+    let mut traced = Rig::new(Source::Watch, deleted_model(false));
+    assert_eq!(traced.press("a"), None);
+    traced.shows(&["traced already"]);
+}

@@ -150,7 +150,15 @@ impl Loader {
     fn attach(&mut self, pid: u32) -> anyhow::Result<()> {
         self.note_tried(pid);
         let (target, cannot) = (attach::check(pid)?, || format!("cannot attach to process {pid}"));
-        let listed = self.gpus.iter_mut().filter_map(|gpu| gpu.gpu_processes(true).ok()).flatten();
+        let listed = self
+            .gpus
+            .iter_mut()
+            .filter_map(|gpu| {
+                // A GPU is connected to by its first reading.
+                gpu.figures();
+                gpu.gpu_processes(true).inspect_err(|error| log::debug!("a GPU lists no processes: {error}")).ok()
+            })
+            .flatten();
         let held: u64 = listed.filter(|listed| listed.pid == pid).filter_map(|listed| Some(listed.bytes?.0)).sum();
         let is_parked = held == 0 && mapping::uses_a_gpu(pid) && park::is_parked(pid);
         ensure!(!is_parked, "{}: it is parked. Run `vramscope resume {pid}` first", cannot());
@@ -198,7 +206,8 @@ fn call(target: &Target, entry: &CStr, argument: &str) -> Result<AttachStatus, R
     let began = Instant::now();
     loop {
         let loaded = target.load(TRACER, entry, argument.as_bytes())?;
-        log::debug!("{entry:?} gave {}, and paused the job for {:?}", loaded.status, loaded.longest_pause);
+        let pause = loaded.longest_pause.as_secs_f64() * 1e3;
+        log::debug!("{entry:?} gave {}, and paused the job for {pause:.2} ms", loaded.status);
         let status = [Started, AlreadyTraced, Busy, NoCollector].into_iter().find(|&it| it as i32 == loaded.status);
         if status != Some(Busy) || began.elapsed() > PATIENCE {
             return Ok(status.unwrap_or(Failed));

@@ -68,9 +68,11 @@ impl Way {
             ),
             (Self::SudoAttach, _) => {
                 let line = format!("sudo $(which vramscope) attach {job}");
-                let text =
-                    "Attach as root. It loads the tracer into the running job, which pauses for a few milliseconds.";
-                return Some(Offer { label: line.clone(), text: text.into(), paste: Some(line) });
+                let text = format!(
+                    "Run `{line}`, which pauses the job for a few milliseconds. Without `attach {job}`, \
+                     root only reads its counters."
+                );
+                return Some(Offer { label: line, text, paste: None });
             }
             (Self::Probe, Some(_)) => {
                 ("p to probe", "Press p. The probe measures what a context costs on this GPU, and remembers it.")

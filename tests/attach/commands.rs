@@ -1,6 +1,10 @@
 //! `vramscope attach`, `detach` and `inspect` on the real binary, over the stand-in driver.
 
-use std::{fs, os::unix::process::CommandExt, process::Command};
+use std::{
+    fs,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+};
 
 use nix::{sys::signal::Signal, unistd::geteuid};
 use serde_json::Value;
@@ -218,4 +222,40 @@ fn root_attaches_to_a_users_job() {
     let report = job.sandbox.json(&["inspect", "--json", &running.pid().to_string()]);
     assert_eq!((&report["processes"][0]["traced"], descriptors()), (&true.into(), before));
     running.finish();
+}
+
+#[test]
+fn memory_beyond_a_long_gap_in_the_drivers_handles_is_found() {
+    let job = Job::new("start(); [runtime.cudaFree(allocate(2)) for _ in range(1500)]; allocate(64)");
+    assert_eq!(bands(&job.inspect()[0]), [500, 0, 0, 64, 0, 0]);
+}
+
+/// The agent starts in any Python that has a module of this name.
+const WITH_AGENT: &str = "start(); allocate(2); sys.modules['IPython'] = type(sys)('IPython'); import asyncio, time";
+
+#[test]
+fn a_job_is_inspected_while_it_waits_in_join_or_asyncio() {
+    for waits in ["thread.start(); thread.join()", "asyncio.run(asyncio.to_thread(sys.stdin.readline))"] {
+        let mut job = Job::new(WITH_AGENT);
+        job.exec("thread = threading.Thread(target=sys.stdin.readline)");
+        job.exec(&format!("print('ready', flush=True); {waits}"));
+        for _ in 0..5 {
+            assert!(job.inspect()[0]["gpu"][0]["references"].is_array());
+            job.vramscope("detach", &[]);
+        }
+        assert_eq!(job.running.output(), "ready\n");
+    }
+}
+
+#[test]
+fn a_job_that_exits_at_any_point_of_an_inspect_ends_as_it_would_have() {
+    for delay in (0..200).step_by(10) {
+        let mut job = Job::new(WITH_AGENT);
+        job.exec("os.dup2(1, 2)");
+        let mut inspect = job.sandbox.vramscope(&["inspect", &job.pid()]);
+        let mut inspect = inspect.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(delay));
+        assert_eq!(job.running.output(), "");
+        assert!(matches!(inspect.wait().unwrap().code(), Some(0 | 1)));
+    }
 }

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
 
-    bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up] [inspections] [prompt]
+    bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up]
+             [inspections] [attaching] [prompt]
 
 It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about six minutes.
 """
@@ -283,6 +284,19 @@ def inspections():
     job.close()
 
 
+def attaching():
+    job, log, answers = Job("inspected"), Path(os.environ["XDG_STATE_HOME"], "attaching.log"), []
+    pid = job.ask("0").split()[0]
+    for _ in range(10):
+        answers.append(timed(["env", f"VRAMSCOPE_LOG=debug:{log}", VRAMSCOPE, "inspect", pid]))
+        timed([VRAMSCOPE, "detach", pid])
+    pauses = map(float, re.findall(r"paused the job for (\S+) ms", log.read_text()))
+    results = {"slowest answer": f"{max(answers):.2f} s", "longest pause by the loading": f"{max(pauses):.1f} ms"}
+    row("Inspecting an untraced job with transformers, ten times", **results)
+    job.ask("done")
+    job.close()
+
+
 def prompt():
     """From the last line typed at a traced prompt to the holder's name on another terminal's screen."""
     python = Screen([*TRACED, sys.executable, "-q"])
@@ -320,6 +334,7 @@ def main():
         "steps",
         "start_up",
         "inspections",
+        "attaching",
         "prompt",
     ]:
         globals()[part]()

@@ -31,7 +31,7 @@ impl State {
             Some(Prompt::Interrupt) => return (action == Some(Action::Quit)).then_some(Reply::Quit),
             Some(Prompt::Attach(id, pid)) if key.code == KeyCode::Char('y') => {
                 self.inspection_asked = Some((id, data.history.now));
-                self.say(&format!("Attaching. It lasts until the job exits, or `vramscope detach {pid}`."));
+                self.say(&format!("An attach lasts until the job exits, or `vramscope detach {pid}`."));
                 return Some(Reply::Request(Request::Attach(pid)));
             }
             Some(Prompt::Attach(..)) => {}

@@ -106,7 +106,12 @@ fn offer(view: &View) -> Option<Advice> {
     let ways = unattributed::ways(&listed.process, memory, bands.get(Band::Context) > Bytes::ZERO, state.uid);
     let needs_it_alive = |way: &Way| matches!(way, Way::Attach | Way::SudoAttach | Way::AllowPtrace);
     let ways = ways.into_iter().filter(|way| !needs_it_alive(way) || listed.exit.is_none());
-    let ways: Vec<_> = ways.filter_map(|way| way.offer(listed.process.pid, watcher)).collect();
+    let mut ways: Vec<_> = ways.collect();
+    if watcher.is_some() && ways.contains(&Way::SudoAttach) {
+        // That offer covers plain sudo too.
+        ways.retain(|&way| way != Way::Sudo);
+    }
+    let ways: Vec<_> = ways.into_iter().filter_map(|way| way.offer(listed.process.pid, watcher)).collect();
     let cause = if listed.process.unreadable { ": no right to read this process's memory" } else { "" };
     let labels: Vec<_> = ways.iter().map(|offer| offer.label.as_str()).collect();
     let (text, remedy) =

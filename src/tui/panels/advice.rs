@@ -115,12 +115,17 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     }
 }
 
-/// Spells out the offer in the rows that are left, if it fits them whole.
+/// Spells out the offer in the rows that are left, if it fits them. The first way may go: its label is a key or a
+/// whole command.
 fn draw_ways(canvas: &mut Canvas, advice: &[Advice]) {
-    let mut prose = Prose::new(canvas);
-    add_ways(&mut prose, advice.last().map_or(&[], |item| &item.ways), canvas.theme);
-    if prose.height() <= canvas.height() {
-        prose.draw(canvas, 0);
+    let ways = advice.last().map_or(&[][..], |item| &item.ways);
+    for ways in [ways, ways.get(1..).unwrap_or_default()] {
+        let mut prose = Prose::new(canvas);
+        add_ways(&mut prose, ways, canvas.theme);
+        if prose.height() <= canvas.height() {
+            prose.draw(canvas, 0);
+            return;
+        }
     }
 }
 

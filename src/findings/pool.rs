@@ -68,7 +68,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Finding, Kind, fixture::*},
-        model::record::Allocator,
+        model::record::{Allocator, Exit, MomentKind, References},
     };
 
     fn pool(releasable: u64, fragmented: u64) -> Pool {
@@ -90,6 +90,20 @@ mod tests {
         assert_says(with(Job::watched(), pool(600, 300), Kind::AllocatorCache), 600, &["~600 MiB", "should return"]);
         let cupy = Pool { allocator: Allocator::CuPy, ..pool(512, 0) };
         assert_says(with(Job::traced(), cupy, Kind::AllocatorCache), 512, &["free_all_blocks()"]);
+    }
+
+    #[test]
+    fn release_is_offered_only_for_a_live_job_that_can_be_asked() {
+        let offers = |references, second| {
+            let mut job = Job::traced();
+            job.set(0.0, GPU, &[(Band::Cached, 1000)], |it| {
+                (it.pools, it.references) = (vec![pool(600, 0)], references)
+            });
+            job.moment(5.0, MomentKind::Exit(Exit::default()));
+            job.finding(second, Kind::AllocatorCache).unwrap().remedy.contains("`vramscope release 77`")
+        };
+        let inspected = || Some(References::default());
+        assert_eq!([offers(inspected(), 1.0), offers(None, 1.0), offers(inspected(), 6.0)], [true, false, false]);
     }
 
     #[test]

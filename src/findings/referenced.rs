@@ -43,7 +43,7 @@ fn suspects(input: &RuleInput, holders: &Holders) -> Option<Claim> {
         let freed = advised.iter().map(|reference| reference.bytes).sum();
         let scope = if at_least(bytes - freed, 1).is_some() { format!("For {freed} of it: ") } else { String::new() };
         let release = remedy::release_calls(input.detail()).map(|calls| format!("; then {calls}")).unwrap_or_default();
-        let offer = advised.iter().all(|it| it.is_collectable()).then(|| input.release_offer()).unwrap_or_default();
+        let offer = if advised.iter().all(|it| it.is_collectable()) { input.release_offer() } else { String::new() };
         format!("{scope}{}{release}.{offer}", remedy::steps(&advised))
     };
     Some(Claim::new(bytes, sentences.join(" "), remedy))

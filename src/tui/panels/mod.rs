@@ -44,7 +44,7 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
         (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
         (Page::Details | Page::Compare | Page::Why | Page::References | Page::Release, _) => {
-            process_page(body, &view, &mut drawn)
+            process_page(body, &view, &mut drawn);
         }
         _ => overview(body, &view, &mut drawn),
     }

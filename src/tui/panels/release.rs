@@ -26,7 +26,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         }
         (None, Some(ReleaseProgress::Planned { text, .. })) => text,
         (None, Some(ReleaseProgress::Over { text, failure })) => {
-            failure.iter().for_each(|failure| prose.item(1, '!', failure, canvas.theme.warning()));
+            if let Some(failure) = failure {
+                prose.item(1, '!', failure, canvas.theme.warning());
+            }
             text
         }
     };

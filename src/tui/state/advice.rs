@@ -44,7 +44,20 @@ pub fn of(view: &View) -> Vec<Advice> {
         |finding: &Finding| finding.level == Level::Alarm || (is_inspected && finding.kind == Kind::StillReferenced);
     let (leading, notes): (Vec<_>, Vec<_>) = view.findings().into_iter().partition(leads);
     let (leading, notes) = (leading.into_iter().map(of_finding), notes.into_iter().map(of_finding));
-    leading.chain(holders).chain(offer(view)).chain(notes).collect()
+    parked(view).into_iter().chain(leading).chain(holders).chain(offer(view)).chain(notes).collect()
+}
+
+fn parked(view: &View) -> Option<Advice> {
+    let (process, listed) = view.process().filter(|(_, listed)| listed.alive_at(view.at))?;
+    let bytes = view.detail(Series { process, memory: Memory::Host })?.parked;
+    (bytes > Bytes::ZERO).then(|| Advice {
+        tone: Tone::Offer,
+        title: format!("parked: {bytes}"),
+        text: format!("It is parked: {bytes} of GPU memory are on the host, and its CUDA calls wait."),
+        remedy: format!("`vramscope resume {}` moves them back.", listed.process.pid),
+        remedy_first: true,
+        ways: Vec::new(),
+    })
 }
 
 fn of_finding(finding: Finding) -> Advice {

@@ -53,5 +53,5 @@ fn a_parked_process_is_labelled() {
     let mut detail = script.at(1_000).holds(5, GPU, [0; 6]).detail(5, Memory::Host, [0, 0, 0, 2600, 0, 0]);
     detail.parked = Bytes::mib(2566);
     script.add(Record::Detail(detail)).at(1_500);
-    Rig::new(Source::Watch, script).shows(&["python parked"]);
+    Rig::new(Source::Watch, script).shows(&["python parked", "vramscope resume 5"]);
 }

@@ -41,6 +41,7 @@ struct Walk {
     limit: usize,
 }
 
+#[allow(clashing_extern_declarations, reason = "each caller declares the part of an object's record that it reads")]
 unsafe extern "C" {
     fn _Unwind_Backtrace(each: extern "C" fn(*mut c_void, &mut Walk) -> c_int, walk: &mut Walk) -> c_int;
     fn _Unwind_GetIP(context: *mut c_void) -> u64;

@@ -97,7 +97,7 @@ mod tests {
         let offers = |references, second| {
             let mut job = Job::traced();
             job.set(0.0, GPU, &[(Band::Cached, 1000)], |it| {
-                (it.pools, it.references) = (vec![pool(600, 0)], references)
+                (it.pools, it.references) = (vec![pool(600, 0)], references);
             });
             job.moment(5.0, MomentKind::Exit(Exit::default()));
             job.finding(second, Kind::AllocatorCache).unwrap().remedy.contains("`vramscope release 77`")

@@ -3,6 +3,7 @@
 mod ageing;
 pub mod change;
 mod job;
+mod peak_in_use;
 mod timeline;
 mod track;
 
@@ -12,6 +13,7 @@ use std::{
 };
 
 pub use self::{
+    peak_in_use::PeakInUse,
     timeline::{Span, Timeline},
     track::{Track, Usage},
 };
@@ -234,7 +236,8 @@ impl History {
         }
     }
 
-    /// Old marks keep their owners and lines, but not what is inside each line, which is most of their size.
+    /// Old marks keep their owners and lines, but not what is inside each line, nor the make-up of their peaks in use.
+    /// Those are most of their size.
     fn make_room_for_a_mark(&mut self) {
         if self.marks.len() >= MOST_MARKS {
             self.notices.insert("marks".into(), format!("Only the last {MOST_MARKS} marks are shown."));
@@ -244,6 +247,7 @@ impl History {
             let bare = |line: &Line| Line { place: line.place.clone(), bytes: line.bytes, ..Line::default() };
             usage.detail =
                 Arc::new(Detail { lines: usage.detail.lines.iter().map(bare).collect(), ..(*usage.detail).clone() });
+            usage.forget_make_up_of_peaks();
         }
     }
 

@@ -17,24 +17,34 @@ pub struct Span {
     pub low: Bands,
     /// The minimum of the total less `cached`.
     pub floor: Bytes,
+    /// Its maximum, among the samples that know it.
+    most_in_use: Bytes,
 }
 
 impl Span {
     fn of(sample: Sample) -> Self {
-        Self { high: sample, low: sample.bands, floor: sample.bands.in_use() }
+        let most_in_use = sample.bands.known_in_use().unwrap_or_default();
+        Self { high: sample, low: sample.bands, floor: sample.bands.in_use(), most_in_use }
+    }
+
+    /// `None` if it is not known how much of the highest sample was cached.
+    pub fn peak_in_use(&self) -> Option<Bytes> {
+        self.high.bands.known_in_use().map(|_| self.most_in_use)
     }
 
     /// If two highs are equal, the earlier one is kept.
     fn join<'a>(&'a self, later: impl IntoIterator<Item = &'a Self>) -> Self {
         let (mut high, mut rank, mut low, mut floor) = (&self.high, self.high.bands.rank(), self.low, self.floor);
+        let mut most_in_use = self.most_in_use;
         for span in later {
             if span.high.bands.rank() > rank {
                 (high, rank) = (&span.high, span.high.bands.rank());
             }
             low.lower_to(&span.low);
             floor = floor.min(span.floor);
+            most_in_use = most_in_use.max(span.most_in_use);
         }
-        Self { high: *high, low, floor }
+        Self { high: *high, low, floor, most_in_use }
     }
 }
 

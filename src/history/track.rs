@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Timeline;
+use super::{PeakInUse, Timeline};
 use crate::model::{
     record::{Detail, Sample},
     units::{Bytes, Time},
@@ -17,7 +17,29 @@ pub struct Usage {
     pub detail: Arc<Detail>,
     pub peak: Sample,
     pub peak_since_mark: Sample,
-    pub peak_in_use: Bytes,
+    /// Read these through `peak_in_use` and `peak_in_use_since_mark`, which say whether they are known.
+    pub in_use: PeakInUse,
+    pub in_use_since_mark: PeakInUse,
+}
+
+impl Usage {
+    /// `None` if it is not known how much of the peak total was cached: the peak in use may have been then.
+    pub fn peak_in_use(&self) -> Option<&PeakInUse> {
+        self.peak.bands.known_in_use().map(|_| &self.in_use)
+    }
+
+    pub fn peak_in_use_since_mark(&self) -> Option<&PeakInUse> {
+        self.peak_since_mark.bands.known_in_use().map(|_| &self.in_use_since_mark)
+    }
+
+    /// What one of its peaks in use was made of, if that was kept.
+    pub fn make_up_of<'a>(&'a self, peak: &'a PeakInUse) -> Option<&'a Arc<Detail>> {
+        peak.latest_detail.iter().chain([&self.detail]).find(|detail| detail.sample.bands == peak.sample.bands)
+    }
+
+    pub(super) fn forget_make_up_of_peaks(&mut self) {
+        (self.in_use.latest_detail, self.in_use_since_mark.latest_detail) = (None, None);
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -58,7 +80,8 @@ impl Track {
                 *peak = sample;
             }
         }
-        self.now.peak_in_use = self.now.peak_in_use.max(sample.bands.in_use());
+        self.now.in_use.observe(sample);
+        self.now.in_use_since_mark.observe(sample);
     }
 
     pub(super) fn add_detail(&mut self, detail: Detail) {
@@ -77,7 +100,11 @@ impl Track {
     }
 
     pub(super) fn amend_peak(&mut self, detail: Detail, last_mark: Time) {
-        let amended = detail.sample;
+        let (amended, detail) = (detail.sample, Arc::new(detail));
+        self.now.in_use.amend(&detail);
+        if amended.time >= last_mark {
+            self.now.in_use_since_mark.amend(&detail);
+        }
         let moment = |sample: &Sample| (sample.time, sample.bands.total());
         let stands = |peak: &Sample| moment(&amended) == moment(peak) || amended.bands.rank() >= peak.bands.rank();
         if amended.time >= last_mark && stands(&self.now.peak_since_mark) {
@@ -85,13 +112,15 @@ impl Track {
         }
         if stands(&self.now.peak) {
             self.now.peak = amended;
-            self.peak_detail = Some(Arc::new(detail));
+            self.peak_detail = Some(detail);
         }
     }
 
     pub(super) fn start_stretch(&mut self, time: Time) {
         if let Some(last) = self.timeline.last() {
-            self.now.peak_since_mark = Sample { time, ..last };
+            let sample = Sample { time, ..last };
+            self.now.peak_since_mark = sample;
+            self.now.in_use_since_mark = PeakInUse { sample, latest_detail: Some(Arc::clone(&self.now.detail)) };
         }
     }
 

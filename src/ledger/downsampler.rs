@@ -2,6 +2,7 @@
 
 use super::Urgency;
 use crate::model::{
+    bands::RankInUse,
     record::{Detail, Record, Sample},
     units::{Bytes, Time},
 };
@@ -23,12 +24,15 @@ pub struct Downsampler {
     seen: u64,
     last: Option<Sample>,
     highest: Option<(Bytes, Bytes)>,
+    /// Since the last mark. The whole life's peak is the peak of some stretch, so it needs no figure of its own.
+    most_in_use: RankInUse,
     /// Something that a detail would show has changed.
     changed: bool,
     last_detail: Time,
     next_detail: Time,
     written: Option<Detail>,
     peak: Option<Detail>,
+    peak_in_use: Option<Detail>,
 }
 
 impl Downsampler {
@@ -52,7 +56,7 @@ impl Downsampler {
         if sample.bands.rank() > highest.1.bands.rank() {
             *highest = entry;
         }
-        if sample.bands.in_use() > most.1.bands.in_use() {
+        if sample.bands.rank_in_use() > most.1.bands.rank_in_use() {
             *most = entry;
         }
         if sample.bands.in_use() < least.1.bands.in_use() {
@@ -61,7 +65,7 @@ impl Downsampler {
         *last = entry;
     }
 
-    /// For a series whose details are cheap: observes one, and keeps it if it is the peak.
+    /// For a series whose details are cheap: observes one, and keeps it if it is a peak.
     pub fn observe_detail(&mut self, mut detail: Detail, out: &mut Vec<Record>) {
         detail.sample.time = self.not_before(detail.sample.time);
         self.observe(detail.sample, out);
@@ -73,10 +77,18 @@ impl Downsampler {
         {
             self.next_detail = self.next_detail.min(self.last_detail + BETWEEN_URGENT_DETAILS);
         }
+        if detail.sample.bands.rank_in_use() > self.most_in_use {
+            self.most_in_use = detail.sample.bands.rank_in_use();
+            self.peak_in_use = Some(detail.clone());
+        }
         if Some(detail.sample.bands.rank()) > self.highest {
             self.highest = Some(detail.sample.bands.rank());
             self.peak = Some(detail);
         }
+    }
+
+    pub fn start_stretch(&mut self) {
+        self.most_in_use = self.last.and_then(|last| last.bands.rank_in_use());
     }
 
     pub fn touch(&mut self) {
@@ -99,7 +111,8 @@ impl Downsampler {
         let time = self.not_before(detail.sample.time);
         self.write_samples(time, Urgency::Now, out);
         self.changed = false;
-        out.extend(self.peak.take().map(|peak| Record::Peak(Box::new(peak))));
+        let in_use = self.peak_in_use.take().filter(|in_use| Some(in_use) != self.peak.as_ref());
+        out.extend(self.peak.take().into_iter().chain(in_use).map(|peak| Record::Peak(Box::new(peak))));
         detail.sample.time = Time::ZERO;
         if self.written.as_ref() != Some(&detail) {
             (self.last_detail, self.next_detail) = (time, time + BETWEEN_DETAILS);

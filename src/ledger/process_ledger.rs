@@ -214,6 +214,7 @@ impl ProcessLedger {
 
     pub fn start_stretch(&mut self, time: Time) {
         self.traced.iter_mut().for_each(|traced| traced.start_stretch(time));
+        self.downsamplers.values_mut().for_each(Downsampler::start_stretch);
     }
 
     pub fn end(mut self, time: Time, exit: Exit, machine: &Machine, out: &mut Vec<Record>) {

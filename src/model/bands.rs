@@ -70,7 +70,23 @@ impl Bands {
     pub fn rank(&self) -> (Bytes, Bytes) {
         (self.total(), self.in_use() - self.get(Band::Unattributed))
     }
+
+    /// As `in_use`, but `None` where no pool has been seen into, so that any of a large unexplained part may be cached.
+    pub fn known_in_use(&self) -> Option<Bytes> {
+        let placed = self.get(Band::Model) + self.get(Band::Workspace) + self.get(Band::Cached);
+        (placed > Bytes::ZERO || self.get(Band::Unattributed).0 <= self.total().0 / 10).then(|| self.in_use())
+    }
+
+    /// Orders candidates for the peak in use. Among equals the highest total wins, so that a pool which grows while
+    /// the peak stands moves the peak along with it; and then the one that explains most.
+    pub fn rank_in_use(&self) -> RankInUse {
+        let total = self.total();
+        Some((self.known_in_use()?, total, total - self.get(Band::Unattributed)))
+    }
 }
+
+/// `None`, which ranks lowest, where the bytes in use are not known.
+pub type RankInUse = Option<(Bytes, Bytes, Bytes)>;
 
 /// The bands of a figure that are estimates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -57,13 +57,7 @@ impl Summary {
             Record::Sample(_) => {}
             Record::Detail(detail) => self.add_detail(detail, (place, entry)),
             Record::Peak(detail) => {
-                let details = self.details.entry(detail.sample.series).or_default();
-                let rank = detail.sample.bands.rank();
-                if details.highest_peak.as_ref().is_none_or(|(highest, _)| rank >= *highest) {
-                    (details.highest_peak, details.last_peak) = (Some((rank, (place, entry))), None);
-                } else {
-                    details.last_peak = Some((place, entry));
-                }
+                self.details.entry(detail.sample.series).or_default().add_peak(detail.sample, (place, entry));
             }
             Record::Load(load) => self.add_load((place, *load)),
             Record::HostLoad(_) => self.host_load = Some((place, entry)),
@@ -124,9 +118,9 @@ impl Summary {
     fn settle(&mut self) {
         self.samples.drain().for_each(|(_, samples)| samples.keep(&mut self.kept));
         self.loads.drain().for_each(|(_, loads)| loads.keep(&mut self.kept));
-        for (_, Details { held, empty, highest_peak, last_peak }) in self.details.drain() {
-            let picks = [held, empty, highest_peak.map(|(_, placed)| placed), last_peak];
-            picks.into_iter().flatten().for_each(|placed| self.kept.add(placed));
+        for (_, Details { held, empty, peaks }) in self.details.drain() {
+            let picks = held.into_iter().chain(empty).chain(peaks.into_iter().map(|peak| peak.placed));
+            picks.for_each(|placed| self.kept.add(placed));
         }
     }
 }
@@ -167,7 +161,7 @@ impl Samples {
         } else if placed.0 > self.high.0 {
             self.after_high.get_or_insert(placed);
         }
-        if bands.in_use() > self.most_in_use.1.bands.in_use() {
+        if bands.rank_in_use() > self.most_in_use.1.bands.rank_in_use() {
             self.most_in_use = placed;
         }
         if bands.in_use() < self.least_in_use.1.bands.in_use() {
@@ -195,9 +189,26 @@ struct Details {
     held: Option<Placed<Entry>>,
     /// A later one, with nothing held.
     empty: Option<Placed<Entry>>,
-    highest_peak: Option<((Bytes, Bytes), Placed<Entry>)>,
-    /// A later and lower one: it may amend the highest.
-    last_peak: Option<Placed<Entry>>,
+    peaks: Vec<Peak>,
+}
+
+struct Peak {
+    sample: Sample,
+    placed: Placed<Entry>,
+    /// Whether a record that came after it, of a moment no earlier, has as high a total; and as much in use.
+    outranked: [bool; 2],
+}
+
+impl Details {
+    /// A peak that is outranked in both ways stands for no stretch, wherever the last mark was.
+    fn add_peak(&mut self, sample: Sample, placed: Placed<Entry>) {
+        for peak in self.peaks.iter_mut().filter(|peak| peak.sample.time <= sample.time) {
+            peak.outranked[0] |= sample.bands.rank() >= peak.sample.bands.rank();
+            peak.outranked[1] |= sample.bands.rank_in_use() >= peak.sample.bands.rank_in_use();
+        }
+        self.peaks.retain(|peak| peak.outranked != [true; 2]);
+        self.peaks.push(Peak { sample, placed, outranked: [false; 2] });
+    }
 }
 
 /// One device in one bucket of time.

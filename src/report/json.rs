@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     findings::Finding,
-    history::{DeviceHistory, History, Refusal, Scene},
+    history::{DeviceHistory, History, PeakInUse, Refusal, Scene, Usage},
     model::{
         bands::{Band, BandSet, Bands},
         breakdown::{BREAKDOWNS, Breakdown, Part, REFERENCES},
@@ -96,10 +96,8 @@ fn process<'a>(view: &ProcessView<'a>, findings: &[Finding]) -> impl Serialize +
 fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
     let usage = view.usages.get(&memory);
     let detail = usage.map(|usage| &*usage.detail);
-    let at_peak = view.peak_detail(memory);
-    let in_peaks = BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks);
-    let made_of =
-        Keys(in_peaks.map(|breakdown| (breakdown.key, at_peak.and_then(|it| parts(breakdown, it)))).collect());
+    let in_use =
+        |it: &PeakInUse| Joined(peak(it.sample), made_of(usage.and_then(|usage| Some(&**usage.make_up_of(it)?))));
     let holders = view.holders(memory);
     let none = Detail::default();
     let breakdowns = BREAKDOWNS.iter().map(|breakdown| {
@@ -127,15 +125,25 @@ fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
     };
     let rest = object! {
         inspection: inspection,
-        peak: usage.map(|usage| Joined(peak(usage.peak), made_of)),
+        peak: usage.map(|usage| Joined(peak(usage.peak), made_of(view.peak_detail(memory)))),
         peak_since_mark: usage.map(|usage| peak(usage.peak_since_mark)),
-        peak_in_use: usage.map(|usage| usage.peak_in_use),
+        // This key has always had a figure: where nothing is known to be cached, that is the peak total.
+        peak_in_use: usage.map(|usage| usage.peak_in_use().map_or(usage.peak.bands.total(), PeakInUse::bytes)),
+        at_peak_in_use: usage.and_then(Usage::peak_in_use).map(in_use),
+        peak_in_use_since_mark: usage.and_then(Usage::peak_in_use_since_mark).map(PeakInUse::bytes),
+        at_peak_in_use_since_mark: usage.and_then(Usage::peak_in_use_since_mark).map(in_use),
         pss: detail.and_then(|detail| detail.pss),
         private: detail.and_then(|detail| detail.private),
         pss_estimated: detail.filter(|detail| detail.pss.is_some()).map(|detail| detail.pss_estimated),
         high_water: detail.and_then(|detail| detail.high_water),
     };
     Joined(Joined(figures, Keys(breakdowns.collect())), rest)
+}
+
+/// The breakdowns of a peak, each null if its make-up was not kept.
+fn made_of(detail: Option<&Detail>) -> impl Serialize + use<> {
+    let in_peaks = BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks);
+    Keys(in_peaks.map(|breakdown| (breakdown.key, detail.and_then(|it| parts(breakdown, it)))).collect())
 }
 
 fn peak(sample: Sample) -> impl Serialize {

@@ -8,7 +8,7 @@ use super::{
     view::{ProcessView, everyone},
 };
 use crate::{
-    history::{DeviceHistory, History, ProcessHistory, Timeline},
+    history::{DeviceHistory, History, PeakInUse, ProcessHistory, Timeline},
     model::{
         bands::Band,
         record::{Memory, Process},
@@ -123,6 +123,16 @@ fn peaks(gauges: &mut Gauges, history: &History, past: &ProcessHistory, since: T
         );
         let help = "The most that the process held lately, and since the last scrape.";
         gauges.set_bytes(&format!("{prefix}_recent_peak"), help, &labels, recent);
+        let help = "The most that the process has been seen to have in use: its total less cached.";
+        gauges.set_bytes(
+            &format!("{prefix}_peak_in_use"),
+            help,
+            &labels,
+            track.now().peak_in_use().map(PeakInUse::bytes),
+        );
+        let recent = track.timeline.span(since, Time::MAX).and_then(|span| span.peak_in_use());
+        let help = "The most that the process had in use lately, and since the last scrape.";
+        gauges.set_bytes(&format!("{prefix}_recent_peak_in_use"), help, &labels, recent);
     }
 }
 

@@ -20,6 +20,9 @@ fn json_gives_each_mark_its_bands_and_the_peak_of_its_stretch() {
     assert_eq!(at_marks("/bands/model"), [2_048, 2_048, 0]);
     assert_eq!(at_marks("/peak/total"), [2_658, 5_096, 5_096]);
     assert_eq!(at_marks("/peak_since_mark/total"), [2_658, 5_096, 3_856]);
+    assert_eq!(at_marks("/peak_in_use_since_mark"), [2_658, 5_096, 2_920]);
+    assert_eq!(at_marks("/at_peak_in_use_since_mark/lines/0/bytes"), [2_048, 2_240, 2_048]);
+    assert_eq!(at_marks("/at_peak_in_use/bands/workspace"), [0, 2_240, 2_240]);
     assert_eq!(
         (&report["schema"], &report["marks"][1]["name"], &report["marks"][1]["time"]),
         (&json!(1), &json!("trained"), &json!(8.5))

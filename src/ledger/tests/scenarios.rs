@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-const POOL: u64 = 1 << 40;
+pub const POOL: u64 = 1 << 40;
 
 #[derive(Default)]
 pub struct Script(pub Vec<Event>, Time);
@@ -26,13 +26,19 @@ impl Script {
 
     /// With one segment of PyTorch's.
     pub fn traced(mib: u64) -> Self {
-        let (mut script, size) = (Self::watched(), Bytes::mib(mib));
+        let mut script = Self::watched();
+        script.trace(Trace::Attached).segment(3, mib);
+        script
+    }
+
+    /// The first, with handle 3, is at `POOL`.
+    pub fn segment(&mut self, handle: u32, mib: u64) -> &mut Self {
+        let (address, size) = (POOL * u64::from(handle - 2), Bytes::mib(mib));
         let callers = Arc::new(Callers { entry: "cuMemAlloc_v2".into(), objects: vec!["libc10_cuda.so".into()] });
         let allocate =
-            Driver::Allocate { root: 1, parent: 2, handle: 3, size, pinned: false, stack: 0, callers: callers.clone() };
-        script.trace(Trace::Attached).trace(Trace::Driver(allocate));
-        script.trace(Trace::Buffer { via: Via::Plain, address: POOL, size, ordinal: 0, stack: 0, callers });
-        script
+            Driver::Allocate { root: 1, parent: 2, handle, size, pinned: false, stack: 0, callers: callers.clone() };
+        self.trace(Trace::Driver(allocate));
+        self.trace(Trace::Buffer { via: Via::Plain, address, size, ordinal: 0, stack: 0, callers })
     }
 
     pub fn add(&mut self, kind: EventKind) -> &mut Self {
@@ -50,16 +56,16 @@ impl Script {
         self.add(EventKind::Trace { pid: 1, thread: 1, trace })
     }
 
-    fn take(&mut self, at: u64, mib: u64, allocated: u64) -> &mut Self {
+    pub fn take(&mut self, at: u64, mib: u64, allocated: u64) -> &mut Self {
         let (address, size, allocated) = (POOL + (at << 20), Bytes::mib(mib), Bytes::mib(allocated));
         self.trace(Trace::Take { address, size, allocated, ordinal: 0, stack: 0, backward: false })
     }
 
-    fn give(&mut self, at: u64) -> &mut Self {
+    pub fn give(&mut self, at: u64) -> &mut Self {
         self.trace(Trace::Give { address: POOL + (at << 20), allocated: Bytes::ZERO, ordinal: 0 })
     }
 
-    fn reading(&mut self, total: u64, counters: Option<(u64, u64)>) -> &mut Self {
+    pub fn reading(&mut self, total: u64, counters: Option<(u64, u64)>) -> &mut Self {
         let gpu_processes = vec![GpuProcess { pid: 1, bytes: Some(Bytes::mib(total)) }];
         self.add(EventKind::GpuProcesses { device: 0, began: self.1, gpu_processes });
         let pool = |(allocated, reserved)| Counters {

@@ -105,9 +105,7 @@ impl Gpu {
     }
 
     fn save_peak(&mut self) {
-        if self.peaks.is_now() {
-            self.peaks.freeze(&self.account.frozen());
-        }
+        self.peaks.freeze(|| self.account.frozen());
     }
 
     fn series(&self, scope: &Scope) -> Series {

@@ -1,8 +1,11 @@
 //! Keeps what one GPU's peaks were made of, and amends that when a role is learnt late.
 
+use std::sync::Arc;
+
 use super::{blocks::Block, owners::Owner, sites::Sites, tally::Tally};
 use crate::ledger::builder::BreakdownBuilder;
 use crate::model::{
+    bands::RankInUse,
     record::{Detail, Sample, Series},
     units::{Bytes, Time},
 };
@@ -26,54 +29,74 @@ impl Frozen {
 
 #[derive(Default)]
 struct Peak {
-    rank: (Bytes, Bytes),
     time: Time,
-    /// `None` while the peak is the present: a copy at each step of a climb would be wasted.
-    frozen: Option<Frozen>,
+    /// `None` while the peak is the present: a copy at each step of a climb would be wasted. Peaks of one moment share it.
+    frozen: Option<Arc<Frozen>>,
     unwritten: bool,
 }
 
-/// Of the whole life, and since the last mark.
+/// The peaks of one measure, each with its rank: of the whole life, and since the last mark.
 #[derive(Default)]
-pub struct Peaks([Peak; 2]);
+struct Highest<Rank>([(Rank, Peak); 2]);
 
-impl Peaks {
-    pub fn observe(&mut self, sample: &Sample) {
-        let rank = sample.bands.rank();
-        for peak in self.0.iter_mut().filter(|peak| rank > peak.rank) {
-            *peak = Peak { rank, time: sample.time, frozen: None, unwritten: true };
+impl<Rank: Copy + Ord> Highest<Rank> {
+    fn observe(&mut self, rank: Rank, time: Time) {
+        for held in self.0.iter_mut().filter(|(highest, _)| rank > *highest) {
+            *held = (rank, Peak { time, frozen: None, unwritten: true });
         }
     }
 
-    pub fn is_now(&self) -> bool {
-        self.0.iter().any(|peak| peak.frozen.is_none())
+    fn start_stretch(&mut self, rank: Rank, time: Time) {
+        self.0[1] = (rank, Peak { time, frozen: None, unwritten: false });
+    }
+}
+
+#[derive(Default)]
+pub struct Peaks {
+    total: Highest<(Bytes, Bytes)>,
+    in_use: Highest<RankInUse>,
+}
+
+impl Peaks {
+    pub fn observe(&mut self, sample: &Sample) {
+        self.total.observe(sample.bands.rank(), sample.time);
+        self.in_use.observe(sample.bands.rank_in_use(), sample.time);
     }
 
-    /// To be called before any change that is not plain growth.
-    pub fn freeze(&mut self, now: &Frozen) {
-        for peak in &mut self.0 {
-            peak.frozen.get_or_insert_with(|| now.clone());
+    fn all(&mut self) -> impl Iterator<Item = &mut Peak> {
+        self.total.0.iter_mut().map(|(_, peak)| peak).chain(self.in_use.0.iter_mut().map(|(_, peak)| peak))
+    }
+
+    /// To be called before any change that is not plain growth. `now` is asked only if a peak is the present.
+    pub fn freeze(&mut self, now: impl Fn() -> Frozen) {
+        let mut shared = None;
+        for peak in self.all().filter(|peak| peak.frozen.is_none()) {
+            peak.frozen = Some(Arc::clone(shared.get_or_insert_with(|| Arc::new(now()))));
         }
     }
 
     /// The block had `former` for its owner only because its role was not known yet.
     pub fn amend(&mut self, block: &Block, former: &Owner) {
-        for peak in &mut self.0 {
+        for peak in self.all() {
             if let Some(frozen) = peak.frozen.as_mut().filter(|frozen| block.serial <= frozen.serial) {
-                frozen.tally.transfer(former, &block.owner, block.site, block.size);
+                Arc::make_mut(frozen).tally.transfer(former, &block.owner, block.site, block.size);
                 peak.unwritten = true;
             }
         }
     }
 
     pub fn start_stretch(&mut self, sample: &Sample) {
-        self.0[1] = Peak { rank: sample.bands.rank(), time: sample.time, frozen: None, unwritten: false };
+        self.total.start_stretch(sample.bands.rank(), sample.time);
+        self.in_use.start_stretch(sample.bands.rank_in_use(), sample.time);
     }
 
-    pub fn take_unwritten(&mut self) -> Vec<(Time, Frozen)> {
-        let taken = self.0.iter_mut().filter_map(|peak| std::mem::take(&mut peak.unwritten).then_some(peak));
+    /// In order of time, and each moment once.
+    pub fn take_unwritten(&mut self) -> Vec<(Time, Arc<Frozen>)> {
+        let taken = self.all().filter_map(|peak| std::mem::take(&mut peak.unwritten).then_some(peak));
         let mut peaks: Vec<_> = taken.filter_map(|peak| Some((peak.time, peak.frozen.clone()?))).collect();
-        peaks.dedup_by_key(|(time, frozen)| (*time, frozen.serial));
+        let moment = |(time, frozen): &(Time, Arc<Frozen>)| (*time, frozen.serial, frozen.total);
+        peaks.sort_by_key(moment);
+        peaks.dedup_by_key(|peak| moment(peak));
         peaks
     }
 }

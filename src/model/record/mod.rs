@@ -31,8 +31,8 @@ pub enum Record {
     Sample(Sample),
     /// On change, about once a second at most; also before each mark, failure and exit.
     Detail(Box<Detail>),
-    /// What the peak at `Detail::time` was made of. Comes later than that time, and comes again
-    /// when a role learnt late amends it.
+    /// What a peak at `Detail::time` was made of: of the total or of the bytes in use, in the whole life or since the
+    /// last mark. Comes later than that time, and comes again when a role learnt late amends it.
     Peak(Box<Detail>),
     Moment(Moment),
     /// A sentence on what is missing and why. One with the same `topic` replaces it; empty text withdraws it.

@@ -1,7 +1,7 @@
 //! A simulated busy training job: each second 80 GPU samples, 20 host samples, 5 loads and two full details.
 
 use crate::model::{
-    bands::{Band, Bands},
+    bands::{Band, Bands, RankInUse},
     record::{
         Block, Detail, Device, Exit, Failure, Line, Load, Memory, Moment, MomentKind, Origin, Owner, Place, Process,
         ProcessId, Record, Sample, Series,
@@ -24,6 +24,8 @@ pub struct Job {
     pool: Bytes,
     details: [Detail; 2],
     pub peak: Sample,
+    /// Since the last mark.
+    most_in_use: RankInUse,
     pub marks: usize,
 }
 
@@ -34,7 +36,16 @@ impl Job {
 
     pub fn eventful(seed: u64) -> Self {
         let details = [GPU.memory, Memory::Host].map(template);
-        Self { random: seed, calm: 15, next_id: 1, pool: Bytes::gib(8), details, peak: Sample::default(), marks: 0 }
+        Self {
+            random: seed,
+            calm: 15,
+            next_id: 1,
+            pool: Bytes::gib(8),
+            details,
+            peak: Sample::default(),
+            most_in_use: None,
+            marks: 0,
+        }
     }
 
     pub fn lasting(mut self, length: Time) -> Vec<Record> {
@@ -72,8 +83,12 @@ impl Job {
         let live = Bytes(self.below(self.pool.0 >> 9) << 9);
         let sample = self.set(0, time, live + spike, self.pool - live);
         each(Record::Sample(sample));
-        if sample.bands.rank() > self.peak.bands.rank() {
+        let is_peak = sample.bands.rank() > self.peak.bands.rank();
+        if is_peak {
             self.peak = sample;
+        }
+        if is_peak || sample.bands.rank_in_use() > self.most_in_use {
+            self.most_in_use = self.most_in_use.max(sample.bands.rank_in_use());
             each(Record::Peak(Box::new(self.detail(0, time))));
         }
     }
@@ -85,6 +100,7 @@ impl Job {
         let moment = |process, kind| Record::Moment(Moment { time, process: Some(process), kind });
         if self.below(self.calm) == 0 {
             self.marks += 1;
+            self.most_in_use = self.details[0].sample.bands.rank_in_use();
             each(moment(GPU.process, MomentKind::Mark(format!("epoch {}", self.marks))));
         }
         if self.below(self.calm * 2) == 0 {

@@ -106,7 +106,10 @@ mod tests {
 
     fn refuse(job: &mut Job, second: f64, size: u64) {
         let (by, place) = ("PyTorch".into(), Some(place("train.py", 12)));
-        job.moment(second, MomentKind::Failure(Failure { memory: GPU, asked: Bytes::mib(size), by, place }));
+        job.moment(
+            second,
+            MomentKind::Failure(Failure { memory: GPU, asked: Bytes::mib(size), by, place, ..Failure::default() }),
+        );
     }
 
     fn crowded() -> Job {

@@ -4,6 +4,7 @@ mod copy_on_write;
 mod driver;
 mod failure;
 mod finding;
+mod fit;
 #[cfg(test)]
 mod fixture;
 mod growth;
@@ -21,6 +22,7 @@ use std::cmp::Reverse;
 use self::input::{Claim, RuleInput};
 pub use self::{
     finding::{Finding, Kind, Level},
+    fit::Fit,
     growth::wants_inspection,
     holders::{Holder, Holders},
 };

@@ -226,6 +226,15 @@ impl History {
                     refusal.retried = Some(time);
                 }
             }
+            (MomentKind::Amended(failure, mut detail), Some(process)) => {
+                let is_same =
+                    |refusal: &&mut Refusal| refusal.process == process && refusal.failure.asked == failure.asked;
+                if let Some(refusal) = self.failures.iter_mut().rfind(is_same) {
+                    let series = Series { process, memory: failure.memory };
+                    (refusal.failure, detail.sample.series) = (*failure, series);
+                    refusal.scene.entry(series).or_default().detail = detail.into();
+                }
+            }
             (MomentKind::Exit(exit), Some(id)) => {
                 if let Some(process) = self.processes.get_mut(&id) {
                     process.exit = Some((time, exit));

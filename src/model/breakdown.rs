@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     bands::Band,
-    record::{Detail, Line, Memory, Owner, Place, Reference, Sample},
+    record::{Detail, Line, Memory, ModuleUse, Owner, Place, Reference, Sample},
     text::file_name,
     units::Bytes,
 };
@@ -34,6 +34,14 @@ pub struct Section {
 pub const OWNERS: Breakdown =
     Breakdown { key: "owners", section: None, in_peaks: true, parts: |detail| Some(as_parts(&detail.owners)) };
 
+/// Its parts overlap: each includes its children, which follow it.
+pub const MODULES: Breakdown = Breakdown {
+    key: "modules",
+    section: Some(Section { title: ["Model and workspace by module"; 2], column: ["module"; 2], preposition: "in" }),
+    in_peaks: true,
+    parts: |detail| Some(as_parts(detail.modules.as_ref()?)),
+};
+
 pub const LINES: Breakdown = Breakdown {
     key: "lines",
     section: Some(Section {
@@ -57,7 +65,7 @@ pub const REFERENCES: Breakdown = Breakdown {
 };
 
 /// In the order in which they are shown.
-pub const BREAKDOWNS: &[Breakdown] = &[OWNERS, LINES, REFERENCES];
+pub const BREAKDOWNS: &[Breakdown] = &[OWNERS, MODULES, LINES, REFERENCES];
 
 fn as_parts<T: Part>(items: &[T]) -> Vec<&dyn Part> {
     items.iter().map(|item| item as &dyn Part).collect()
@@ -144,6 +152,41 @@ impl Part for Owner {
 
     fn band(&self) -> Option<Band> {
         Some(self.band)
+    }
+}
+
+impl Part for ModuleUse {
+    fn bytes(&self) -> Bytes {
+        self.bytes()
+    }
+
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn key(&self, _: Pairing) -> String {
+        self.name.clone()
+    }
+
+    fn identity(&self) -> Fields {
+        vec![("name", json!(self.name))]
+    }
+
+    fn description(&self) -> Fields {
+        vec![
+            ("class", json!(self.class)),
+            ("count", json!(self.count)),
+            ("model", json!(self.model())),
+            ("workspace", json!(self.activations)),
+            ("weights", json!(self.weights)),
+            ("gradients", json!(self.gradients)),
+            ("optimizer", json!(self.optimizer)),
+            ("compiled", json!(self.compiled)),
+        ]
+    }
+
+    fn aside(&self) -> &str {
+        &self.class
     }
 }
 

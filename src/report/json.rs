@@ -9,12 +9,12 @@ use super::{
     words::utc,
 };
 use crate::{
-    findings::Finding,
+    findings::{Finding, Fit},
     history::{DeviceHistory, History, PeakInUse, Refusal, Scene, Usage},
     model::{
         bands::{Band, BandSet, Bands},
         breakdown::{BREAKDOWNS, Breakdown, Part, REFERENCES},
-        record::{CutShort, Detail, Memory, Place, Sample},
+        record::{CutShort, Detail, Memory, Place, Sample, Series},
         units::Time,
     },
 };
@@ -25,7 +25,7 @@ pub const SCHEMA: u32 = 1;
 pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
     let origin = &history.origin;
     let processes = move |views: Vec<ProcessView<'a>>, scene: &Scene| {
-        views.iter().map(|view| process(view, &view.findings(history, scene))).collect::<Vec<_>>()
+        views.iter().map(|view| process(view, history, scene)).collect::<Vec<_>>()
     };
     object! {
         schema: SCHEMA,
@@ -69,8 +69,9 @@ fn device(DeviceHistory { device, load, used }: &DeviceHistory) -> impl Serializ
     }
 }
 
-fn process<'a>(view: &ProcessView<'a>, findings: &[Finding]) -> impl Serialize + use<'a> {
-    let process = view.process;
+fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl Serialize + use<'a> {
+    let (process, findings) = (view.process, view.findings(history, scene));
+    let usage = |memory| usage(view, memory, Fit::of(history, scene, Series { process: view.id, memory }).as_ref());
     let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
     let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {
@@ -85,15 +86,15 @@ fn process<'a>(view: &ProcessView<'a>, findings: &[Finding]) -> impl Serialize +
         traced: process.traced,
         parked: view.parked(),
         exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
-        gpu: gpus.map(|device| usage(view, Memory::Gpu(device))).collect::<Vec<_>>(),
-        host: usage(view, Memory::Host),
+        gpu: gpus.map(|device| usage(Memory::Gpu(device))).collect::<Vec<_>>(),
+        host: usage(Memory::Host),
         host_limit: process.host_limit,
         findings: findings.iter().map(finding).collect::<Vec<_>>(),
     }
 }
 
 /// Where there is no figure, the keys are all there and the figures null.
-fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
+fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serialize + use<> {
     let usage = view.usages.get(&memory);
     let detail = usage.map(|usage| &*usage.detail);
     let in_use =
@@ -125,6 +126,13 @@ fn usage(view: &ProcessView, memory: Memory) -> impl Serialize + use<> {
     };
     let rest = object! {
         inspection: inspection,
+        steps: detail.and_then(|detail| Some(detail.steps.as_ref()?.finished)),
+        fit: fit.map(|fit| object! {
+            limit: fit.limit.bytes,
+            capped: fit.limit.is_cap,
+            factor: fit.factor(),
+            at: Fit::FACTORS.map(|factor| object! { factor: factor, in_use: fit.in_use(factor) }),
+        }),
         peak: usage.map(|usage| Joined(peak(usage.peak), made_of(view.peak_detail(memory)))),
         peak_since_mark: usage.map(|usage| peak(usage.peak_since_mark)),
         // This key has always had a figure: where nothing is known to be cached, that is the peak total.
@@ -218,6 +226,10 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
         asked: failure.asked,
         by: &failure.by,
         place: failure.place.as_ref().map(place),
+        operation: &failure.operation,
+        step: failure.step.as_ref().map(|step| step.number),
+        phase: failure.step.as_ref().map(|step| step.phase),
+        module: failure.step.as_ref().and_then(|step| step.module.as_ref()),
         retried: retried.map(Time::as_seconds),
         used: load.and_then(|load| load.used),
         unlisted: load.and_then(|load| load.unlisted),

@@ -34,7 +34,7 @@ impl Run {
                     place: place("leak.py", number),
                     bytes,
                     inner: vec![(self.inner.clone(), bytes)],
-                    blocks: Vec::new(),
+                    ..Line::default()
                 }
             };
             if seen {

@@ -156,6 +156,7 @@ impl Traced {
                     asked: size,
                     by: if by_pytorch { "PyTorch" } else { "the driver" }.to_owned(),
                     place: self.sites.shown_line(self.sites.of(stack)),
+                    ..Failure::default()
                 }));
             }
             Trace::Take { address, size, allocated, ordinal, stack, backward } => {

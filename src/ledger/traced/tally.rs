@@ -115,7 +115,7 @@ pub fn by_line(sites: &Sites, parts: impl Iterator<Item = (SiteId, Bytes)>) -> V
     }
     let line = |(place, bytes, inner): (&Place, Bytes, BTreeMap<&Place, Bytes>)| {
         let inner = largest(inner, MOST_INNER, |(_, bytes)| *bytes).map(|(frame, bytes)| (frame.clone(), bytes));
-        Line { place: sites.shown(place), bytes, inner: inner.collect(), blocks: Vec::new() }
+        Line { place: sites.shown(place), bytes, inner: inner.collect(), ..Line::default() }
     };
     largest(lines.into_values(), MOST_LINES, |(_, bytes, _)| *bytes).map(line).collect()
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{References, Sample};
+use super::{ModuleUse, References, Sample, Steps};
 use crate::model::{
     bands::Band,
     text::file_name,
@@ -21,6 +21,12 @@ pub struct Detail {
     pub lines: Vec<Line>,
     /// GPU: who holds `model` and `workspace`. `None` until the job has been inspected, and in a peak.
     pub references: Option<References>,
+    /// GPU: `model` and `workspace` by module, each after its parent, the largest first. `None` where none is known.
+    pub modules: Option<Vec<ModuleUse>>,
+    /// GPU: `None` until a step has finished, and in a peak.
+    pub steps: Option<Steps>,
+    /// GPU: the most that the job lets its own pool take.
+    pub cap: Option<Bytes>,
     pub pools: Vec<Pool>,
     /// What libraries hold inside a framework's pool: part of the `libraries` band.
     pub cublas_workspaces: Bytes,
@@ -105,6 +111,15 @@ pub struct Line {
     pub inner: Vec<(Place, Bytes)>,
     /// The largest live blocks.
     pub blocks: Vec<Block>,
+    /// It only starts a package's own loop, as `trainer.train()` does, so its inner frames say more.
+    pub is_entry_point: bool,
+}
+
+impl Line {
+    /// The place that says most of its largest part.
+    pub fn telling(&self) -> &Place {
+        self.inner.first().filter(|_| self.is_entry_point).map_or(&self.place, |(place, _)| place)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,13 +5,14 @@
 
 mod detail;
 mod machine;
+mod modules;
 mod references;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{detail::*, machine::*, references::*};
+pub use self::{detail::*, machine::*, modules::*, references::*};
 use crate::model::{
     bands::{BandSet, Bands},
     units::{Bytes, Time},
@@ -142,9 +143,11 @@ pub enum MomentKind {
         text: String,
     },
     Failure(Failure),
-    /// The request of the process's latest failure was made again and granted.
+    /// The request of the process's latest failure was made again and granted, or the framework did without.
     Retried,
     Exit(Exit),
+    /// The process's latest failure and what it held then, with the names and roles that have been learnt since.
+    Amended(Box<Failure>, Box<Detail>),
 }
 
 /// An allocation that was refused.
@@ -156,6 +159,9 @@ pub struct Failure {
     /// Who refused: "the driver", "PyTorch".
     pub by: String,
     pub place: Option<Place>,
+    /// The framework's operator, as in `linear`.
+    pub operation: Option<String>,
+    pub step: Option<Box<FailedStep>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -104,7 +104,8 @@ impl Job {
             each(moment(GPU.process, MomentKind::Mark(format!("epoch {}", self.marks))));
         }
         if self.below(self.calm * 2) == 0 {
-            let failure = Failure { memory: GPU.memory, asked: Bytes::gib(90), by: "PyTorch".into(), place: None };
+            let failure =
+                Failure { memory: GPU.memory, asked: Bytes::gib(90), by: "PyTorch".into(), ..Failure::default() };
             each(moment(GPU.process, MomentKind::Failure(failure)));
             each(moment(GPU.process, MomentKind::Label { memory: GPU.memory, text: "cache emptied".into() }));
         }
@@ -172,6 +173,7 @@ fn template(memory: Memory) -> Detail {
             bytes: size(9),
             inner: inner.collect(),
             blocks: blocks.collect(),
+            is_entry_point: false,
         }
     };
     let owner = |index: usize| Owner { band: Band::ALL[index / 4], name: format!("owner {index}"), bytes: Bytes::ZERO };

@@ -1,0 +1,128 @@
+//! How much a process may have of a GPU, and what multiple of its batch would fit in that.
+
+use crate::{
+    history::{History, Scene},
+    model::{
+        bands::Band,
+        record::{Load, Memory, Need, Series},
+        units::Bytes,
+    },
+};
+
+/// The highest total that a process can reach on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limit {
+    pub bytes: Bytes,
+    /// It is the job's own cap on its pool, with what the job has outside that pool.
+    pub is_cap: bool,
+    /// What it would be if no other process used the GPU.
+    pub if_alone: Bytes,
+}
+
+impl Limit {
+    /// The GPU less its other users, or the job's own cap. `load` is the device's figures at the time of `scene`.
+    pub fn of(history: &History, scene: &Scene, series: Series, load: Option<Load>) -> Option<Self> {
+        let Memory::Gpu(index) = series.memory else { return None };
+        let device = history.devices.get(&index)?;
+        let load = load.unwrap_or(device.load);
+        let usable = device.device.total? - load.reserved.unwrap_or_default();
+        let others = scene.iter().filter(|(other, _)| other.memory == series.memory && **other != series);
+        let others: Bytes = others.map(|(_, usage)| usage.detail.sample.bands.total()).sum();
+        let left = usable - others - load.unlisted.unwrap_or_default();
+        let cap = scene.get(&series).and_then(|usage| {
+            let (detail, bands) = (&usage.detail, usage.detail.sample.bands);
+            Some(detail.cap? + bands.get(Band::Context) + (bands.get(Band::Libraries) - detail.cublas_workspaces))
+        });
+        let capped = |room: Bytes| cap.map_or(room, |cap| cap.min(room));
+        Some(Self { bytes: capped(left), is_cap: cap.is_some_and(|cap| cap <= left), if_alone: capped(usable) })
+    }
+
+    /// `the job's own cap of 9.8 GiB`
+    pub fn words(self) -> String {
+        match self {
+            Self { is_cap: true, .. } => format!("the job's own cap of {}", self.bytes),
+            _ if self.if_alone - self.bytes >= Bytes::mib(64) => format!("the {} that others leave", self.bytes),
+            _ => format!("the GPU's {}", self.bytes),
+        }
+    }
+}
+
+/// An estimate of the peak in use at other sizes of batch.
+pub struct Fit<'a> {
+    pub limit: Limit,
+    needs: &'a [Need],
+}
+
+impl<'a> Fit<'a> {
+    /// The multiples of the batch that reports list.
+    pub const FACTORS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
+
+    /// `None` until a step has finished.
+    pub fn of(history: &History, scene: &'a Scene, series: Series) -> Option<Self> {
+        let needs = &scene.get(&series)?.detail.steps.as_ref()?.needs;
+        let scales = needs.iter().any(|need| need.scaling > Bytes::ZERO);
+        Limit::of(history, scene, series, None).filter(|_| scales).map(|limit| Self { limit, needs })
+    }
+
+    pub fn in_use(&self, factor: f64) -> Bytes {
+        self.needs.iter().map(|need| need.at(factor)).max().unwrap_or_default()
+    }
+
+    /// The largest multiple of the batch that stays under the limit.
+    pub fn factor(&self) -> f64 {
+        self.needs.iter().map(|&need| largest_factor(need, self.limit.bytes)).fold(f64::INFINITY, f64::min)
+    }
+
+    pub fn sentence(&self) -> String {
+        let fits = match self.factor() {
+            factor @ 10.0.. => format!("about {} times the batch fits", two_digits(factor)),
+            factor @ 1.1.. => format!("about {} times the batch fits", (factor * 10.0).floor() / 10.0),
+            1.0.. => "no larger batch fits".to_owned(),
+            factor @ 0.01.. => format!("about {:.0}% of the batch fits", (factor * 100.0).floor()),
+            _ => "no batch fits".to_owned(),
+        };
+        format!("At this batch you need {}; {fits} in {} (an estimate).", self.in_use(1.0), self.limit.words())
+    }
+}
+
+pub(super) fn largest_factor(need: Need, limit: Bytes) -> f64 {
+    if need.fixed > limit { 0.0 } else { (limit - need.fixed).0.max(1) as f64 / need.scaling.0 as f64 }
+}
+
+/// Rounded down, since more digits would claim more than an estimate knows.
+fn two_digits(number: f64) -> f64 {
+    let unit = 10f64.powf(number.log10().floor() - 1.0);
+    (number / unit).floor() * unit
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{findings::fixture::*, model::record::Steps};
+
+    /// A step whose forward pass is the highest moment at a large batch, and whose optimizer is at a small one.
+    fn fit<T>(cap: Option<u64>, read: impl Fn(&Fit) -> T) -> T {
+        let need = |fixed, scaling| Need { fixed: Bytes::gib(fixed), scaling: Bytes::gib(scaling) };
+        let mut job = Job::traced();
+        job.set(0.0, GPU, &[(Band::Context, 1024), (Band::Model, 3072)], |detail| {
+            detail.steps = Some(Steps { finished: 3, since_attach: false, needs: vec![need(4, 8), need(7, 0)] });
+            detail.cap = cap.map(Bytes::gib);
+        });
+        read(&Fit::of(&job.history, &job.history.scene_now(), Series { process: JOB, memory: GPU }).unwrap())
+    }
+
+    #[test]
+    fn each_batch_has_its_own_highest_moment() {
+        assert_eq!(fit(None, |fit| Fit::FACTORS.map(|factor| fit.in_use(factor).0 >> 30)), [7, 8, 12, 20, 36]);
+    }
+
+    #[test]
+    fn the_limit_is_the_gpu_or_the_jobs_own_cap_with_its_context() {
+        let sentence = |cap| fit(cap, |fit| fit.sentence());
+        let whole =
+            "At this batch you need 12.0 GiB; about 9.5 times the batch fits in the GPU's 80.0 GiB (an estimate).";
+        assert_eq!(sentence(None), whole);
+        assert!(sentence(Some(7)).contains("about 50% of the batch fits in the job's own cap of 8.0 GiB"));
+        assert!(sentence(Some(5)).contains("no batch fits"));
+    }
+}

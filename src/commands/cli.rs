@@ -46,11 +46,11 @@ enum Command {
     Probe(probe::Args),
     /// Watch with no screen, into a recording
     Record(record::Args),
-    /// Open the live view over a recording
+    /// Open the live view over a recording or a PyTorch snapshot
     Replay(replay::Args),
-    /// Explain a recording (by default the last run) or a TensorRT log
+    /// Explain a recording (by default the last run), a PyTorch snapshot or a TensorRT log
     Report(report::Args),
-    /// Show what changed between two recordings or marks
+    /// Show what changed between two recordings, snapshots or marks
     Diff(diff::Args),
     /// Replay the bundled recording of a real job
     Demo(demo::Args),

@@ -1,4 +1,4 @@
-//! `vramscope diff`: what changed between two recordings or marks.
+//! `vramscope diff`: what changed between two recordings, snapshots or marks.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -19,7 +19,7 @@ use crate::report::{
 #[derive(clap::Args)]
 #[command(after_help = "NAME is a mark, `peak` or `end`. With no F, as in `:NAME`, it is taken from the last run.")]
 pub struct Args {
-    /// Before: a recording F, or a moment in one, F:NAME
+    /// Before: a recording or PyTorch snapshot F, or a moment in one, F:NAME
     #[arg(value_name = "A")]
     before: OsString,
     /// After, in the same form

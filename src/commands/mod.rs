@@ -11,6 +11,7 @@ pub mod diff;
 pub mod doctor;
 mod filters;
 pub mod help;
+mod input;
 pub mod inspect;
 pub mod kernel;
 mod once;

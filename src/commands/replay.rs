@@ -1,4 +1,4 @@
-//! `vramscope replay`: the screen over a recording, finished or still coming.
+//! `vramscope replay`: the screen over a snapshot, or a recording that is finished or still coming.
 
 use std::{
     io::{self, Write},
@@ -6,12 +6,15 @@ use std::{
     process::ExitCode,
 };
 
-use super::screen::{self, Looks};
+use super::{
+    input::Input,
+    screen::{self, Looks},
+};
 use crate::{history::History, model::record::Record, recording, report, tui::Source};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording; - is standard input. That of a run still going returns to its screen
+    /// A recording or a PyTorch snapshot; - is standard input. That of a run still going returns to its screen
     #[arg(value_name = "FILE")]
     recording: PathBuf,
     #[command(flatten)]
@@ -20,11 +23,12 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let path = &args.recording;
+    let input = Input::open(path)?;
     let still_coming = || path == Path::new("-") || !path.is_file() || recording::is_live(path);
-    if screen::usable() && still_coming() {
-        screen::follow_recording(path, &args.looks)?;
+    if screen::usable() && input.can_grow() && still_coming() {
+        screen::follow_recording(input, path, &args.looks)?;
     } else {
-        show(Source::Replay, &args.looks, |each| recording::read(path, each))?;
+        show(Source::Replay, &args.looks, |each| input.read(each))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,8 +1,8 @@
-//! `vramscope report`: explains a recording or a TensorRT log.
+//! `vramscope report`: explains a recording, a PyTorch snapshot or a TensorRT log.
 
 use std::{
     fs::{self, OpenOptions},
-    io::{self, ErrorKind, Read, Write},
+    io::{self, ErrorKind, Write},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     process::ExitCode,
@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
+use super::input::{Input, Kind};
 use crate::{
     history::History,
     model::text::printable,
@@ -19,12 +20,9 @@ use crate::{
     tensorrt,
 };
 
-/// Enough to tell a recording by.
-const FIRST_BYTES: u64 = 16;
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording or a TensorRT log; `-` is standard input [default: the last run, or inside a job its own]
+    /// A recording, a PyTorch snapshot or a TensorRT log, perhaps gzip'd; `-` is standard input [default: the last run, or inside a job its own]
     file: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -38,8 +36,12 @@ pub struct Args {
     /// Explain these processes in depth, and not the largest
     #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',', conflicts_with = "json")]
     pids: Vec<u32>,
+    /// Leave out every process that is not the job's, for sharing. In a recording of a machine, give the job's first PID
+    #[arg(long, value_name = "PID", require_equals = true)]
+    #[allow(clippy::option_option, reason = "how clap spells a flag whose value may be left out")]
+    job_only: Option<Option<u32>>,
     /// List your recorded runs, the newest last
-    #[arg(long, conflicts_with_all = ["file", "html", "pids", "contexts"])]
+    #[arg(long, conflicts_with_all = ["file", "html", "pids", "contexts", "job_only"])]
     list: bool,
     /// For a TensorRT log: how many execution contexts each engine will have [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -51,22 +53,25 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         return list(args.json).map(|()| ExitCode::SUCCESS);
     }
     let path = args.file.clone().map_or_else(last_run, Ok)?;
-    let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
-    match read(&path).with_context(|| format!("cannot read {name}"))? {
-        Input::Recording(history) => explain_recording(args, &history)?,
-        Input::Log(log) => {
-            let for_recordings = args.html.is_some() || !args.pids.is_empty();
-            ensure!(!for_recordings, "{name} is a TensorRT log; --html and -p need a recording");
-            writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json).trim_end())?;
+    let input = Input::open(&path)?;
+    if matches!(input.kind, Kind::Recording | Kind::Snapshot) {
+        let mut history = input.into_history()?;
+        if let Some(first) = args.job_only {
+            report::keep_job_only(&mut history, first)?;
         }
+        explain_recording(args, &history)?;
+    } else {
+        let name = input.name.clone();
+        let log = read_log(input).with_context(|| format!("cannot read {name}"))?;
+        let for_recordings = args.html.is_some() || !args.pids.is_empty();
+        ensure!(!for_recordings, "{name} is a TensorRT log; --html and -p need a recording");
+        writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json).trim_end())?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 pub fn load(path: &Path) -> anyhow::Result<History> {
-    let mut history = History::default();
-    recording::read(path, |record| history.apply(record))?;
-    Ok(history)
+    Input::open(path)?.into_history()
 }
 
 pub fn check_budget(budget: &Budget, recording: &Path) -> anyhow::Result<Verdict> {
@@ -80,28 +85,16 @@ pub fn last_run() -> anyhow::Result<PathBuf> {
         .context("no run has been recorded yet; trace a job with `vramscope run -- CMD`, or name a file")
 }
 
-enum Input {
-    Recording(Box<History>),
-    Log(tensorrt::Log),
-}
-
-fn read(path: &Path) -> anyhow::Result<Input> {
-    let (mut file, mut first) = (recording::open(path)?, Vec::new());
-    Read::by_ref(&mut file).take(FIRST_BYTES).read_to_end(&mut first)?;
-    ensure!(!first.is_empty(), "it is empty, and so neither a recording nor a TensorRT log");
-    let whole = first.chain(file);
-    if recording::is_recording(&first) {
-        let mut history = Box::<History>::default();
-        recording::read_from(whole, |record| history.apply(record))?;
-        return Ok(Input::Recording(history));
-    }
-    tensorrt::read(whole)?
-        .map(Input::Log)
-        .context("it is neither a recording nor a TensorRT log; `vramscope run` and `vramscope record` make recordings")
+fn read_log(input: Input) -> anyhow::Result<tensorrt::Log> {
+    ensure!(input.kind != Kind::Empty, "it is empty, and so neither a recording nor a TensorRT log");
+    tensorrt::read(input.into_bytes())?.context(
+        "it is neither a recording nor a TensorRT log, nor a PyTorch snapshot; `vramscope run` and `vramscope record` \
+         make recordings",
+    )
 }
 
 fn explain_recording(args: &Args, history: &History) -> anyhow::Result<()> {
-    ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is a recording; leave it out");
+    ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is not one; leave it out");
     if let Some(pid) = args.pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
         bail!("the recording has no PID {pid}; the report without -p lists its processes");
     }

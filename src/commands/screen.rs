@@ -14,11 +14,11 @@ use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
 use self::prober::Prober;
-use super::{filters::Filters, inspect};
+use super::{filters::Filters, input::Input, inspect};
 use crate::{
     collector::live::Live,
     os::lock::lock,
-    recording::{self, Writer},
+    recording::Writer,
     tui::{Ending, Feed, Request, Screen, Source, Theme},
 };
 
@@ -90,15 +90,15 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
 /// The screen of `vramscope run`. It stays after the job has ended, until the user leaves.
 pub fn follow_run(screen: Screen, recording: &Path) -> anyhow::Result<Left> {
     let (feed, mut interrupted) = (screen.feed(), false);
-    follow(recording, &feed)?;
+    follow(Input::open(recording)?, &feed)?;
     show_run(screen, &mut interrupted)?;
     Ok(Left { is_recording: feed.is_live(), interrupted })
 }
 
 /// Shows a recording that is still being written. That of a run on this machine gets the run's own screen.
-pub fn follow_recording(path: &Path, looks: &Looks) -> anyhow::Result<()> {
+pub fn follow_recording(input: Input, path: &Path, looks: &Looks) -> anyhow::Result<()> {
     let screen = looks.screen();
-    follow(path, &screen.feed())?;
+    follow(input, &screen.feed())?;
     let own_run = path.is_file() && job::is_ours(path, &screen.feed());
     pass_on_signal(if own_run { show_run(screen, &mut false)? } else { screen.run(Source::Replay, drop)? });
     Ok(())
@@ -127,11 +127,11 @@ fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<Ending> {
 
 /// Feeds a recording in from a thread, and returns once it has begun. Until then the terminal is left alone:
 /// an error is best printed plainly, and an `ssh` at the other end of a pipe may be asking for a password.
-fn follow(path: &Path, feed: &Feed) -> anyhow::Result<()> {
-    let (path, feed, (begun, beginning)) = (path.to_owned(), feed.clone(), mpsc::channel());
+fn follow(input: Input, feed: &Feed) -> anyhow::Result<()> {
+    let (feed, (begun, beginning)) = (feed.clone(), mpsc::channel());
     let work = move || {
         let mut begun = Some(begun);
-        let outcome = recording::follow(&path, |records| {
+        let outcome = input.follow(|records| {
             if !records.is_empty() {
                 feed.push(records);
                 begun.take().map(|begun| begun.send(Ok(())));

@@ -65,14 +65,18 @@ fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> 
     let Memory::Gpu(index) = refusal.failure.memory else {
         return "Pin or hold less host memory, or raise the job's limit.".into();
     };
-    let Some(total) = history.devices.get(&index).and_then(|device| device.device.total) else {
+    // A snapshot knows only what was free, so whatever else the device held counts as not being there.
+    let within_reach = refusal.failure.device_free.map(|free| free + own.bands.total());
+    let Some(total) = history.devices.get(&index).and_then(|device| device.device.total).or(within_reach) else {
         return "Use a smaller batch, or free something first.".into();
     };
     let reserved = refusal.load.and_then(|load| load.reserved).unwrap_or_default();
     let unlisted = refusal.load.and_then(|load| load.unlisted).unwrap_or_default();
     let room_if_alone = total - reserved - own.bands.total();
     let free = room_if_alone - others - unlisted;
-    let remedy = if asked > total {
+    let remedy = if asked > total && within_reach.is_some() {
+        "That is more than the pool and the free memory together: check the tensor's shape, and what else is on the GPU."
+    } else if asked > total {
         "That is more than the whole GPU: check the tensor's shape."
     } else if asked + Bytes::mib(64) <= free {
         "The GPU had room, so a limit refused it: look for set_per_process_memory_fraction, or the pool's own limit."

@@ -4,6 +4,7 @@ mod builder;
 mod downsampler;
 mod host;
 mod process_ledger;
+pub mod snapshot;
 #[cfg(test)]
 mod tests;
 mod traced;

@@ -7,6 +7,7 @@ pub mod event;
 mod holder;
 pub mod pools;
 pub mod record;
+pub mod snapshot;
 pub mod text;
 pub mod topic;
 pub mod units;

@@ -20,6 +20,6 @@ pub use self::{
     file::is_live,
     folder::private_dir,
     frame::is_recording,
-    reader::{follow, open, read, read_from, read_in_full},
+    reader::{follow, follow_from, open, read, read_from, read_in_full},
     writer::Writer,
 };

@@ -61,18 +61,23 @@ pub(super) fn read_within(in_full: usize, mut input: impl Read, each: &mut dyn F
 
 /// Gives what is there and then what comes, until the end, until the writer is gone, or until `each` says false.
 /// While nothing comes, `each` gets an empty batch a few times a second.
-pub fn follow(path: &Path, mut each: impl FnMut(Vec<Record>) -> bool) -> anyhow::Result<()> {
-    let mut batches = Batches { each: &mut each, batch: Vec::new(), sent: Instant::now(), wanted: true };
-    open(path).and_then(|file| tail(file, &mut batches)).with_context(|| cannot_read(path))
+pub fn follow(path: &Path, each: impl FnMut(Vec<Record>) -> bool) -> anyhow::Result<()> {
+    open(path).and_then(|file| follow_from(&[], file, each)).with_context(|| cannot_read(path))
+}
+
+/// As `follow`, for a file whose `first` bytes have been read already.
+pub fn follow_from(first: &[u8], file: File, mut each: impl FnMut(Vec<Record>) -> bool) -> anyhow::Result<()> {
+    tail(first, file, &mut Batches { each: &mut each, batch: Vec::new(), sent: Instant::now(), wanted: true })
 }
 
 fn cannot_read(path: &Path) -> String {
     if path == Path::new("-") { "cannot read standard input".into() } else { format!("cannot read {}", path.display()) }
 }
 
-fn tail(mut file: File, batches: &mut Batches) -> anyhow::Result<()> {
+fn tail(first: &[u8], mut file: File, batches: &mut Batches) -> anyhow::Result<()> {
     let is_pipe = !file.metadata()?.is_file();
     let mut reader = Reader::new(IN_FULL)?;
+    reader.scanner.feed(first)?;
     let (mut writer_gone, mut caught_up) = (is_pipe, Instant::now());
     while batches.wanted && !reader.decoder.ended() {
         let each = &mut |record| batches.push(record);

@@ -30,10 +30,11 @@ pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
     object! {
         schema: SCHEMA,
         host: &origin.host,
-        started: utc(origin.started, "%Y-%m-%dT%H:%M:%SZ"),
+        started: (origin.snapshot.is_none() || origin.started > Time::ZERO).then(|| utc(origin.started, "%Y-%m-%dT%H:%M:%SZ")),
         duration: history.now.as_seconds(),
         complete: history.ended,
         job: origin.job.as_ref().map(|job| object! { pid: job.pid, command: &job.command }),
+        snapshot: &origin.snapshot,
         devices: history.devices.values().map(device).collect::<Vec<_>>(),
         processes: processes(view::everyone(history, scene), scene),
         marks: Lazy(move || history.marks.iter().map(move |mark| object! {
@@ -75,7 +76,7 @@ fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl
     let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
     let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {
-        pid: process.pid,
+        pid: process.known_pid(),
         parent: process.parent,
         user: &process.user,
         command: &process.command,
@@ -211,7 +212,7 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
     let holder = |view: ProcessView<'a>| {
         let sample = view.usages.get(&failure.memory)?.detail.sample;
         Some(object! {
-            pid: view.process.pid,
+            pid: view.process.known_pid(),
             command: &view.process.command,
             total: sample.bands.total(),
             bands: bands(sample.bands),
@@ -220,7 +221,7 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
     };
     object! {
         time: time.as_seconds(),
-        pid: history.processes.get(process).map(|past| past.process.pid),
+        pid: history.processes.get(process).and_then(|past| past.process.known_pid()),
         memory: memory_name(failure.memory),
         device: device_of(failure.memory),
         asked: failure.asked,
@@ -233,6 +234,7 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
         retried: retried.map(Time::as_seconds),
         used: load.and_then(|load| load.used),
         unlisted: load.and_then(|load| load.unlisted),
+        free: failure.device_free,
         holders: view::views(history, scene, *time).into_iter().filter_map(holder).collect::<Vec<_>>(),
     }
 }

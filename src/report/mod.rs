@@ -4,6 +4,7 @@ mod budget;
 mod chart;
 pub mod diff;
 mod html;
+mod job_only;
 mod json;
 mod json_out;
 mod layout;
@@ -20,6 +21,7 @@ mod words;
 pub use self::{
     budget::{Budget, BudgetCheck, Verdict},
     html::html,
+    job_only::keep_job_only,
     json::json,
     json_out::{json_text, write_json},
     metrics::metrics,

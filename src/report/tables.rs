@@ -15,7 +15,7 @@ use crate::{
     model::{
         bands::Band,
         breakdown::{BREAKDOWNS, Pairing},
-        record::Memory,
+        record::{Memory, Sample},
         units::{Bytes, Time},
     },
 };
@@ -29,7 +29,7 @@ pub struct RowLimits {
 }
 
 pub fn devices(history: &History) -> Vec<String> {
-    let sentences = history.devices.values().map(|known| {
+    let sentences = history.devices.values().filter(|_| history.origin.snapshot.is_none()).map(|known| {
         let device = &known.device;
         let peak = known.used.span(Time::ZERO, Time::MAX).map(|span| span.high.bands.total());
         let state = device.problem.clone().unwrap_or_else(|| match (peak, device.total) {
@@ -59,7 +59,12 @@ pub fn processes(views: &[ProcessView]) -> Table {
             let rank = view.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
             let rest =
                 figures(view.host()).into_iter().chain([format!("{rank}{}", words::brief(view.process.title()))]);
-            table.add([view.process.pid.to_string(), device].into_iter().chain(gpu).chain(rest.filter(|_| index == 0)));
+            table.add(
+                [view.process.known_pid().map_or("-".into(), |pid| pid.to_string()), device]
+                    .into_iter()
+                    .chain(gpu)
+                    .chain(rest.filter(|_| index == 0)),
+            );
         }
     }
     table
@@ -129,7 +134,9 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
     let mut bands = Table::new(&["<band", "at peak", "at end"]);
     let samples = [&usage.peak, &usage.detail.sample];
     for band in Band::ALL {
-        bands.add([band.name().into()].into_iter().chain(samples.map(|it| band_figure(it, band)))).band = Some(band);
+        let is_blind = |sample: &Sample| view.process.is_blind_to(band, sample.bands);
+        let figures = samples.map(|it| if is_blind(it) { or_absent(None) } else { band_figure(it, band) });
+        bands.add([band.name().into()].into_iter().chain(figures)).band = Some(band);
         let estimated = samples.map(|sample| sample.estimated.contains(band));
         let parts: Vec<_> = under_bands.iter().filter(|paired| paired.part.band() == Some(band)).collect();
         let (named, rest) =

@@ -94,8 +94,7 @@ fn list(page: &mut Page, heading: &str, views: &[ProcessView], most: usize) {
 }
 
 fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView) {
-    let how = if view.process.traced { "traced" } else { "watched" };
-    page.heading(&format!("{}, {how}", words::who(view.process)));
+    page.heading(&format!("{}, {}", words::who(view.process), view.process.seen_how()));
     let marks = history.marks.iter().enumerate().map(|(index, mark)| (mark.time, tables::mark_flag(history, index)));
     for device in view.unmeasured() {
         page.line(&format!("GPU {device}: the driver gives no figure for this process"));

@@ -55,6 +55,7 @@ fn refused(history: &History, refusal: &Refusal) -> Trouble {
         let unlisted = unlisted.map(|bytes| format!(", {bytes} of it by no visible process")).unwrap_or_default();
         evidence.push(format!("{memory} had {used}{of} in use{unlisted}."));
     }
+    evidence.extend(failure.device_free.map(|free| format!("{memory} had {free} free.")));
     let everyone = views(history, scene, *time);
     evidence.extend(largest_processes(&everyone, failure.memory, |view| view.id == *process));
     Trouble { time: *time, headline, evidence }

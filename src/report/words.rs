@@ -30,6 +30,9 @@ pub fn or_absent(bytes: Option<Bytes>) -> String {
 
 /// `PID 4121 (python train.py)`
 pub fn who(process: &Process) -> String {
+    if process.in_snapshot {
+        return shorten(process.title(), LONGEST_TITLE);
+    }
     let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
     format!("PID {} ({rank}{})", process.pid, shorten(&brief(process.title()), LONGEST_TITLE))
 }
@@ -95,7 +98,11 @@ pub fn job_exit(history: &History) -> Option<(Time, Exit)> {
 }
 
 pub fn title(history: &History) -> String {
-    history.origin.job.as_ref().map_or_else(|| format!("watching {}", history.origin.host), |job| job.command.clone())
+    match (&history.origin.job, &history.origin.snapshot) {
+        (Some(job), _) => job.command.clone(),
+        (_, Some(file)) => format!("PyTorch snapshot {file}"),
+        _ => format!("watching {}", history.origin.host),
+    }
 }
 
 /// Where and when a recording was made, and how it ended.
@@ -104,7 +111,10 @@ pub fn circumstances(history: &History) -> Vec<String> {
     let mut sentences = Vec::new();
     if origin.started > Time::ZERO {
         let started = utc(origin.started, "%Y-%m-%d %H:%M:%S UTC");
-        sentences.push(format!("{}, {started}, {} long, vramscope {}", origin.host, history.now, origin.version));
+        sentences.push(match origin.snapshot {
+            Some(_) => format!("Its history starts at {started}, and is {} long.", history.now),
+            None => format!("{}, {started}, {} long, vramscope {}", origin.host, history.now, origin.version),
+        });
     }
     sentences.extend(job_exit(history).map(|(time, exit)| format!("The job {} at {time}.", ending(exit))));
     if !history.ended {

@@ -1,4 +1,4 @@
-//! Raw readings, with nothing yet attributed: from the driver, `/proc`, PyTorch's counters and the tracer's rings.
+//! Raw readings, with nothing yet attributed: from the driver, `/proc`, PyTorch's counters and snapshots, and the tracer's rings.
 //!
 //! Watching only reads. `rings` also writes: it installs the tracer's file, and answers through each ring.
 
@@ -7,6 +7,7 @@ pub mod host;
 pub mod parked;
 mod pytorch;
 pub mod rings;
+pub mod snapshot;
 mod watch;
 
 pub use self::{
@@ -28,6 +29,6 @@ pub fn origin(clock: Clock, interval: Time) -> Origin {
         started: clock.started,
         interval,
         version: env!("CARGO_PKG_VERSION").into(),
-        job: None,
+        ..Origin::default()
     }
 }

@@ -34,7 +34,7 @@ fn commands() -> Commands {
         let heads = help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
         let spellings = |line: &str| {
             let words = line.split_whitespace().take_while(|word| word.starts_with('-'));
-            words.map(|word| word.trim_end_matches([',', '.']).to_owned()).collect()
+            words.map(|word| word.split([',', '.', '[']).next().unwrap().to_owned()).collect()
         };
         heads.map(spellings).collect()
     };

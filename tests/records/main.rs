@@ -3,6 +3,9 @@
 mod diff;
 mod format;
 mod hostile;
+mod job_only;
+mod packed;
+mod pickles;
 mod references;
 mod report;
 mod runs;

@@ -10,7 +10,7 @@ mod gpu;
 mod host;
 mod labels;
 mod older;
-mod owners;
+pub(super) mod owners;
 mod parking;
 mod peaks;
 mod physical;
@@ -18,9 +18,9 @@ mod pools;
 mod references;
 mod releases;
 mod roles;
-mod sites;
+pub(super) mod sites;
 mod suspicion;
-mod tally;
+pub(super) mod tally;
 
 use std::collections::BTreeMap;
 

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::units::{Bytes, Time};
+use crate::model::{
+    bands::{Band, Bands},
+    units::{Bytes, Time},
+};
 
 /// Where and how a recording was made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,9 @@ pub struct Origin {
     pub version: String,
     /// Set for `vramscope run`.
     pub job: Option<Job>,
+    /// Set where the records were made from a snapshot of PyTorch's: the name of its file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,6 +73,9 @@ pub struct Process {
     pub eager_loading: bool,
     /// Devices that list it but give no figure for it.
     pub unmeasured: Vec<u32>,
+    /// It stands for the one that dumped a snapshot. It has no PID, and its totals are of PyTorch's pool alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_snapshot: bool,
 }
 
 impl Device {
@@ -83,5 +92,28 @@ impl Process {
     /// What to call it in a list.
     pub fn title(&self) -> &str {
         self.notebook.as_deref().unwrap_or(&self.command)
+    }
+
+    pub fn known_pid(&self) -> Option<u32> {
+        (!self.in_snapshot).then_some(self.pid)
+    }
+
+    /// Where its figures come from, in a word.
+    pub fn seen_how(&self) -> &'static str {
+        match (self.in_snapshot, self.traced) {
+            (true, _) => "snapshot",
+            (_, true) => "traced",
+            _ => "watched",
+        }
+    }
+
+    /// Whether a band is empty only because a snapshot cannot see what belongs in it.
+    pub fn is_blind_to(&self, band: Band, bands: Bands) -> bool {
+        self.in_snapshot
+            && match band {
+                Band::Context | Band::Libraries => true,
+                Band::Model | Band::Workspace => bands.get(band) == Bytes::ZERO && bands.in_use() > Bytes::ZERO,
+                Band::Cached | Band::Unattributed => false,
+            }
     }
 }

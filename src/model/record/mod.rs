@@ -162,6 +162,9 @@ pub struct Failure {
     /// The framework's operator, as in `linear`.
     pub operation: Option<String>,
     pub step: Option<Box<FailedStep>>,
+    /// What the device had free, where only the one who refused can say: in a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_free: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

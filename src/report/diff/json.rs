@@ -23,7 +23,7 @@ impl<'a> Diff<'a> {
             self.0.each_ref().map(|side| object! { name: side.name, time: side.time.map(Time::as_seconds) });
         let process = |pair: Pair<'a>| {
             let [before, after] =
-                pair.map(|it| it.map(|it| object! { pid: it.process.pid, command: &it.process.command }));
+                pair.map(|it| it.map(|it| object! { pid: it.process.known_pid(), command: &it.process.command }));
             let memory = |it: Compared| {
                 let rest = object! { device: device_of(it.memory), peak: change_json(&it.peak) };
                 Joined(change_json(&it.held), rest)

@@ -26,17 +26,21 @@ impl<'a> Diff<'a> {
             let when = side.time.map_or_else(|| "each process at its peak".into(), |time| format!("at {time}"));
             page.line(&format!("{word}  {} ({when})", shorten(side.name, 44)));
         }
+        let snapshots = self.0.iter().filter(|side| side.history.origin.snapshot.is_some()).count();
+        if snapshots == 1 {
+            page.line("The snapshot has only PyTorch's pool: it cannot see a context or libraries.");
+        }
         let pairs = self.pairs();
         for &pair in pairs.iter().take(MOST_IN_TEXT) {
             page.heading(&match pair.map(|view| view.map(|view| view.process)) {
-                [Some(before), Some(after)] if before.pid != after.pid => {
+                [Some(before), Some(after)] if before.known_pid().is_some_and(|pid| pid != after.pid) => {
                     format!("PID {} -> {}", before.pid, words::who(after))
                 }
                 [Some(_), Some(after)] => words::who(after),
                 [Some(before), None] => format!("{}, gone", words::who(before)),
                 [None, after] => format!("{}, new", after.map(words::who).unwrap_or_default()),
             });
-            for compared in self.compare(pair) {
+            for compared in self.compare(pair).into_iter().filter(|it| snapshots == 0 || it.memory != Memory::Host) {
                 self.write_memory(&mut page, &compared);
             }
         }

@@ -68,7 +68,7 @@ struct ProcessList {
 
 struct ProcessSection<'a> {
     who: String,
-    traced: bool,
+    seen_how: &'static str,
     memories: Vec<MemorySection<'a>>,
     marks: Table,
 }
@@ -150,7 +150,7 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView) -> Proce
     };
     ProcessSection {
         who: words::who(view.process),
-        traced: view.process.traced,
+        seen_how: view.process.seen_how(),
         memories: view.usages.iter().map(section).collect(),
         marks: tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS),
     }

@@ -23,7 +23,7 @@ pub fn draw(canvas: &mut Canvas, view: &View) {
     let driver = view.history.devices.values().map(|listed| &listed.device.driver).find(|driver| !driver.is_empty());
     let (place, place_style) = match view.state.source {
         Source::Demo => ("demo: a recording of a real job".into(), canvas.theme.warning()),
-        Source::Replay => (format!("replay of {}", origin.host), Theme::PLAIN),
+        Source::Replay => (format!("replay of {}", origin.snapshot.as_ref().unwrap_or(&origin.host)), Theme::PLAIN),
         Source::Watch | Source::Run => (origin.host.clone(), Theme::PLAIN),
     };
     x = canvas.fit(x + 2, 0, end - x - 4, &place, place_style);

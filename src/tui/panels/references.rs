@@ -81,6 +81,7 @@ fn why_unknown(view: &View) -> &'static str {
     let can_ask =
         matches!(view.state.source, Source::Watch | Source::Run) && view.data.is_live() && listed.exit.is_none();
     match (listed.process.traced, view.device(), can_ask) {
+        _ if listed.process.in_snapshot => "A snapshot has no names. Start the job as `vramscope run -- COMMAND`.",
         (false, ..) if view.attachable().is_some() => {
             "Only a traced job can say who holds its memory. Press a to attach."
         }

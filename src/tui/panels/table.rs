@@ -133,7 +133,8 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
         Some(track) => (host.clone(), track.now().peak.bands.total().to_string()),
         None => (now, peak),
     };
-    columns.write(line, 0, [&process.pid.to_string(), &process.user, &gpu, &now, &peak, &host], style);
+    let pid = process.known_pid().map_or("-".into(), |pid| pid.to_string());
+    columns.write(line, 0, [&pid, &process.user, &gpu, &now, &peak, &host], style);
 
     let bar = &mut line.part(columns.host + 2, 0, columns.bands - columns.host - 2, 1);
     let bands = held.unwrap_or_default();
@@ -196,7 +197,7 @@ fn tag(listed: &ProcessHistory, alive: bool, theme: Theme) -> (String, Style) {
         Some((true, _)) => ("OOM-killed".into(), theme.alarm()),
         Some((_, Some(status @ 1..))) => (format!("exit {status}"), theme.alarm()),
         Some(_) => ("exited".into(), Theme::FAINT),
-        None if listed.process.traced => ("traced".into(), theme.accent()),
+        None if listed.process.traced => (listed.process.seen_how().into(), theme.accent()),
         None => ("watched".into(), Theme::FAINT),
     }
 }

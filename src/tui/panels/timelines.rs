@@ -147,7 +147,7 @@ fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Optio
         ink: theme.band(band),
         name: band.name().into(),
         figures,
-        unknown: samples.map(|sample| sample.is_some_and(|sample| detail_table::is_unknown(&sample, band))),
+        unknown: samples.map(|sample| sample.is_some_and(|sample| detail_table::is_unknown(view, &sample, band))),
         parts: parts.collect(),
     }
 }

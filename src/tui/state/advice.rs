@@ -105,7 +105,12 @@ fn offer(view: &View) -> Option<Advice> {
     let unplaced = bands.get(Band::Unattributed);
     let title = format!("unattributed: {unplaced} on {memory}");
     if listed.process.traced {
-        let text = format!("{unplaced} is unattributed: the driver counts it, but no traced call accounts for it.");
+        let why = if listed.process.in_snapshot {
+            "it is in use, but the snapshot has no stacks for it"
+        } else {
+            "the driver counts it, but no traced call accounts for it"
+        };
+        let text = format!("{unplaced} is unattributed: {why}.");
         return Some(Advice {
             tone: Tone::Offer,
             title,

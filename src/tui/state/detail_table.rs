@@ -63,9 +63,12 @@ fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 2]) -> Vec<(K, [Opti
     pairs
 }
 
-/// Nothing is placed in the band, while a good part of the total is unattributed and may belong there.
-pub fn is_unknown(sample: &Sample, band: Band) -> bool {
-    sample.bands.get(band) == Bytes::ZERO && sample.bands.get(Band::Unattributed).0 > sample.bands.total().0 / 10
+/// Nothing is placed in the band, while a good part of the total is unattributed and may belong there; or a snapshot
+/// cannot see it.
+pub fn is_unknown(view: &View, sample: &Sample, band: Band) -> bool {
+    let is_blind = view.process().is_some_and(|(_, listed)| listed.process.is_blind_to(band, sample.bands));
+    is_blind
+        || sample.bands.get(band) == Bytes::ZERO && sample.bands.get(Band::Unattributed).0 > sample.bands.total().0 / 10
 }
 
 fn entry_of(part: &dyn Part) -> Entry {
@@ -94,7 +97,7 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         let sizes = samples.map(|sample| sample.map(|sample| sample.bands.get(band)));
         let mut row = sized(entry(Role::Band(band), band.name()), sizes, estimated, Some(band));
         for (figure, sample) in row.figures.iter_mut().zip(samples) {
-            if sample.is_some_and(|sample| is_unknown(&sample, band)) {
+            if sample.is_some_and(|sample| is_unknown(view, &sample, band)) {
                 *figure = "?".into();
             }
         }

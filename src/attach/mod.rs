@@ -33,6 +33,9 @@ pub struct Loaded {
     pub status: i32,
 }
 
+/// Has a process call an entry point of a library with an argument, and gives the status.
+pub type Enter<'a> = dyn FnMut(&CStr, &str) -> anyhow::Result<i32> + 'a;
+
 /// Finds out whether a library could be loaded into a process, without stopping or changing it.
 pub fn check(pid: u32) -> Result<Target, Refusal> {
     let checked = || {
@@ -62,6 +65,16 @@ impl Target {
     pub fn load(&self, library: &[u8], entry: &CStr, argument: &[u8]) -> Result<Loaded, Refusal> {
         let loaded = Library::parse(library, entry).and_then(|library| load(&self.0, &library, argument));
         loaded.map_err(|reason| Refusal { pid: self.0.pid(), reason })
+    }
+
+    /// [`Self::load`] as an [`Enter`].
+    pub fn entering(self, library: &[u8]) -> impl FnMut(&CStr, &str) -> anyhow::Result<i32> {
+        move |entry, argument| {
+            let loaded = self.load(library, entry, argument.as_bytes())?;
+            let pause = loaded.longest_pause.as_secs_f64() * 1e3;
+            log::debug!("{entry:?} gave {}, and paused the job for {pause:.2} ms", loaded.status);
+            Ok(loaded.status)
+        }
     }
 }
 

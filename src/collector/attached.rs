@@ -12,9 +12,12 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::requests::Collector;
+use super::{
+    control::{Channel, Reply},
+    requests::Collector,
+};
 use crate::{
-    attach::{self, Reason, Refusal, Target},
+    attach::{self, Enter, Reason, Refusal},
     model::{topic, units::Time},
     os::lock::lock,
     park,
@@ -37,6 +40,10 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub struct Order {
     pub pid: u32,
     pub duration: Option<Time>,
+    /// The job asked for it, and loads the tracer itself. Of its descendants, only forked ones come along.
+    pub is_invited: bool,
+    /// The recording is to be found among the user's runs.
+    pub is_listed: bool,
 }
 
 pub struct Attached {
@@ -58,11 +65,23 @@ struct Loader {
 
 impl Attached {
     /// Fails, having changed nothing, if the job's own process cannot be attached to.
-    pub fn start(Order { pid, duration }: Order, socket: &str, admission: Admission) -> anyhow::Result<Self> {
+    pub fn start(
+        Order { pid, duration, is_invited, .. }: Order,
+        socket: &str,
+        admission: Admission,
+        control: &mut Channel,
+    ) -> anyhow::Result<Self> {
         let gpus = gpu::open().inspect_err(|reason| log::info!("no figure to check an inventory by: {reason}"));
         let (tree, tried, notices) = Default::default();
         let (socket, gpus) = (socket.to_owned(), gpus.unwrap_or_default());
         let mut loader = Loader { job: pid, socket, admission, gpus, tree, tried, notices, is_detached: false };
+        if is_invited {
+            loader.attach_by(pid, &mut |_, argument| {
+                control.send(&Reply::Load(argument.into()))?;
+                control.receive().context("it did not load the tracer")
+            })?;
+            return Ok(Self { duration, loader: Arc::new(Mutex::new(loader)) });
+        }
         loader.attach(pid)?;
         loader.attach_descendants();
         let loader = Arc::new(Mutex::new(loader));
@@ -149,7 +168,11 @@ impl Loader {
 
     fn attach(&mut self, pid: u32) -> anyhow::Result<()> {
         self.note_tried(pid);
-        let (target, cannot) = (attach::check(pid)?, || format!("cannot attach to process {pid}"));
+        self.attach_by(pid, &mut attach::check(pid)?.entering(TRACER))
+    }
+
+    fn attach_by(&mut self, pid: u32, enter: &mut Enter) -> anyhow::Result<()> {
+        let cannot = || format!("cannot attach to process {pid}");
         let listed = self
             .gpus
             .iter_mut()
@@ -166,7 +189,7 @@ impl Loader {
             std::io::ErrorKind::PermissionDenied => Refusal { pid, reason: Reason::OtherNetwork }.into(),
             _ => anyhow::Error::new(error).context(cannot()),
         })?;
-        let load = || call(&target, c"vramscope_attach", &format!("{} {held}", self.socket));
+        let mut load = || call(enter, c"vramscope_attach", &format!("{} {held}", self.socket));
         let mut status = load()?;
         if status == AttachStatus::AlreadyTraced && !matches!(Collector::of(pid), Ok(Some(_))) {
             thread::sleep(TO_MISS_A_COLLECTOR);
@@ -190,7 +213,9 @@ impl Loader {
         if !self.has_our_ring(pid) {
             return Ok(());
         }
-        let called = attach::check(pid).and_then(|target| call(&target, c"vramscope_detach", ""));
+        let called = attach::check(pid)
+            .map_err(Into::into)
+            .and_then(|it| call(&mut it.entering(TRACER), c"vramscope_detach", ""));
         let began = Instant::now();
         while self.has_our_ring(pid) {
             ensure!(*called.as_ref().map_err(|it| anyhow::anyhow!("{it}"))? == AttachStatus::Started, "it is busy");
@@ -201,14 +226,12 @@ impl Loader {
     }
 }
 
-fn call(target: &Target, entry: &CStr, argument: &str) -> Result<AttachStatus, Refusal> {
+fn call(enter: &mut Enter, entry: &CStr, argument: &str) -> anyhow::Result<AttachStatus> {
     use AttachStatus::{AlreadyTraced, Busy, Failed, NoCollector, Started};
     let began = Instant::now();
     loop {
-        let loaded = target.load(TRACER, entry, argument.as_bytes())?;
-        let pause = loaded.longest_pause.as_secs_f64() * 1e3;
-        log::debug!("{entry:?} gave {}, and paused the job for {pause:.2} ms", loaded.status);
-        let status = [Started, AlreadyTraced, Busy, NoCollector].into_iter().find(|&it| it as i32 == loaded.status);
+        let given = enter(entry, argument)?;
+        let status = [Started, AlreadyTraced, Busy, NoCollector].into_iter().find(|&it| it as i32 == given);
         if status != Some(Busy) || began.elapsed() > PATIENCE {
             return Ok(status.unwrap_or(Failed));
         }

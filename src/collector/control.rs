@@ -54,6 +54,8 @@ pub enum Reply {
         socket: String,
         recording: OsString,
     },
+    /// The job invited us, and is to call `vramscope_attach` with this argument. The answer is the status.
+    Load(String),
     /// The collector has started the job.
     Started {
         pid: u32,

@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     fs, iter, mem,
     sync::mpsc::{Receiver, Sender},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     control::{Channel, Reply},
     inspections::{Due, Inspections, main_thread_time},
     job::Ending,
+    measures::Measures,
     recorder::Recorder,
     requests::{self, Answer, Caller},
     waiting::{Waiter, Waiting},
@@ -80,6 +81,7 @@ pub struct Collector {
     callers: Vec<Caller>,
     waiting: Vec<Waiting>,
     releases: super::release::Releases,
+    measures: Measures,
     /// Processes that left a request unanswered, with its sequence number. Marks do not wait for them again.
     stuck: BTreeMap<u32, u64>,
 }
@@ -118,6 +120,7 @@ impl Collector {
             callers,
             waiting,
             releases: super::release::Releases::default(),
+            measures: Measures::new(clock),
             stuck,
         }
     }
@@ -172,6 +175,7 @@ impl Collector {
     }
 
     fn turn(&mut self, messages: &Receiver<Message>) {
+        let began = Instant::now();
         self.gather(messages);
         // Asking waits for the events so far to be applied: they say who has changed, and who is whose child.
         let (marks, callers) = (mem::take(&mut self.drained.marks), self.take_ready_callers());
@@ -201,12 +205,18 @@ impl Collector {
                     ));
                     continue;
                 }
+                requests::Request::BeginSpan { pid } | requests::Request::EndSpan { pid, .. } => {
+                    self.rings.announce_soon(pid);
+                    self.measures.ask(caller);
+                    continue;
+                }
                 requests::Request::Detach => continue,
             };
             let pids = self.family_of(pid);
             let waiter = Waiter::Caller(caller, pids.clone());
             self.waiting.push(Waiting::ask(waiter, Request::Inspect, pids.into_iter(), &self.rings, now));
         }
+        self.measures.tend(began, &mut self.recorder.ledger);
         self.rings.ask_for_older();
         self.releases.give_up_on_overdue(&self.rings, now);
         let over: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.is_over(&self.rings, now)).collect();
@@ -353,6 +363,7 @@ impl Collector {
                 self.record_marks_of(pid, event.time);
                 self.known.remove(&pid);
                 self.inspections.forget(pid);
+                self.measures.forget(pid);
                 self.stuck.remove(&pid);
                 self.watcher.forget(pid);
                 if pid == self.job.pid && matches!(self.state, JobState::Running | JobState::Dead(..)) {
@@ -365,7 +376,10 @@ impl Collector {
             EventKind::Mappings { pid, mappings } if self.rings.has(*pid) => {
                 self.high_water = self.high_water.max(mappings.high_water.unwrap_or_default());
             }
-            EventKind::Trace { pid, trace: Trace::HostCost { .. }, .. } => self.watcher.survey_soon(*pid),
+            &EventKind::Trace { pid, trace: Trace::HostCost { lasted, .. }, .. } => {
+                self.watcher.survey_soon(pid);
+                self.measures.note_driver_call(pid, event.time - lasted, event.time);
+            }
             &EventKind::Trace { pid, trace: Trace::Released(action, it), .. } => self.releases.answer(pid, action, it),
             EventKind::Trace { pid, trace, .. } => self.inspections.observe(*pid, trace, event.time),
             _ => {}

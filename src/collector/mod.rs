@@ -9,6 +9,7 @@ mod inspections;
 pub mod job;
 pub mod job_log;
 pub mod live;
+mod measures;
 mod options;
 mod recorder;
 mod release;

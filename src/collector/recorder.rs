@@ -31,7 +31,7 @@ pub struct Recorder {
     pub path: PathBuf,
     /// The first write that failed. The job goes on whatever becomes of its recording.
     pub trouble: Option<String>,
-    ledger: Ledger,
+    pub ledger: Ledger,
     writer: Option<Writer>,
     events: Option<EventFile>,
     /// Our files, until the job has started. Dropping them removes them, and leaves those that they were to replace.

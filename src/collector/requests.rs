@@ -9,7 +9,7 @@ use std::{
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail};
@@ -28,13 +28,28 @@ const PATIENCE: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Of this process and its descendants.
-    Inspect { pid: u32 },
+    Inspect {
+        pid: u32,
+    },
     /// The same, and then a mark named `release`.
-    MarkRelease { pid: u32 },
+    MarkRelease {
+        pid: u32,
+    },
     /// Of this process alone. The answer is a `Released`.
-    Release { pid: u32, action: crate::model::event::Action },
+    Release {
+        pid: u32,
+        action: crate::model::event::Action,
+    },
     /// Only brings the recording up to date, for whatever reads it next.
     Flush,
+    /// The edges of a span that a process wants measured. `measures` has the answers.
+    BeginSpan {
+        pid: u32,
+    },
+    EndSpan {
+        pid: u32,
+        span: crate::model::measured::SpanId,
+    },
     /// From the whole job.
     Detach,
 }
@@ -55,6 +70,7 @@ pub struct Answer {
 /// A request whose sender waits for the answer.
 pub struct Caller {
     pub request: Request,
+    pub heard: Instant,
     channel: Channel,
 }
 
@@ -66,8 +82,12 @@ impl Caller {
     }
 }
 
+fn name(rings_socket: &str) -> String {
+    format!("{rings_socket}-requests")
+}
+
 fn address(rings_socket: &str) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("{rings_socket}-requests"))
+    SocketAddr::from_abstract_name(name(rings_socket))
 }
 
 /// Hands over each request from a thread of its own, for as long as the process lives.
@@ -77,7 +97,7 @@ pub fn listen(rings_socket: &str, mut each: impl FnMut(Caller) + Send + 'static)
         let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
         let mut channel = Channel::new(Some(stream).filter(|_| user == 0 || user == geteuid().as_raw())?).ok()?;
         channel.wait_at_most(Duration::from_secs(1)).ok()?;
-        Some(Caller { request: channel.receive()?, channel })
+        Some(Caller { request: channel.receive()?, heard: Instant::now(), channel })
     };
     let accept = move || listener.incoming().map_while(Result::ok).filter_map(receive).for_each(&mut each);
     thread::Builder::new().name("requests".into()).spawn(accept).map(drop)
@@ -89,6 +109,15 @@ pub struct Collector(UnixStream);
 impl Collector {
     /// `None` for a process that is not traced, or whose collector is gone.
     pub fn of(pid: u32) -> anyhow::Result<Option<Self>> {
+        Ok(Self::find(pid)?.map(|(_, collector)| collector))
+    }
+
+    /// The abstract name at which that collector takes requests.
+    pub fn socket_of(pid: u32) -> anyhow::Result<Option<String>> {
+        Ok(Self::find(pid)?.map(|(socket, _)| name(&socket)))
+    }
+
+    fn find(pid: u32) -> anyhow::Result<Option<(String, Self)>> {
         let maps = match fs::read(format!("/proc/{pid}/maps")) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 bail!("process {pid} cannot be asked: it is another user's, or is not dumpable; run this as root")
@@ -97,7 +126,7 @@ impl Collector {
         };
         let maps = String::from_utf8_lossy(&maps);
         let mut sockets = maps.split(RING_FILE_PREFIX).skip(1).filter_map(|rest| rest.split_whitespace().next());
-        Ok(sockets.find_map(Self::at))
+        Ok(sockets.find_map(|socket| Some((socket.to_owned(), Self::at(socket)?))))
     }
 
     /// The collector whose rings are handed over at this socket.

@@ -59,7 +59,8 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     let (sender, messages) = mpsc::channel();
     let start = if launch.is_parent { start_job } else { await_job };
     let admission = launch.attach.map(|order| (order, rings.admission()));
-    let attached = admission.map(|(order, admission)| Attached::start(order, rings.name(), admission)).transpose()?;
+    let attached =
+        admission.map(|(order, admission)| Attached::start(order, rings.name(), admission, control)).transpose()?;
     let (described, notices) = match launch.attach {
         Some(order) => (Job { command: job::shown(&options.command), pid: order.pid, log: None }, Vec::new()),
         None => start(launch, &recorder.path, rings.name(), control, sender.clone())?,
@@ -71,7 +72,9 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     rings.expect(described.pid);
     recorder.begin(Origin { job: Some(described.clone()), ..origin }, notices);
-    runs::remember(&recorder.path);
+    if launch.attach.is_none_or(|order| order.is_listed) {
+        runs::remember(&recorder.path);
+    }
     if launch.is_parent {
         let _ = control.send(&Reply::Started { pid: described.pid, recording: recorder.path.clone().into() });
     }

@@ -16,7 +16,7 @@ use super::{
     screen::{self, Looks},
 };
 use crate::{
-    attach,
+    attach::{self, Enter},
     collector::{
         Options,
         attached::Order,
@@ -111,13 +111,33 @@ pub fn gone(pid: u32) -> String {
 fn start(pid: u32, recording: &Recording) -> anyhow::Result<Option<Collector>> {
     // The collector checks too, but here a refusal can quote the user's own command.
     attach::check(pid)?;
+    start_collector(Order { pid, duration: recording.duration, is_invited: false, is_listed: true }, recording, None)
+}
+
+/// For a process that has asked to be traced, and loads the tracer itself when `enter` tells it to.
+pub fn invite(
+    pid: u32,
+    record: Option<PathBuf>,
+    force: bool,
+    is_listed: bool,
+    enter: &mut Enter,
+) -> anyhow::Result<()> {
+    let order = Order { pid, duration: None, is_invited: true, is_listed };
+    start_collector(order, &Recording { record, force, ..Recording::default() }, Some(enter)).map(drop)
+}
+
+fn start_collector(
+    order: Order,
+    recording: &Recording,
+    mut enter: Option<&mut Enter>,
+) -> anyhow::Result<Option<Collector>> {
+    let (pid, Recording { record, events, force, .. }) = (order.pid, recording);
     crate::park::ensure_not_parked(pid)?;
-    let Recording { record, events, force, duration } = recording;
     let (record, events, command) = (record.clone(), events.clone(), command_line(pid));
     let launch = Launch {
         options: Options { record, events, force: *force, interval: INTERVAL, command },
         is_parent: false,
-        attach: Some(Order { pid, duration: *duration }),
+        attach: Some(order),
         budget: None,
         signals: Inherited::default(),
         crash_file: runs::crash_file_name(),
@@ -129,6 +149,9 @@ fn start(pid: u32, recording: &Recording) -> anyhow::Result<Option<Collector>> {
             Some(Reply::Listening { socket, .. }) => return Ok(Collector::at(&socket)),
             // Another command may have attached in the meantime.
             Some(Reply::Failed { text, .. }) => return Collector::of(pid).ok().flatten().context(text).map(Some),
+            Some(Reply::Load(argument)) if let Some(enter) = &mut enter => {
+                control.send(&enter(c"vramscope_attach", &argument)?)?;
+            }
             Some(_) => {}
             None => bail!("the collector ended before it had attached; `vramscope doctor` may say why"),
         }

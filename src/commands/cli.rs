@@ -9,8 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, park, probe,
-        record, release, replay, report, resume, run, serve, watch,
+        attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, package, park,
+        probe, record, release, replay, report, resume, run, serve, watch,
     },
     model::text::printable,
 };
@@ -68,6 +68,8 @@ enum Command {
     Collect,
     #[command(hide = true)]
     KeepLog,
+    #[command(hide = true)]
+    Package(package::Args),
 }
 
 /// Runs the `vramscope` command with this process's arguments.
@@ -99,6 +101,7 @@ pub fn main() -> ExitCode {
         Some(Command::Help(args)) => help::run(&args, <Cli as clap::CommandFactory>::command()),
         Some(Command::Collect) => collect::run(),
         Some(Command::KeepLog) => collect::keep_log(),
+        Some(Command::Package(args)) => package::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         log::error!("{error:#}");

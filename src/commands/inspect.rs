@@ -24,6 +24,13 @@ pub struct Args {
 
 pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
     let answer = ask(pid)?;
+    once::print(&history_at(&answer)?, json)?;
+    ensure!(answer.failures.is_empty(), answer.failures.join("; "));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The processes that an answer covers, as they were then.
+pub fn history_at(answer: &Answer) -> anyhow::Result<History> {
     let mut history = History::default();
     // No further than the answer: a job that trains has freed many of the inspected blocks a moment later.
     let recorded = recording::open(Path::new(&answer.recording))?.take(answer.length);
@@ -31,9 +38,7 @@ pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
     // A job that inspects itself has this command as a child.
     let is_wanted = |pid: u32| answer.pids.contains(&pid) && pid != std::process::id();
     history.processes.retain(|_, known| known.exit.is_none() && is_wanted(known.process.pid));
-    once::print(&history, json)?;
-    ensure!(answer.failures.is_empty(), answer.failures.join("; "));
-    Ok(ExitCode::SUCCESS)
+    Ok(history)
 }
 
 fn ask(pid: u32) -> anyhow::Result<Answer> {

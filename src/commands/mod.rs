@@ -15,6 +15,7 @@ mod input;
 pub mod inspect;
 pub mod kernel;
 mod once;
+pub mod package;
 pub mod park;
 pub mod probe;
 pub mod record;

@@ -25,7 +25,7 @@ pub fn run(&Args { pid, worker }: &Args) -> anyhow::Result<ExitCode> {
     if worker {
         return work(Transition::Park, pid);
     }
-    let done = match park::park(pid).with_context(|| format!("cannot park process {pid}"))? {
+    let done = match park::park(pid, None).with_context(|| format!("cannot park process {pid}"))? {
         Parked::Now(bytes) => format!("Parked process {pid}: its {bytes} of GPU memory are in host memory."),
         Parked::Already => format!("Process {pid} is parked already."),
     };

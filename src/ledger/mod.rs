@@ -5,6 +5,7 @@ mod downsampler;
 mod host;
 mod process_ledger;
 pub mod snapshot;
+mod spans;
 #[cfg(test)]
 mod tests;
 mod traced;
@@ -13,6 +14,7 @@ mod watched;
 use std::collections::BTreeMap;
 
 use self::process_ledger::ProcessLedger;
+pub use self::spans::HostFacts;
 use crate::model::{
     event::{Baseline, Basis, Event, EventKind, GpuProcess},
     record::{HostLoad, Load, Moment, MomentKind, ProcessId, Record},

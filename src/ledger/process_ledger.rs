@@ -19,13 +19,13 @@ use crate::model::{
 const ONE_LOOK: Time = Time::millis(3);
 
 pub struct ProcessLedger {
-    id: ProcessId,
+    pub(super) id: ProcessId,
     process: Process,
     host: Host,
     /// What its note says that it held, while it is parked. The ledger of a traced process knows by itself.
     parked: Bytes,
     watched: BTreeMap<u32, Watched>,
-    traced: Option<Box<Traced>>,
+    pub(super) traced: Option<Box<Traced>>,
     /// Outlive an `exec`, as the row does.
     downsamplers: BTreeMap<Memory, Downsampler>,
     /// Series with readings that have not been made into a sample yet, and when the first came.
@@ -247,7 +247,7 @@ impl ProcessLedger {
     }
 
     /// `None` for a traced process's GPUs, which write their own.
-    fn detail(&self, memory: Memory, time: Time, machine: &Machine) -> Option<Detail> {
+    pub(super) fn detail(&self, memory: Memory, time: Time, machine: &Machine) -> Option<Detail> {
         let series = Series { process: self.id, memory };
         match (memory, &self.traced) {
             (Memory::Gpu(device), _) => Some(self.watched.get(&device)?.detail(time, series, machine.baseline(device))),

@@ -5,6 +5,7 @@ pub mod breakdown;
 pub mod chart;
 pub mod event;
 mod holder;
+pub mod measured;
 pub mod pools;
 pub mod record;
 pub mod snapshot;

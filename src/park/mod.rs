@@ -20,6 +20,7 @@ use self::{
     note::NoteFile,
 };
 use crate::{
+    attach::Enter,
     model::{record::Device, units::Bytes},
     source::{
         gpu::{self, Gpu},
@@ -46,7 +47,8 @@ pub fn is_parked(pid: u32) -> bool {
     matches!(Driver::load().and_then(|driver| driver.state(pid)), Ok(State::Parked | State::Locked))
 }
 
-pub fn park(pid: u32) -> anyhow::Result<Parked> {
+/// With `enter`, the process calls the tracer itself, and need not be stopped by ptrace.
+pub fn park(pid: u32, enter: Option<&mut Enter>) -> anyhow::Result<Parked> {
     let (mut gpus, driver, file) = prepare(pid)?;
     match driver.state(pid)? {
         State::Running => {}
@@ -56,7 +58,7 @@ pub fn park(pid: u32) -> anyhow::Result<Parked> {
     }
     let before = held(&mut gpus, pid)?;
     ensure!(!before.is_empty(), "the driver lists no GPU memory for it");
-    let sharing = sharing::look(pid, total(&before))?;
+    let sharing = sharing::look(pid, total(&before), enter)?;
     // The job may have been allocating meanwhile.
     let shares = held(&mut gpus, pid)?;
     sharing.check(total(&before), total(&shares))?;

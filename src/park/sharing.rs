@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 
 use crate::{
-    attach,
+    attach::{self, Enter},
     model::units::Bytes,
     source::{host::mapping, rings::TRACER},
     wire::parking::{Answer, ENTRY},
@@ -24,8 +24,10 @@ const CANNOT_TELL: &str = "cannot tell whether it has managed or shared GPU memo
 pub struct Handles(Bytes);
 
 /// `held` is NVML's figure for the process.
-pub fn look(pid: u32, held: Bytes) -> anyhow::Result<Handles> {
-    let target = attach::check(pid).context(CANNOT_TELL)?;
+pub fn look(pid: u32, held: Bytes, enter: Option<&mut Enter>) -> anyhow::Result<Handles> {
+    let Some(enter) = enter else {
+        return look(pid, held, Some(&mut attach::check(pid).context(CANNOT_TELL)?.entering(TRACER)));
+    };
     let paths: Vec<_> = mapping::all(pid).map(|mapping| mapping.path).collect();
     let maps = |name: &str| paths.iter().any(|path| path.contains(name));
     ensure!(!maps("/shm/nccl-") && !has_nccl_thread(pid) && !has_nccl_socket(pid), "it uses NCCL, {CANNOT_SAVE}");
@@ -35,9 +37,7 @@ pub fn look(pid: u32, held: Bytes) -> anyhow::Result<Handles> {
     let question = format!("{} {}", RandomState::new().hash_one(pid) as u32 | 1, held.0);
     let (deadline, mut pause) = (Instant::now() + Duration::from_secs(10), Duration::from_millis(20));
     while Instant::now() < deadline {
-        let loaded = target.load(TRACER, ENTRY, question.as_bytes()).context(CANNOT_TELL)?;
-        log::debug!("process {pid} was paused for {:?}", loaded.longest_pause);
-        match Answer::from_status(loaded.status) {
+        match Answer::from_status(enter(ENTRY, &question).context(CANNOT_TELL)?) {
             Answer::NotYet => thread::sleep(pause),
             Answer::Unknown => bail!("{CANNOT_TELL}: this driver's answers are laid out in a way that is not known"),
             Answer::Managed => bail!("it has managed memory (cudaMallocManaged), {CANNOT_SAVE}"),

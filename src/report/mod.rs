@@ -8,6 +8,7 @@ mod job_only;
 mod json;
 mod json_out;
 mod layout;
+mod measured;
 mod metrics;
 mod once;
 mod release;
@@ -24,6 +25,7 @@ pub use self::{
     job_only::keep_job_only,
     json::json,
     json_out::{json_text, write_json},
+    measured::measured_json,
     metrics::metrics,
     once::once_text,
     release::{release_json, release_text},

@@ -202,12 +202,13 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments, call: &dy
     // An interposer that sits between two of our hooks would have its call counted twice.
     let outermost = !INSIDE.replace(true);
     let heap_before = outermost.then(|| harmless(|| before(index, role, arguments))).flatten().flatten();
+    let began = heap_before.map_or(0, |_| sys::now());
     let status = call(target);
     if outermost {
         INSIDE.set(false);
         harmless(|| {
             if let Some((stage, bytes)) = heap_before {
-                heap::report_change(stage, bytes);
+                heap::report_change(stage, bytes, began);
             }
             // SAFETY: these are the arguments and the status of a call in that role.
             unsafe { after(role, arguments, status) };

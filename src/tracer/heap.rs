@@ -26,9 +26,13 @@ pub fn anonymous_bytes() -> Option<u64> {
     Some(resident.saturating_sub(shared) * sys::getpagesize() as u64)
 }
 
-pub fn report_change(stage: Stage, before: u64) {
+pub fn report_change(stage: Stage, before: u64, began: u64) {
     if let Some(after) = anonymous_bytes().filter(|&after| after != before) {
-        channel::send(Message::HostCost { stage, change: after.wrapping_sub(before) as i64 });
+        channel::send(Message::HostCost {
+            stage,
+            change: after.wrapping_sub(before) as i64,
+            lasted: sys::now() - began,
+        });
     }
 }
 

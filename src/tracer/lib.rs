@@ -82,6 +82,14 @@ unsafe extern "C-unwind" fn vramscope_mark(name: *const c_char) {
     }
 }
 
+/// For the Python package, at the edges of a span: has the agent read the pools that are known by their counters.
+/// The caller holds the GIL, and looks for an exception afterwards.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn vramscope_count_pools() {
+    // SAFETY: the caller's promise.
+    unsafe { agent::count_pools() };
+}
+
 /// Runs the tracer's own work so that neither a panic nor a changed `errno` reaches the job.
 fn harmless<T>(work: impl FnOnce() -> T) -> Option<T> {
     let errno = sys::errno();

@@ -163,8 +163,8 @@ messages! {
     /// A copy to the device. `source` is 0 where it is surely on the host.
     Upload { address: u64, size: u64, source: u64 };
     Refused { size: u64, ordinal: u32, stack: u64, by_pytorch: bool };
-    /// Anonymous resident memory moved by this many bytes inside a driver call.
-    HostCost { stage: Stage, change: i64 };
+    /// Anonymous resident memory moved by this many bytes inside a driver call, which lasted so many nanoseconds.
+    HostCost { stage: Stage, change: i64, lasted: u64 };
     /// PyTorch gave out a block, or with a negative size took it back. `allocated` is its own total.
     Block { address: u64, size: i64, allocated: u64, ordinal: u32, stack: u64, backward: bool };
     /// The block was lent to cuBLAS.

@@ -2,7 +2,7 @@
 """Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
 
     bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up]
-             [inspections] [attaching] [prompt]
+             [inspections] [attaching] [measuring] [prompt]
 
 It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about six minutes.
 """
@@ -297,6 +297,15 @@ def attaching():
     job.close()
 
 
+def measuring():
+    package = Path(__file__).resolve().parents[2] / "src/python"
+    job = Job("measured", ["env", f"PYTHONPATH={package}", f"VRAMSCOPE_BINARY={VRAMSCOPE}"])
+    first, *later = json.loads(job.ask())
+    results = {"median": statistics.median(later), "longest": max(later), "the first": first}
+    row(f"An empty measure(), {len(later)} times", **{name: f"{time * 1e3:.1f} ms" for name, time in results.items()})
+    job.close()
+
+
 def prompt():
     """From the last line typed at a traced prompt to the holder's name on another terminal's screen."""
     python = Screen([*TRACED, sys.executable, "-q"])
@@ -335,6 +344,7 @@ def main():
         "start_up",
         "inspections",
         "attaching",
+        "measuring",
         "prompt",
     ]:
         globals()[part]()

@@ -124,4 +124,18 @@ def inspected():
         say(longest)
 
 
+def measured():
+    """Answers with the seconds that each empty measurement took, between steps of training."""
+    import vramscope
+
+    step, times = trainer(64, 16), []
+    for _ in range(201):
+        step()
+        start = time.perf_counter()
+        with vramscope.measure():
+            pass
+        times.append(time.perf_counter() - start)
+    say(times)
+
+
 globals()[sys.argv[1]]()

@@ -4,11 +4,12 @@ use std::ops::{Deref, DerefMut};
 
 use super::{
     Scope, account::Account, cross_check::CrossCheck, owners::Owner, peaks::Peaks, references::Inspected,
-    releases::Releases, sites::Sites,
+    releases::Releases, sites::Sites, spans::Spans,
 };
 use crate::{
     ledger::Urgency,
     model::{
+        measured::SpanId,
         record::{Detail, Memory, Record, Series},
         units::{Bytes, Time},
     },
@@ -20,6 +21,7 @@ pub struct Gpu {
     pub index: u32,
     account: Account,
     peaks: Peaks,
+    pub spans: Spans,
     pub cross_check: CrossCheck,
     pub releases: Releases,
     pub inspected: Inspected,
@@ -41,6 +43,7 @@ impl Deref for Gpu {
 pub struct Change<'a> {
     account: &'a mut Account,
     peaks: &'a mut Peaks,
+    spans: &'a mut Spans,
 }
 
 impl Deref for Change<'_> {
@@ -63,6 +66,7 @@ impl Change<'_> {
         let former = self.account.blocks.set_owner(start, owner).filter(|_| all_along);
         if let Some((former, block)) = former.zip(self.account.blocks.get(start)) {
             self.peaks.amend(block, &former);
+            self.spans.amend(block, &former);
         }
     }
 }
@@ -86,7 +90,8 @@ impl Gpu {
     /// As `change`, for one that cannot lower the total or the bytes in use. If the present was the peak it still
     /// is, so the copy is spared: this runs for every block of a climb.
     pub fn grow<T>(&mut self, scope: &mut Scope, change: impl FnOnce(&mut Change) -> T) -> T {
-        let outcome = change(&mut Change { account: &mut self.account, peaks: &mut self.peaks });
+        let outcome =
+            change(&mut Change { account: &mut self.account, peaks: &mut self.peaks, spans: &mut self.spans });
         if !self.is_sampled {
             return outcome;
         }
@@ -95,6 +100,7 @@ impl Gpu {
         let sample = self.account.sample(downsampler.not_before(scope.time), series);
         downsampler.observe(sample, scope.out);
         self.peaks.observe(&sample);
+        self.spans.observe(&sample.bands);
         self.releases.observe(sample.time, &self.account.blocks);
         outcome
     }
@@ -106,6 +112,11 @@ impl Gpu {
 
     fn save_peak(&mut self) {
         self.peaks.freeze(|| self.account.frozen());
+        self.spans.freeze(&self.account);
+    }
+
+    pub fn begin_span(&mut self, id: SpanId) {
+        self.spans.begin(id, &self.account);
     }
 
     fn series(&self, scope: &Scope) -> Series {

@@ -19,6 +19,7 @@ mod references;
 mod releases;
 mod roles;
 pub(super) mod sites;
+mod spans;
 mod suspicion;
 pub(super) mod tally;
 
@@ -41,6 +42,7 @@ use self::{
 use super::{Machine, Urgency, downsampler::Downsampler};
 use crate::model::{
     event::{Agent, Baseline, GpuProcess, Trace},
+    measured::SpanId,
     record::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
@@ -109,6 +111,8 @@ pub struct Traced {
     phase: Phase,
     /// The size of PyTorch's pool of page-locked memory, where only an inspection can tell how much is in use.
     pinned_pool: Option<Bytes>,
+    /// The spans that are being measured, each with the count of drops at its start.
+    spans: BTreeMap<SpanId, u64>,
 }
 
 impl Traced {
@@ -172,7 +176,7 @@ impl Traced {
             }
             Trace::Give { address, allocated, ordinal } => self.give(address, allocated, ordinal, scope),
             Trace::Workspace { address } => self.lend_to_cublas(address, scope),
-            Trace::HostCost { start_up, change } => self.host.cost(start_up, change),
+            Trace::HostCost { start_up, change, .. } => self.host.cost(start_up, change),
             Trace::Running { stack, change } => self.host.running(self.sites.of(stack), change),
             Trace::Malloc { kept } => self.host.inside.malloc_kept = Some(kept),
             Trace::Sent { address } => self.note_sent(address, scope),
@@ -323,7 +327,11 @@ impl Traced {
     }
 
     fn gpu(&mut self, device: u32) -> &mut Gpu {
-        self.gpus.entry(device).or_insert_with(|| Gpu::new(device, self.attaching.is_none()))
+        self.gpus.entry(device).or_insert_with(|| {
+            let mut gpu = Gpu::new(device, self.attaching.is_none());
+            self.spans.keys().for_each(|&id| gpu.begin_span(id));
+            gpu
+        })
     }
 
     fn device_at(&self, ordinal: u32, machine: &Machine) -> u32 {

@@ -57,6 +57,24 @@ impl Tally {
         other.entries.iter().for_each(|((owner, site), &bytes)| self.add(owner, *site, bytes));
     }
 
+    /// What each site has gained. Bytes that have only changed their owner are no gain.
+    pub fn growth_since(&self, before: &Self) -> Self {
+        let site_and_side =
+            |(owner, site): &(Owner, SiteId)| (*site, matches!(owner.band, Band::Model | Band::Workspace));
+        let (mut growth, mut losses) = (Self::default(), FxHashMap::<_, Bytes>::default());
+        for (key, &bytes) in before.entries.iter().filter(|((owner, _), _)| owner.band != Band::Cached) {
+            *losses.entry(site_and_side(key)).or_default() +=
+                bytes - self.entries.get(key).copied().unwrap_or_default();
+        }
+        for (key, &bytes) in self.entries.iter().filter(|((owner, _), _)| owner.band != Band::Cached) {
+            let gain = bytes - before.entries.get(key).copied().unwrap_or_default();
+            let loss = losses.entry(site_and_side(key)).or_default();
+            growth.add(&key.0, key.1, gain - *loss);
+            *loss -= gain;
+        }
+        growth
+    }
+
     fn sums_of(&mut self, owner: &Owner) -> &mut [Bytes] {
         &mut self.sums[owner.band as usize][..=usize::from(owner.estimated)]
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Inspection;
 use crate::model::{
     record::{Allocator, Place},
-    units::Bytes,
+    units::{Bytes, Time},
 };
 
 /// Names a `Trace::Stack`. Zero is no stack.
@@ -86,6 +86,8 @@ pub enum Trace {
     HostCost {
         start_up: bool,
         change: i64,
+        #[serde(default)]
+        lasted: Time,
     },
     /// Where a thread is, just after it moved the resident set by `change`. `None` is all that it has moved since.
     Running {

@@ -11,6 +11,7 @@ pub mod process_tree;
 pub mod resident;
 pub mod sharing;
 pub mod smaps;
+pub mod status;
 pub mod tasks;
 
 use std::{

@@ -13,7 +13,7 @@ use crate::{
         event::{Agent, Driver, Found, Trace, Via},
         record::Place,
         text::gpu_uuid,
-        units::Bytes,
+        units::{Bytes, Time},
     },
     wire::{self, Inventory, Message, Outcome, Stage},
 };
@@ -144,7 +144,9 @@ fn plain(message: Message) -> Option<Trace> {
         Message::Refused { size, ordinal, stack, by_pytorch } => {
             Trace::Refused { size: Bytes(size), ordinal, stack, by_pytorch }
         }
-        Message::HostCost { stage, change } => Trace::HostCost { start_up: stage == Stage::StartUp, change },
+        Message::HostCost { stage, change, lasted } => {
+            Trace::HostCost { start_up: stage == Stage::StartUp, change, lasted: Time(lasted / 1_000) }
+        }
         Message::Malloc { kept } => Trace::Malloc { kept: Bytes(kept) },
         Message::TriedToFree {} => Trace::TriedToFree,
         Message::Released { .. } => super::release::decode(message)?,

@@ -63,6 +63,10 @@ impl Preload {
         ))
     }
 
+    pub fn file(&self) -> &Path {
+        &self.0
+    }
+
     /// The job keeps its own preloads, after ours. A tracer from an enclosing run gives way.
     pub fn apply(&self, command: &mut Command, collector: &str) {
         let theirs = env::var_os("LD_PRELOAD").unwrap_or_default();

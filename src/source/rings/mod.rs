@@ -90,6 +90,11 @@ impl Rings {
         self.processes.values().for_each(TracedProcess::ask_for_older);
     }
 
+    /// Gives a process its row at the next drain, however young and quiet it is.
+    pub fn announce_soon(&mut self, pid: u32) {
+        self.processes.get_mut(&pid).into_iter().for_each(|process| process.is_wanted = true);
+    }
+
     pub fn has(&self, pid: u32) -> bool {
         self.processes.contains_key(&pid)
     }

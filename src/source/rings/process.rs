@@ -87,7 +87,8 @@ pub struct TracedProcess {
     /// The program that it ran when it connected, and when that was last compared.
     program: Option<PathBuf>,
     checked: Time,
-    is_job: bool,
+    /// It is the job itself, or has asked to be measured.
+    pub is_wanted: bool,
     pub listing: Listing,
     /// Its run is an attach, where a program has no tracer until it has loaded CUDA.
     pub is_of_an_attach: bool,
@@ -100,7 +101,7 @@ pub struct TracedProcess {
 }
 
 impl TracedProcess {
-    pub fn new(pid: u32, now: Time, is_job: bool) -> Self {
+    pub fn new(pid: u32, now: Time, is_wanted: bool) -> Self {
         // SAFETY: the call takes a PID and flags, and returns a new descriptor that nothing else owns.
         let pidfd = unsafe {
             let descriptor = libc::syscall(libc::SYS_pidfd_open, pid, 0);
@@ -113,7 +114,7 @@ impl TracedProcess {
             attachment: None,
             program: None,
             checked: now,
-            is_job,
+            is_wanted,
             listing: Listing::Done,
             is_of_an_attach: false,
             announced: false,
@@ -153,7 +154,7 @@ impl TracedProcess {
     pub fn drain(&mut self, dead: bool, clock: Clock, files: &mut Files, drained: &mut Drained) {
         self.read(dead, clock, files, drained);
         let now = clock.now();
-        if self.is_job || !dead && now - self.arrived >= WORTH_A_ROW {
+        if self.is_wanted || !dead && now - self.arrived >= WORTH_A_ROW {
             self.announce(drained);
         }
         let reason = "it is linked statically or to musl, is setuid, has a seccomp filter of its own, or was started with a cleared environment";

@@ -96,6 +96,17 @@ unsafe extern "C-unwind" fn take_turn(_: Object) -> c_int {
     }
 }
 
+/// It may leave an exception set, as `take_turn` does.
+///
+/// # Safety
+/// The caller holds the GIL.
+pub unsafe fn count_pools() {
+    if let Some(api) = python_api::running().filter(|_| channel::driver_changes() > 0) {
+        // SAFETY: the caller's promise.
+        unsafe { call(api, c"count_pools") };
+    }
+}
+
 /// Takes the GIL and has the agent inspect the job. Only for a thread of ours, which has none of the job's
 /// thread-local modes, and runs none of its signal handlers.
 pub fn inspect() -> Outcome {

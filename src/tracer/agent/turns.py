@@ -112,6 +112,10 @@ def take_turn() -> bool:
     return enter(agent.turn)
 
 
+def count_pools() -> bool:
+    return enter(agent.say_counters, say_cupy)
+
+
 def on_step(optimizer: Any) -> None:
     enter(agent.step, optimizer)
 

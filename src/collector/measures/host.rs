@@ -1,0 +1,129 @@
+//! The host's side of one span: its resident set, from readings and from the kernel's high-water mark.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use crate::{
+    ledger::HostFacts,
+    model::{
+        measured::{Course, Measured},
+        record::{Detail, Line, Memory, Place},
+        units::{Bytes, Time},
+    },
+    source::host::status::Status,
+};
+
+pub struct HostSpan {
+    first: Status,
+    at_start: HostFacts,
+    peak: Bytes,
+    /// Each reading of `own` that was higher than all before it, so that the latest can be taken back.
+    climb: Vec<(Time, Bytes)>,
+    /// When the latest call of the driver's that moved the heap ended.
+    driver_call: Option<Time>,
+    /// The most that each line has had over what it had at the start.
+    lines: BTreeMap<Place, Bytes>,
+}
+
+/// Pages of files are mostly libraries' code, which is read at its first use.
+fn own(status: Status, facts: &HostFacts) -> Bytes {
+    status.resident - status.files - facts.drivers
+}
+
+impl HostSpan {
+    pub fn begin(first: Status, at_start: HostFacts) -> Self {
+        let climb = vec![(Time::ZERO, own(first, &at_start))];
+        Self { first, at_start, peak: first.resident, climb, driver_call: None, lines: BTreeMap::new() }
+    }
+
+    pub fn observe(&mut self, readings: &[(Time, Status)], facts: &HostFacts) {
+        for &(time, status) in readings {
+            self.peak = self.peak.max(status.resident);
+            let is_highest = self.climb.last().is_none_or(|&(_, highest)| own(status, facts) > highest);
+            if is_highest && Some(time) > self.driver_call {
+                self.climb.push((time, own(status, facts)));
+            }
+        }
+        for (place, bytes) in self.growth(facts) {
+            let most = self.lines.entry(place).or_default();
+            *most = bytes.max(*most);
+        }
+    }
+
+    /// The driver says what a call cost only at its end, so the readings since it began have that cost in them.
+    pub fn discount_call(&mut self, began: Time, ended: Time) {
+        self.driver_call = Some(ended);
+        self.climb.truncate(self.climb.partition_point(|&(time, _)| time < began).max(1));
+    }
+
+    fn growth(&self, facts: &HostFacts) -> Vec<(Place, Bytes)> {
+        let before = |place: &Place| self.at_start.lines.iter().find(|it| it.place == *place).map(|it| it.bytes);
+        facts.lines.iter().map(|it| (it.place.clone(), it.bytes - before(&it.place).unwrap_or_default())).collect()
+    }
+
+    pub fn end(mut self, now: Time, last: Status, facts: &HostFacts) -> Measured {
+        self.observe(&[(now, last)], facts);
+        let mut highest = self.climb.last().map(|&(_, bytes)| bytes).unwrap_or_default();
+        // A mark that has risen is the exact peak, however brief that was.
+        if last.high_water > self.first.high_water {
+            self.peak = self.peak.max(last.high_water);
+            if self.driver_call.is_none() {
+                highest = highest.max(own(Status { resident: last.high_water, ..last }, facts));
+            }
+        }
+        // What is cached is known only from time to time, so its changes would be noise here.
+        let cached = self.at_start.cached.min(self.first.resident).min(last.resident);
+        Measured {
+            memory: Memory::Host,
+            peak: self.peak,
+            in_use: Course {
+                start: self.first.resident - cached,
+                peak: self.peak - cached,
+                end: last.resident - cached,
+            },
+            own: Course { start: own(self.first, &self.at_start), peak: highest, end: own(last, facts) },
+            grown_at_end: with_lines(self.growth(facts)),
+            grown_at_peak: with_lines(self.lines),
+            caveat: None,
+        }
+    }
+}
+
+fn with_lines(growth: impl IntoIterator<Item = (Place, Bytes)>) -> Detail {
+    let grown = growth.into_iter().filter(|&(_, bytes)| bytes >= Bytes::mib(1));
+    let mut lines: Vec<_> = grown.map(|(place, bytes)| Line { place, bytes, ..Line::default() }).collect();
+    lines.sort_by_key(|line| Reverse(line.bytes));
+    Detail { lines, ..Detail::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status(resident: u64, files: u64, high_water: u64) -> Status {
+        Status { resident: Bytes::mib(resident), files: Bytes::mib(files), high_water: Bytes::mib(high_water) }
+    }
+
+    fn rise(course: Course) -> u64 {
+        (course.peak - course.start).0 >> 20
+    }
+
+    #[test]
+    fn a_spike_between_readings_counts_if_it_lifts_the_high_water_mark() {
+        for (before, after, needed) in [(150, 400, 300), (900, 900, 20)] {
+            let mut span = HostSpan::begin(status(100, 30, before), HostFacts::default());
+            span.observe(&[(Time(5), status(120, 30, before))], &HostFacts::default());
+            let measured = span.end(Time(9), status(100, 30, after), &HostFacts::default());
+            assert_eq!((rise(measured.in_use), rise(measured.own)), (needed, needed));
+        }
+    }
+
+    #[test]
+    fn what_a_driver_call_and_its_files_take_is_not_the_spans_own_even_while_it_runs() {
+        let mut span = HostSpan::begin(status(100, 30, 100), HostFacts::default());
+        span.observe(&[(Time(5), status(140, 30, 140)), (Time(20), status(700, 230, 700))], &HostFacts::default());
+        span.discount_call(Time(10), Time(25));
+        let after = HostFacts { drivers: Bytes::mib(100), ..HostFacts::default() };
+        let measured = span.end(Time(30), status(410, 230, 700), &after);
+        assert_eq!((rise(measured.in_use), rise(measured.own)), (600, 40));
+    }
+}

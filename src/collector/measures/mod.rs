@@ -1,0 +1,129 @@
+//! The spans that processes ask to have measured, through the Python package.
+//!
+//! The caller waits for each answer, and its request is taken up after its ring has been emptied. So all that it did
+//! before an edge of its span is in the ledger by then, and nothing that it does after.
+
+mod host;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use self::host::HostSpan;
+use super::requests::{Caller, Request};
+use crate::{
+    ledger::Ledger,
+    model::{measured::SpanId, units::Time},
+    os::clock::Clock,
+    report,
+    source::host::status::{self, Poller},
+};
+
+/// For the first listing of a process's memory. It is within the time that a caller waits.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Each open span is looked at for every block.
+const MOST_OPEN: usize = 1_000;
+
+/// It has `failures` as any answer has, so that the caller can read either.
+#[derive(Default, Serialize)]
+struct Answer {
+    failures: Vec<String>,
+    span: Option<SpanId>,
+    measured: Vec<Value>,
+}
+
+impl Answer {
+    fn failure(text: impl Into<String>) -> Self {
+        Self { failures: vec![text.into()], ..Self::default() }
+    }
+}
+
+pub struct Measures {
+    clock: Clock,
+    asked: Vec<Caller>,
+    open: BTreeMap<(u32, SpanId), HostSpan>,
+    latest: SpanId,
+    poller: Option<Poller>,
+}
+
+impl Measures {
+    pub fn new(clock: Clock) -> Self {
+        // A span that was begun with an earlier collector must not pass for one of ours.
+        Self { clock, asked: Vec::new(), open: BTreeMap::new(), latest: clock.started.0, poller: None }
+    }
+
+    pub fn ask(&mut self, caller: Caller) {
+        self.asked.push(caller);
+    }
+
+    /// Call it once all that the rings had at `drained` has been applied.
+    pub fn tend(&mut self, drained: Instant, ledger: &mut Ledger) {
+        if self.asked.is_empty() && self.poller.is_none() {
+            return;
+        }
+        for (pid, readings) in self.poller.iter().flat_map(Poller::take).collect::<Vec<_>>() {
+            let facts = ledger.host_facts(pid).unwrap_or_default();
+            self.spans_of(pid).for_each(|span| span.observe(&readings, &facts));
+        }
+        for caller in std::mem::take(&mut self.asked) {
+            let answer = match caller.request {
+                _ if caller.heard > drained => None,
+                Request::BeginSpan { pid } => self.begin(pid, ledger),
+                Request::EndSpan { pid, span } => Some(self.end(pid, span, ledger)),
+                _ => continue,
+            };
+            let overdue = "its memory has not been listed: the driver is busy, or the process is not traced";
+            match answer.or_else(|| (caller.heard.elapsed() > PATIENCE).then(|| Answer::failure(overdue))) {
+                Some(answer) => caller.answer(&answer),
+                None => self.asked.push(caller),
+            }
+        }
+        self.poller.iter().for_each(|poller| poller.follow(&self.open.keys().map(|&(pid, _)| pid).collect()));
+    }
+
+    /// A call of the driver's, which moved the process's heap, has just ended.
+    pub fn note_driver_call(&mut self, pid: u32, began: Time, ended: Time) {
+        self.spans_of(pid).for_each(|span| span.discount_call(began, ended));
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.open.retain(|&(owner, _), _| owner != pid);
+    }
+
+    fn spans_of(&mut self, pid: u32) -> impl Iterator<Item = &mut HostSpan> {
+        self.open.range_mut((pid, 0)..=(pid, SpanId::MAX)).map(|(_, span)| span)
+    }
+
+    /// `None` if it is too early.
+    fn begin(&mut self, pid: u32, ledger: &mut Ledger) -> Option<Answer> {
+        if self.spans_of(pid).count() >= MOST_OPEN {
+            return Some(Answer::failure(format!("{MOST_OPEN} measurements are open already")));
+        }
+        if self.poller.is_none() {
+            match Poller::start(self.clock) {
+                Ok(poller) => self.poller = Some(poller),
+                Err(error) => return Some(Answer::failure(format!("no thread ({error}); check `ulimit -u`"))),
+            }
+        }
+        let (facts, first) = (ledger.host_facts(pid)?, status::read(pid)?);
+        ledger.begin_span(pid, self.latest + 1).then(|| {
+            self.latest += 1;
+            self.open.insert((pid, self.latest), HostSpan::begin(first, facts));
+            Answer { span: Some(self.latest), ..Answer::default() }
+        })
+    }
+
+    fn end(&mut self, pid: u32, id: SpanId, ledger: &mut Ledger) -> Answer {
+        let now = self.clock.now();
+        let (host, gpus) = (self.open.remove(&(pid, id)), ledger.end_span(pid, id, now));
+        let host = host.and_then(|span| Some(span.end(now, status::read(pid)?, &ledger.host_facts(pid)?)));
+        let Some((gpus, host)) = gpus.zip(host) else {
+            return Answer::failure("the process was detached from while it was being measured");
+        };
+        Answer { measured: gpus.iter().chain([&host]).map(report::measured_json).collect(), ..Answer::default() }
+    }
+}

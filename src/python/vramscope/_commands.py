@@ -1,0 +1,127 @@
+"""The commands of the binary, applied to this process."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._collector import attached
+from ._program import Error, run
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A set of names, and the GPU memory that dropping all of them frees."""
+
+    paths: tuple[str, ...]
+    kind: str
+    bytes: int
+    device: int
+    remedy: str | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of a release. `memory` is "gpu" or "host", and `returned` is None in a dry run."""
+
+    name: str
+    memory: str
+    promised: int
+    returned: int | None
+
+
+class _Report:
+    def __init__(self, answer: dict[str, Any]) -> None:
+        self._text: str = answer["text"].rstrip()
+        self._json: dict[str, Any] = answer["json"]
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def as_dict(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        return self._json
+
+
+class Inspection(_Report):
+    """Who holds this process's memory. Print it, or read `references`, which has the largest first."""
+
+    def __init__(self, answer: dict[str, Any]) -> None:
+        super().__init__(answer)
+        self._text += "".join(f"\nNotice: {failure}" for failure in answer["failures"])
+        own = [gpu for process in self._json["processes"] if process["pid"] == os.getpid() for gpu in process["gpu"]]
+        self._entries = [(gpu["device"], entry) for gpu in own for entry in gpu["references"] or ()]
+        self._entries.sort(key=lambda pair: -pair[1]["bytes"])
+        self.references = [
+            Reference(tuple(entry["paths"]), entry["kind"], entry["bytes"], device, entry["remedy"])
+            for device, entry in self._entries
+        ]
+
+
+class Release(_Report):
+    """What a release promised, and what it returned. Print it, or read `steps`."""
+
+    def __init__(self, answer: dict[str, Any]) -> None:
+        super().__init__(answer)
+        self.steps = [Step(it["name"], it["memory"], it["promised"], it["returned"]) for it in self._json["steps"]]
+
+
+def attach(record: str | os.PathLike[str] | None = None, *, force: bool = False) -> Path:
+    """Traces this process from now on, unless it is traced, and returns the path of its recording.
+
+    The other calls do this by themselves. Only memory that is taken afterwards has source lines, so call it early.
+    `record` names the recording, and `force` replaces a file of that name.
+    """
+    flags = [] if record is None else [f"--record={os.fspath(record)}", *["--force"] * force]
+    return attached(*flags).recording
+
+
+def detach() -> None:
+    """Ends the recording, and takes the tracer's hooks out. The next call of any other kind attaches again."""
+    run("detach")
+
+
+def mark(name: str = "mark") -> None:
+    """Names this moment in the recording. It inspects the process, so mark phases, and not every step."""
+    if not isinstance(name, str):
+        raise TypeError(f"a mark's name is a str, not {type(name).__name__}")
+    attached().tracer.vramscope_mark(name.replace("\0", " ").encode(errors="replace"))
+
+
+def inspect() -> Inspection:
+    """Finds the names that hold this process's GPU memory, and what would free each."""
+    attached()
+    answer = run("inspect")
+    # A child that did not answer is only a notice.
+    if own := [failure for failure in answer["failures"] if failure.startswith(f"process {os.getpid()} ")]:
+        raise Error("vramscope cannot inspect: " + "; ".join(own))
+    return Inspection(answer)
+
+
+def release(*, dry_run: bool = False) -> Release:
+    """Gives back the memory that this process can no longer use: garbage and caches."""
+    attached()
+    answer = run("release", *["--dry-run"] * dry_run)
+    if answer.get("failure"):
+        raise Error(f"the release is not complete: {answer['failure']}\n{answer['text']}")
+    return Release(answer)
+
+
+def park() -> int:
+    """Moves all of this process's GPU state to host memory, and returns the bytes that it gave up.
+
+    Until `resume()`, every CUDA or NVML call in this process waits, silently.
+    """
+    attached()
+    return int(run("park"))
+
+
+def resume(*, wait: bool = False) -> int | None:
+    """Moves a parked process back to its GPUs, and returns the bytes that it has moved, if the driver says.
+
+    Where a GPU lacks the room, it raises an Error and stays parked, or with `wait` waits for the room.
+    """
+    moved: int | None = run("resume", *["--wait"] * wait)
+    return moved

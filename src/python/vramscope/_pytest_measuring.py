@@ -1,0 +1,141 @@
+"""The working part of the pytest plugin: measures tests, holds them against their limits, and prints the table."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ._collector import attached
+from ._limits import Limit
+from ._measure import Measurement
+from ._program import Error
+from ._sizes import parse, show
+from .pytest_plugin import MARKERS
+
+MOST_LISTED = 10
+
+
+class Measuring:
+    def __init__(self, config: pytest.Config) -> None:
+        self.measures_all = bool(config.getoption("vramscope"))
+        self.config = config
+        self.has_tried = False
+        # Why this process cannot be measured.
+        self.problem: str | None = None
+        # The last test left GPU memory in use.
+        self.may_have_garbage = True
+        self.rows: dict[str, dict[str, Any]] = {}
+
+    def attach(self) -> None:
+        """A run of tests has a collector for each worker, whose recordings would push the user's own off the list."""
+        self.has_tried = True
+        try:
+            folder = tempfile.mkdtemp(prefix="vramscope-pytest-")
+            self.config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+            attached(f"--record={folder}/tests.vrs", "--unlisted")
+        except (Error, OSError) as error:
+            self.problem = str(error)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        limits = _limits(item)
+        if not limits and not self.measures_all:
+            return (yield)
+        measurement = self.begin(limits)
+        try:
+            outcome = yield
+            if any(limit.is_on_leaks for limit in limits):
+                gc.collect()
+        finally:
+            with warnings.catch_warnings():
+                # The skip says it.
+                warnings.simplefilter("ignore", RuntimeWarning)
+                measurement.__exit__()
+            self.may_have_garbage = any(gpu.at_end.bytes > 0 for gpu in measurement.gpus.values())
+            if self.measures_all:
+                self.rows[item.nodeid] = _row(measurement)
+        if breaches := [text for limit in limits for text in limit.breaches(measurement)]:
+            pytest.fail("\n\n".join(breaches), pytrace=False)
+        if reasons := [reason for limit in limits if (reason := limit.why_unchecked(measurement))]:
+            raise pytest.skip.Exception("; ".join(reasons), _use_item_location=True)
+        return outcome
+
+    def begin(self, limits: list[Limit]) -> Measurement:
+        """Whatever an earlier test left to be freed must go now. Freed during this one, it would hide as much."""
+        if not self.has_tried:
+            self.attach()
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        if limits or self.may_have_garbage:
+            gc.collect()
+        if any(limit.is_on_host for limit in limits):
+            ctypes.CDLL(None).malloc_trim(0)
+        measurement = Measurement()
+        try:
+            if self.problem is None:
+                return measurement.__enter__()
+            measurement.problem = self.problem
+        except Error as error:
+            measurement.problem = str(error)
+        return measurement
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        # An attribute of a report reaches the controller under xdist.
+        if item.nodeid in self.rows:
+            report.vramscope = self.rows.pop(item.nodeid)
+        return report
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self.measures_all:
+            return
+        reports = [report for reports in terminalreporter.stats.values() for report in reports]
+        rows = {report.nodeid: report.vramscope for report in reports if hasattr(report, "vramscope")}
+        terminalreporter.write_sep("=", "vramscope: the tests that needed the most")
+        for line in _table(rows):
+            terminalreporter.write_line(line)
+
+
+def _limits(item: pytest.Item) -> list[Limit]:
+    limits = []
+    for marker in filter(None, map(item.get_closest_marker, MARKERS)):
+        try:
+            if len(marker.args) + len(marker.kwargs) != 1 or set(marker.kwargs) - {"size"}:
+                raise ValueError('it takes one size, such as "512 MiB"')
+            limits.append(Limit(marker.name, parse([*marker.args, *marker.kwargs.values()][0])))
+        except ValueError as error:
+            raise pytest.fail.Exception(f"{marker.name}: {error}", pytrace=False) from None
+    return limits
+
+
+def _row(measurement: Measurement) -> dict[str, Any]:
+    """The figures that the markers are held against."""
+    gpus, host = measurement.gpus.values(), measurement.host
+    return {
+        "gpu_needed": max((gpu.at_peak.bytes for gpu in gpus), default=None),
+        "gpu_kept": max((gpu.at_end.bytes for gpu in gpus), default=None),
+        "host_needed": host.at_peak.bytes if host else None,
+        "problem": measurement.problem or next((gpu.caveat for gpu in gpus if gpu.caveat), None),
+    }
+
+
+def _table(rows: dict[str, dict[str, Any]]) -> list[str]:
+    ranked = sorted(rows, key=lambda test: (-(rows[test]["gpu_needed"] or 0), -(rows[test]["host_needed"] or 0), test))
+    lines = [f"{'GPU needed':>11}{'GPU kept':>11}{'host needed':>13}  test"]
+    for test in ranked[:MOST_LISTED]:
+        row = rows[test]
+        sign = "~" if row["problem"] and row["gpu_needed"] is not None else ""
+        gpu = f"{sign + show(row['gpu_needed']):>11}{sign + show(row['gpu_kept']):>11}"
+        lines.append(f"{gpu}{show(row['host_needed']):>13}  {test}")
+    lines += [f"({len(ranked) - MOST_LISTED} more needed less)"] if len(ranked) > MOST_LISTED else []
+    lines += [f"Note: {problem}." for problem in sorted({row["problem"] for row in rows.values() if row["problem"]})]
+    return [*lines, "The context and libraries are left out."] if rows else ["No test was run."]

@@ -1,23 +1,11 @@
-//! What the driver and the CUDA libraries take for themselves.
+//! What the driver takes for itself.
 
-use super::input::{Claim, RuleInput, at_least, first_few};
+use super::input::{Claim, RuleInput, at_least};
 use crate::model::{
     bands::Band,
     record::{Memory, owner},
     units::Bytes,
 };
-
-/// By the start of an owner's name.
-const LIBRARY_REMEDIES: [(&str, &str); 8] = [
-    ("cuFFT", "torch.backends.cuda.cufft_plan_cache.clear(), or cufftDestroy, frees cuFFT's plans."),
-    ("NCCL", "torch.distributed.destroy_process_group(), or ncclCommDestroy, frees most of NCCL's part."),
-    ("cuBLAS", "cublasDestroy frees a handle; PyTorch keeps one for each thread."),
-    ("cuDNN", "cudnnDestroy frees a handle; PyTorch keeps one for each thread."),
-    ("cuSOLVER", "cusolverDnDestroy frees a handle; PyTorch keeps one for each thread."),
-    ("cuSPARSE", "cusparseDestroy frees a handle; PyTorch keeps one for each thread."),
-    ("TensorRT", "Destroy TensorRT's execution contexts, engine and builder."),
-    ("ONNX Runtime", "Release the ONNX Runtime session."),
-];
 
 pub fn context(input: &RuleInput) -> Option<Claim> {
     let bytes = Some(input.bands().get(Band::Context)).filter(|&bytes| bytes > Bytes::ZERO)?;
@@ -36,31 +24,6 @@ pub fn context(input: &RuleInput) -> Option<Claim> {
         "A framework never destroys its context. Do the GPU work in a child process, and let it exit.".into()
     };
     Some(input.claim(bytes, Band::Context, text, remedy))
-}
-
-pub fn library_state(input: &RuleInput) -> Option<Claim> {
-    let bytes = at_least(input.bands().get(Band::Libraries) - input.detail().cublas_workspaces, 4)?;
-    let figure = input.figure(bytes, Band::Libraries);
-    let mut owners: Vec<_> =
-        input.detail().owners_of(Band::Libraries).map(|owner| (owner.bytes, owner.name.as_str())).collect();
-    owners.retain(|&(_, name)| name != owner::OUTSIDE_POOL && name != "cuBLAS workspaces");
-    owners.sort_by(|a, b| b.cmp(a));
-    if owners.is_empty() {
-        let text =
-            format!("{figure} is outside the pool and the context: most likely libraries' handles, plans and kernels.");
-        return Some(input.claim(
-            bytes,
-            Band::Libraries,
-            text,
-            "`vramscope run` names each library, and the call that frees it.",
-        ));
-    }
-    let parts = first_few(owners.iter().map(|(bytes, name)| format!("{name} {bytes}")), ", ");
-    let has = |library: &str| owners.iter().position(|(_, name)| name.starts_with(library));
-    let largest = LIBRARY_REMEDIES.iter().filter_map(|&(library, remedy)| Some((has(library)?, remedy))).min();
-    let remedy = largest.map(|(_, remedy)| format!("{remedy} ")).unwrap_or_default();
-    let text = format!("{figure} is held by libraries, outside any pool: {parts}.");
-    Some(input.claim(bytes, Band::Libraries, text, format!("{remedy}Loaded kernels stay until the context goes.")))
 }
 
 pub fn stack_reservation(input: &RuleInput) -> Option<Claim> {
@@ -117,23 +80,6 @@ mod tests {
     fn context_is_quiet_without_a_baseline_and_on_the_host() {
         assert_eq!(Job::watched().holding(GPU, &[(Band::Unattributed, 610)], Kind::Context, |_| {}), None);
         assert_eq!(Job::traced().holding(Memory::Host, &[(Band::Context, 100)], Kind::Context, |_| {}), None);
-    }
-
-    #[test]
-    fn library_state_leaves_out_the_workspaces_and_gives_the_largest_librarys_call() {
-        let found = Job::traced().holding(GPU, &[(Band::Libraries, 230)], Kind::LibraryState, |it| {
-            it.owners = [("cuFFT", 100), ("cuBLAS", 66), ("cuBLAS workspaces", 64)]
-                .map(|(name, size)| owner(Band::Libraries, name, size))
-                .into();
-            it.cublas_workspaces = Bytes::mib(64);
-        });
-        assert_says(found, 166, &["cuFFT 100 MiB, cuBLAS 66 MiB.", "cufft_plan_cache"]);
-    }
-
-    #[test]
-    fn library_state_is_quiet_when_all_of_it_is_in_the_pool() {
-        let fill = |it: &mut Detail| it.cublas_workspaces = Bytes::mib(64);
-        assert_eq!(Job::traced().holding(GPU, &[(Band::Libraries, 64)], Kind::LibraryState, fill), None);
     }
 
     fn stack(size: u64) -> Option<crate::findings::Finding> {

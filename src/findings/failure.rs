@@ -61,7 +61,7 @@ fn make_up(sample: &Sample) -> String {
 }
 
 fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> String {
-    let asked = refusal.failure.asked;
+    let (asked, process) = (refusal.failure.asked, &history.processes[&refusal.process].process);
     let Memory::Gpu(index) = refusal.failure.memory else {
         return "Pin or hold less host memory, or raise the job's limit.".into();
     };
@@ -74,6 +74,9 @@ fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> 
     let unlisted = refusal.load.and_then(|load| load.unlisted).unwrap_or_default();
     let room_if_alone = total - reserved - own.bands.total();
     let free = room_if_alone - others - unlisted;
+    if let Some(remedy) = super::engines::refusal_remedy(process, refusal, free, room_if_alone) {
+        return remedy;
+    }
     let remedy = if asked > total && within_reach.is_some() {
         "That is more than the pool and the free memory together: check the tensor's shape, and what else is on the GPU."
     } else if asked > total {
@@ -83,7 +86,8 @@ fn remedy(history: &History, refusal: &Refusal, own: &Sample, others: Bytes) -> 
     } else if asked <= free + own.bands.get(Band::Cached) {
         let usage = refusal.scene.get(&Series { process: refusal.process, memory: refusal.failure.memory });
         let pool = usage.and_then(|usage| usage.detail.pools.iter().max_by_key(|pool| pool.free));
-        match pool.filter(|pool| !pool.expandable).and_then(|pool| pool.allocator.row().fragmentation_setting) {
+        match pool.filter(|pool| !pool.expandable).and_then(|pool| pool.allocator.row().fragmentation_setting(process))
+        {
             Some(setting) => return format!("The pool had enough free, but in pieces: start with {setting}."),
             None => "The pool had enough free, but in pieces: allocate what lives long before what does not.",
         }

@@ -1,16 +1,24 @@
 //! Host memory that looks used and is not.
 
 use super::input::{Claim, RuleInput, at_least, first_few};
-use crate::model::{bands::Band, record::owner};
+use crate::model::{bands::Band, pools::POOLS, record::owner, units::Bytes};
 
 pub fn pinned_cache(input: &RuleInput) -> Option<Claim> {
-    let bytes = at_least(input.owned(Band::Cached, owner::PINNED_CACHE), 8)?;
+    let held_by = |name| input.detail().owners_of(Band::Cached).filter(move |it| it.name == name).map(|it| it.bytes);
+    let caches = || POOLS.iter().filter_map(|row| row.pinned).filter(|&(name, _)| held_by(name).next().is_some());
+    let returnable: Bytes = caches().flat_map(|(name, _)| held_by(name)).sum();
+    let (bytes, remedy) = if let Some(bytes) = at_least(returnable, 8) {
+        let calls: Vec<_> = caches().map(|(_, call)| call).collect();
+        (bytes, format!("{} returns it.{}", calls.join(" with "), input.release_offer()))
+    } else {
+        let remedy = "This version of PyTorch has no call that returns it. Pin fewer sizes, or pin less at once.";
+        (at_least(held_by(owner::PINNED_FOR_GOOD).sum(), 8)?, remedy.into())
+    };
     let figure = input.figure(bytes, Band::Cached);
     let text = format!(
         "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
     );
-    let remedy = "torch._C._host_emptyCache() returns it; in CuPy, get_default_pinned_memory_pool().free_all_blocks().";
-    Some(input.claim(bytes, Band::Cached, text, format!("{remedy}{}", input.release_offer())))
+    Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
 pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {

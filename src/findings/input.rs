@@ -4,7 +4,7 @@ use crate::{
     history::{History, ProcessHistory, Scene, Usage},
     model::{
         bands::{Band, Bands},
-        record::{Detail, Memory, Series},
+        record::{Allocator, Detail, Memory, Series},
         units::{Bytes, Time},
     },
 };
@@ -72,6 +72,12 @@ impl RuleInput<'_> {
         } else {
             String::new()
         }
+    }
+
+    /// Whether the process is known to have loaded the framework of this pool.
+    pub fn uses(&self, allocator: Allocator) -> bool {
+        let has_pool = |(_, usage): (_, &Usage)| usage.detail.pools.iter().any(|pool| pool.allocator == allocator);
+        self.life.process.frameworks.contains(&allocator) || self.gpus().any(has_pool)
     }
 
     pub fn on_host(&self) -> bool {

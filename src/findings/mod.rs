@@ -2,6 +2,7 @@
 
 mod copy_on_write;
 mod driver;
+mod engines;
 mod failure;
 mod finding;
 mod fit;
@@ -11,9 +12,12 @@ mod growth;
 mod holders;
 mod host;
 mod input;
+mod kept;
+mod libraries;
 mod pool;
 mod referenced;
 mod remedy;
+mod reuse;
 pub mod unattributed;
 mod waste;
 
@@ -39,13 +43,17 @@ type Rule = fn(&RuleInput) -> Option<Claim>;
 /// Each rule, for a GPU and for the host. `failed-allocation` is apart: it needs no memory to be held.
 const RULES: &[(Kind, Option<Rule>, Option<Rule>)] = &[
     (Kind::Context, Some(driver::context), None),
-    (Kind::LibraryState, Some(driver::library_state), None),
+    (Kind::LibraryState, Some(libraries::library_state), None),
     (Kind::StackReservation, Some(driver::stack_reservation), None),
     (Kind::EagerLoading, Some(driver::eager_loading), Some(driver::eager_loading)),
     (Kind::AllocatorCache, Some(pool::allocator_cache), None),
     (Kind::Fragmentation, Some(pool::fragmentation), None),
     (Kind::CublasWorkspace, Some(pool::cublas_workspace), None),
     (Kind::PreallocatedPool, Some(pool::preallocated_pool), None),
+    (Kind::PrivatePool, Some(kept::private_pool), None),
+    (Kind::AutocastCopies, Some(kept::autocast_copies), None),
+    (Kind::AlgorithmSearch, Some(kept::algorithm_search), None),
+    (Kind::KvCache, Some(engines::kv_cache), None),
     (Kind::StillReferenced, Some(referenced::still_referenced), Some(referenced::still_referenced)),
     (Kind::Growth, Some(growth::growth), Some(growth::growth)),
     (Kind::PinnedCache, None, Some(host::pinned_cache)),

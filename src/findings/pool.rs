@@ -1,7 +1,16 @@
 //! What a framework's pool holds, and which part of it comes back.
 
-use super::input::{Claim, RuleInput, at_least, figure};
-use crate::model::{bands::Band, record::Pool, units::Bytes};
+use super::{
+    input::{Claim, RuleInput, at_least, figure},
+    reuse::needed_by_a_loop,
+};
+use crate::model::{
+    bands::Band,
+    event::Refuser,
+    pools::Usage,
+    record::{Allocator, Pool},
+    units::Bytes,
+};
 
 /// The sum of `part` over the pools, and the pool with the most of it.
 fn over_pools<'a>(input: &'a RuleInput, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
@@ -16,14 +25,42 @@ fn releasable(pool: &Pool) -> Bytes {
 pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
     let bytes = at_least(over_pools(input, releasable)?.0, 1)?;
     let pools = || input.detail().pools.iter().filter(|pool| releasable(pool) > Bytes::ZERO);
-    let names: Vec<_> = pools().map(|pool| format!("{}'s", pool.allocator.name())).collect();
-    let calls: Vec<_> = pools().map(|pool| pool.allocator.row().release).collect();
     // From outside, the pools of live graphs and blocks that wait for a stream look as free as the rest.
     let estimated = !input.life.process.traced || input.is_estimated(Band::Cached);
-    let text = format!("{} is free in {} pool, kept for reuse.", figure(bytes, estimated), names.join(" and "));
-    let returns = if estimated { "should return it; a CUDA graph's part stays" } else { "returns it" };
-    let remedy = format!("{} {returns}.{}", calls.join(" with "), input.release_offer());
+    let names: Vec<_> = pools().map(|pool| format!("{}'s", pool.allocator.name())).collect();
+    let (figure, names) = (figure(bytes, estimated), names.join(" and "));
+    let text = if pools().all(|pool| pool.allocator.row().usage == Usage::Queue) {
+        format!("{figure} has been deleted, and waits in {names} queue to be freed with the next few.")
+    } else {
+        format!("{figure} is free in {names} pool, kept for reuse.")
+    };
+    let remedy = if let Some(needed) = needed_by_a_loop(input, bytes) {
+        format!("None while the loop runs: it takes this again at every step, and needs {needed} at its highest.")
+    } else {
+        let calls: Vec<_> = pools().filter_map(|pool| release_call(input, pool)).collect();
+        let returns = match (estimated, input.life.process.traced) {
+            (false, _) => "returns it",
+            (true, true) => "should return it",
+            (true, false) => "should return it; a CUDA graph's part stays",
+        };
+        let can_be_asked = pools().all(|pool| pool.allocator.row().release_action.is_some());
+        format!(
+            "{} {returns}.{}",
+            calls.join(" with "),
+            if can_be_asked { input.release_offer() } else { String::new() }
+        )
+    };
     Some(Claim::new(bytes, text, remedy).estimated_if(estimated))
+}
+
+/// The driver's pool is PyTorch's to empty, where PyTorch has no other.
+fn release_call(input: &RuleInput, pool: &Pool) -> Option<String> {
+    let call = pool.allocator.row().release?;
+    let pytorchs = Allocator::PyTorch.row().release.filter(|_| pool.allocator == Allocator::Driver);
+    Some(match pytorchs.filter(|_| input.uses(Allocator::PyTorch)) {
+        Some(other) => format!("{call}, or {other},"),
+        None => call.into(),
+    })
 }
 
 pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
@@ -36,7 +73,7 @@ pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
         input.figure(bytes, Band::Cached),
         pool.allocator.name()
     );
-    let remedy = match pool.allocator.row().fragmentation_setting.filter(|_| !pool.expandable) {
+    let remedy = match pool.allocator.row().fragmentation_setting(&input.life.process).filter(|_| !pool.expandable) {
         Some(setting) => format!("Free those blocks and empty the cache, or start with {setting}."),
         None => "Free those blocks and empty the cache, or allocate what lives long before what does not.".into(),
     };
@@ -58,8 +95,21 @@ pub fn preallocated_pool(input: &RuleInput) -> Option<Claim> {
     let bytes = at_least(bytes, 32)?;
     let idle = input.figure(bytes, Band::Cached);
     let text = format!("{idle} is idle in the {} that {} took up front.", pool.size, pool.allocator.name());
-    let remedy =
-        pool.allocator.row().preallocation_remedy.unwrap_or("Configure a smaller pool, or let it grow on demand.");
+    let (row, process) = (pool.allocator.row(), &input.life.process);
+    let refused = input.history.failures.iter().any(|it| {
+        it.process == input.series.process
+            && it.time <= input.at
+            && it.failure.refuser == Some(Refuser::Pool(pool.allocator))
+    });
+    let most_used = pool.most_used.unwrap_or_default().max(pool.size - pool.free);
+    let remedy = if refused {
+        "None: the pool has already refused a request, so the job needs all of it.".into()
+    } else if most_used.0 > pool.size.0 / 4 * 3 {
+        format!("None: the job has had {most_used} of it in use.")
+    } else {
+        let (switch, limit) = (row.preallocation_switch?, row.limit.name_in(process)?);
+        format!("Start with {switch}, or a lower {limit}. The job has needed {most_used} so far.")
+    };
     Some(input.claim(bytes, Band::Cached, text, remedy))
 }
 
@@ -68,7 +118,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Finding, Kind, fixture::*},
-        model::record::{Allocator, Exit, MomentKind, References},
+        model::record::{Exit, MomentKind, References},
     };
 
     fn pool(releasable: u64, fragmented: u64) -> Pool {

@@ -1,6 +1,9 @@
 //! The Python statements that free an entry of an inspection. Every output takes them from here.
 
-use crate::model::record::{Detail, Name, Reference, ReferenceKind};
+use crate::model::{
+    pools::Usage,
+    record::{Detail, Name, Reference, ReferenceKind},
+};
 
 const ANY_ITEM: &str = "[*]";
 
@@ -127,8 +130,9 @@ pub fn also_drops(dropped: &Name, other: &Name) -> bool {
 
 /// The calls that give freed bytes back to the driver, for the pools that this process has.
 pub fn release_calls(detail: &Detail) -> Option<String> {
-    let rows = detail.pools.iter().map(|pool| pool.allocator.row()).filter(|row| row.can_release());
-    rows.map(|row| row.release.trim_end_matches(',').to_owned()).reduce(|all, call| format!("{all} and {call}"))
+    // No Python name leads into an arena.
+    let rows = detail.pools.iter().map(|pool| pool.allocator.row()).filter(|row| row.usage != Usage::Arena);
+    rows.filter_map(|row| row.release).map(str::to_owned).reduce(|all, call| format!("{all} and {call}"))
 }
 
 #[cfg(test)]

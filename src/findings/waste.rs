@@ -3,6 +3,7 @@
 use super::input::{Claim, RuleInput, at_least};
 use crate::model::{
     bands::{Band, Bands},
+    pools::POOLS,
     record::Memory,
     units::{Bytes, Time},
 };
@@ -27,8 +28,9 @@ pub fn idle_context(input: &RuleInput) -> Option<Claim> {
         input.gpus().filter(|(_, usage)| !is_bare(usage.peak.bands)).max_by_key(|(_, usage)| usage.peak.bands.total());
     if let Some((other, _)) = busy {
         let text = format!("{figure} is a bare context on GPU {index}, while the process works on GPU {other}.");
-        let remedy = "Call torch.cuda.set_device before any other CUDA call and load with map_location, \
-            or hide this GPU with CUDA_VISIBLE_DEVICES.";
+        let choice = POOLS.iter().filter(|row| input.uses(row.allocator)).find_map(|row| row.choose_device);
+        let choice = choice.unwrap_or("Choose the device before any other CUDA call");
+        let remedy = format!("{choice}, or hide this GPU with CUDA_VISIBLE_DEVICES.");
         return Some(input.claim(bytes, Band::Context, text, remedy));
     }
     let made = input.history.track(input.series)?.timeline.start()?;
@@ -76,7 +78,7 @@ mod tests {
         job.set(0.0, GPU, &[(Band::Context, 518)], |_| {});
         job.set(40.0, Memory::Gpu(3), &[(Band::Context, 610), (Band::Model, 900)], |_| {});
         assert_says(job.finding(35.0, Kind::IdleContext), 518, &["35.0 s"]);
-        assert_says(job.finding(41.0, Kind::IdleContext), 518, &["on GPU 0", "works on GPU 3", "set_device"]);
+        assert_says(job.finding(41.0, Kind::IdleContext), 518, &["on GPU 0", "works on GPU 3", "Choose the device"]);
     }
 
     #[test]

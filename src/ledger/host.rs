@@ -6,6 +6,7 @@ use super::builder::BreakdownBuilder;
 use crate::model::{
     bands::Band,
     event::{Mapped, MappingKind, Mappings, Resident, Share},
+    pools::POOLS,
     record::{Detail, Series, owner},
     units::{Bytes, Time},
 };
@@ -21,7 +22,12 @@ pub struct Inside {
     pub kernel_heap: Bytes,
     pub context_pinned: Bytes,
     pub library_pinned: Bytes,
-    pub pinned_cache: Bytes,
+    /// The free part of each framework's pool of page-locked memory, in the order of the table of pools.
+    pub pinned_caches: [Bytes; POOLS.len()],
+    /// No call returns PyTorch's.
+    pub pinned_for_good: bool,
+    /// The page-locked memory in which a sleeping engine keeps its weights.
+    pub offloaded: Bytes,
     pub pinned_garbage: Bytes,
     pub parameters: Bytes,
     /// The GPU memory of a parked process, which is now in its heap.
@@ -118,7 +124,14 @@ impl Host {
         builder.measured(Band::Libraries, "vramscope's tracer", self.mapped(MappingKind::Tracer));
         builder.measured(Band::Context, "driver's pinned memory", take(&mut pinned, inside.context_pinned));
         builder.measured(Band::Libraries, "libraries' pinned memory", take(&mut pinned, inside.library_pinned));
-        builder.estimated(Band::Cached, owner::PINNED_CACHE, take(&mut pinned, inside.pinned_cache));
+        builder.estimated(Band::Model, "weights of a sleeping engine", take(&mut pinned, inside.offloaded));
+        for ((name, _), free) in
+            POOLS.iter().zip(inside.pinned_caches).filter_map(|(row, free)| row.pinned.zip(Some(free)))
+        {
+            let name =
+                if name == owner::PINNED_CACHE && inside.pinned_for_good { owner::PINNED_FOR_GOOD } else { name };
+            builder.estimated(Band::Cached, name, take(&mut pinned, free));
+        }
         builder.measured(Band::Workspace, "pinned", pinned);
         builder.measured(Band::Workspace, "shared memory", self.mapped(MappingKind::Shared));
         self.claim_files(&mut builder, MappingKind::Weights, Band::Model, owner::WEIGHT_FILE, "(others)");

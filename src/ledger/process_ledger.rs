@@ -10,7 +10,7 @@ use super::{
     watched::Watched,
 };
 use crate::model::{
-    event::{Baseline, EventKind, GpuProcess, MappingKind, Resident, Share, Trace},
+    event::{Agent, Baseline, EventKind, GpuProcess, MappingKind, Resident, Share, Trace},
     record::{Detail, Exit, Memory, Moment, MomentKind, Process, ProcessId, Record, Series},
     units::{Bytes, Time},
 };
@@ -51,6 +51,7 @@ impl ProcessLedger {
         // The tracer's ledger needs no figure from the driver.
         process.unmeasured.retain(|_| !process.traced);
         process.unreadable &= !process.traced;
+        self.traced.iter().for_each(|traced| traced.learnt.add_to(&mut process));
         if process != self.process {
             self.process = process;
             out.push(Record::Process(self.id, Box::new(self.process.clone())));
@@ -159,8 +160,11 @@ impl ProcessLedger {
         }
         let mut scope =
             Scope { id: self.id, pid: self.process.pid, time, machine, downsamplers: &mut self.downsamplers, out };
+        let describes = matches!(trace, Trace::Agent(Agent::Loaded(_) | Agent::Setting { .. } | Agent::Engine(_)));
         let kind = traced.apply(thread, trace, &mut scope);
-        if traced.is_ending() {
+        if describes {
+            self.describe(self.process.clone(), out);
+        } else if traced.is_ending() {
             self.write(time, Urgency::Now, machine, out);
             self.traced.iter_mut().for_each(|traced| traced.end_details());
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     bands::Band,
-    record::{Detail, Line, Memory, ModuleUse, Owner, Place, Reference, Sample},
+    record::{Detail, LibraryCall, Line, Memory, ModuleUse, Owner, Place, Reference, Sample},
     text::file_name,
     units::Bytes,
 };
@@ -64,8 +64,19 @@ pub const REFERENCES: Breakdown = Breakdown {
     parts: |detail| Some(as_parts(&detail.references.as_ref()?.entries)),
 };
 
+pub const LIBRARY_CALLS: Breakdown = Breakdown {
+    key: "library_calls",
+    section: Some(Section {
+        title: ["Libraries' buffers by call"; 2],
+        column: ["library call"; 2],
+        preposition: "for",
+    }),
+    in_peaks: false,
+    parts: |detail| (!detail.library_calls.is_empty()).then(|| as_parts(&detail.library_calls)),
+};
+
 /// In the order in which they are shown.
-pub const BREAKDOWNS: &[Breakdown] = &[OWNERS, MODULES, LINES, REFERENCES];
+pub const BREAKDOWNS: &[Breakdown] = &[OWNERS, MODULES, LINES, REFERENCES, LIBRARY_CALLS];
 
 fn as_parts<T: Part>(items: &[T]) -> Vec<&dyn Part> {
     items.iter().map(|item| item as &dyn Part).collect()
@@ -230,6 +241,38 @@ impl Part for Line {
 
     fn opens_into(&self) -> Option<&Place> {
         Some(&self.place)
+    }
+}
+
+impl Part for LibraryCall {
+    fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
+    /// `3 cuBLAS handles from fit.cpp:9`, or `cuFFT from filter.py:4`.
+    fn name(&self) -> String {
+        let what = match self.handles {
+            None => self.library.clone(),
+            Some(1) => format!("1 {} handle", self.library),
+            Some(count) => format!("{count} {} handles", self.library),
+        };
+        self.place.as_ref().map_or_else(|| what.clone(), |place| format!("{what} from {place}"))
+    }
+
+    fn key(&self, _: Pairing) -> String {
+        format!("{} {} {}", self.library, self.function, self.place.clone().unwrap_or_default())
+    }
+
+    fn identity(&self) -> Fields {
+        vec![("library", json!(self.library)), ("function", json!(self.function)), ("place", json!(self.place))]
+    }
+
+    fn description(&self) -> Fields {
+        vec![("handles", json!(self.handles))]
+    }
+
+    fn aside(&self) -> &str {
+        &self.function
     }
 }
 

@@ -1,8 +1,9 @@
-//! The vocabulary that every stage shares: sizes and times, bands, events, records, notices and the table of pools.
+//! The vocabulary that every stage shares: sizes and times, bands, events, records, notices and the tables of pools and engines.
 
 pub mod bands;
 pub mod breakdown;
 pub mod chart;
+pub mod engines;
 pub mod event;
 mod holder;
 pub mod measured;

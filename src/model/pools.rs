@@ -1,32 +1,50 @@
 //! The table of pools: all that vramscope knows about each framework's allocator, in one row each.
 
-use super::{event::Action, record::Allocator};
+use super::{
+    event::Action,
+    record::{Allocator, Process, owner},
+};
 
 pub struct PoolRow {
     pub allocator: Allocator,
     /// As the user knows it.
     pub name: &'static str,
+    /// As the agent spells it.
+    pub key: &'static str,
     /// The owners of its free bytes, and of bytes in use that no known block accounts for.
     pub free_owner: &'static str,
     pub used_owner: &'static str,
     /// Tells its calls to the driver from everyone else's.
     pub libraries: Libraries,
     pub usage: Usage,
-    /// What returns its free bytes, as the subject of "… returns it".
-    pub release: &'static str,
-    /// How `vramscope release` makes that call, if there is one that gives memory back while the job runs.
+    /// What returns its free bytes while the job runs, as the subject of "… returns it".
+    pub release: Option<&'static str>,
+    /// How `vramscope release` makes that call, if it can.
     pub release_action: Option<Action>,
-    /// For a pool that can take most of the GPU up front: how to stop that.
-    pub preallocation_remedy: Option<&'static str>,
-    /// A setting that keeps its segments from fragmenting.
-    pub fragmentation_setting: Option<&'static str>,
+    /// For a pool that can take most of the GPU up front: the setting that makes it grow on demand.
+    pub preallocation_switch: Option<&'static str>,
+    /// An option that keeps its segments from fragmenting, and the variable that takes it.
+    pub fragmentation_option: Option<(&'static str, Variable)>,
+    /// The words before the size, in each error with which the pool itself refuses a request.
+    pub refusals: &'static [&'static str],
+    /// The setting that limits it, for when it refuses a request that the GPU has room for.
+    pub limit: Variable,
+    /// For a framework that pools page-locked memory too: the owner of the free part, and the call that returns it.
+    pub pinned: Option<(&'static str, &'static str)>,
+    /// How a process keeps to one GPU, as an imperative.
+    pub choose_device: Option<&'static str>,
 }
+
+/// The names of one setting. Where several are given the first wins, or the job fails, so advice keeps to the one
+/// that the job has. For a job with none, the first is the one that every version knows.
+#[derive(Clone, Copy)]
+pub struct Variable(pub &'static [&'static str]);
 
 pub enum Libraries {
     /// The object that calls the CUDA runtime starts with `caller`, and some object on the stack with `above`.
     /// The objects that hold the framework's own kernels start with `kernels`.
     Named { caller: &'static str, above: &'static str, kernels: &'static str },
-    /// Whoever calls the driver's stream-ordered allocator.
+    /// No stack tells: it is the driver's stream-ordered allocator, or the agent names its buffers.
     Any,
 }
 
@@ -35,8 +53,12 @@ pub enum Libraries {
 pub enum Usage {
     /// Each block is reported as it is taken and freed.
     Blocks,
-    /// The agent reads the pool's counters, and reports them under `key`.
-    Counters { key: &'static str, growth: Growth },
+    /// The agent reads the pool's counters.
+    Counters(Growth),
+    /// Nothing is reported. Its weights are what is uploaded to stay, and the rest is in use only during a request.
+    Arena,
+    /// It has no segments, but frees its buffers late. The agent lists those that wait.
+    Queue,
 }
 
 /// What a new segment is taken to be until the counters are read again.
@@ -49,63 +71,131 @@ pub enum Growth {
 }
 
 /// In the order of `Allocator`'s variants.
-pub const POOLS: [PoolRow; 4] = [
+pub const POOLS: [PoolRow; 6] = [
     PoolRow {
         allocator: Allocator::PyTorch,
         name: "PyTorch",
+        key: "pytorch",
         free_owner: "PyTorch pool",
         used_owner: "PyTorch, blocks not seen",
         libraries: Libraries::Named { caller: "libc10_cuda", above: "", kernels: "libtorch" },
-        usage: Usage::Blocks,
-        release: "torch.cuda.empty_cache()",
+        release: Some("torch.cuda.empty_cache()"),
         release_action: Some(Action::EmptyPyTorch),
-        preallocation_remedy: None,
-        fragmentation_setting: Some("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"),
+        fragmentation_option: Some((
+            "expandable_segments:True",
+            Variable(&["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]),
+        )),
+        pinned: Some((owner::PINNED_CACHE, "torch._C._host_emptyCache()")),
+        choose_device: Some("Call torch.cuda.set_device before any other CUDA call and load with map_location"),
+        ..PLAIN
     },
     PoolRow {
         allocator: Allocator::CuPy,
         name: "CuPy",
+        key: "cupy",
         free_owner: "CuPy pool",
         used_owner: "CuPy arrays",
         // CuPy's modules go by their package, since their own file names say nothing.
         libraries: Libraries::Named { caller: "cupy", above: "cupy/cuda/memory.", kernels: "cupy" },
-        usage: Usage::Counters { key: "cupy", growth: Growth::OnDemand },
-        release: "cupy.get_default_memory_pool().free_all_blocks()",
+        usage: Usage::Counters(Growth::OnDemand),
+        release: Some("cupy.get_default_memory_pool().free_all_blocks()"),
         release_action: Some(Action::EmptyCuPy),
-        preallocation_remedy: None,
-        fragmentation_setting: None,
+        refusals: &["Out of memory allocating "],
+        limit: Variable(&["the pool's limit (set_limit, or CUPY_GPU_MEMORY_LIMIT)"]),
+        pinned: Some(("pinned cache of CuPy", "cupy.get_default_pinned_memory_pool().free_all_blocks()")),
+        choose_device: Some("Call cupy.cuda.Device(N).use() before any other CUDA call"),
+        ..PLAIN
     },
     PoolRow {
         allocator: Allocator::Jax,
         name: "JAX",
+        key: "jax",
         free_owner: "JAX pool",
         used_owner: "JAX arrays",
         libraries: Libraries::Named { caller: "xla_cuda_plugin", above: "", kernels: "xla_" },
-        usage: Usage::Counters { key: "jax", growth: Growth::AheadOfNeed },
-        release: "Starting with XLA_PYTHON_CLIENT_ALLOCATOR=platform",
-        release_action: None,
-        preallocation_remedy: Some(
-            "Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_PYTHON_CLIENT_MEM_FRACTION.",
-        ),
-        fragmentation_setting: None,
+        usage: Usage::Counters(Growth::AheadOfNeed),
+        preallocation_switch: Some("XLA_PYTHON_CLIENT_PREALLOCATE=false"),
+        refusals: &["Out of memory while trying to allocate "],
+        limit: Variable(&["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"]),
+        choose_device: Some("Set JAX_CUDA_VISIBLE_DEVICES"),
+        ..PLAIN
     },
     PoolRow {
-        allocator: Allocator::Driver,
         name: "cudaMallocAsync",
         free_owner: "cudaMallocAsync pool",
         used_owner: "cudaMallocAsync",
-        libraries: Libraries::Any,
-        usage: Usage::Blocks,
-        release: "cudaMemPoolTrimTo(pool, 0), or torch.cuda.empty_cache(),",
+        release: Some("cudaMemPoolTrimTo(pool, 0)"),
         release_action: Some(Action::TrimDriverPools),
-        preallocation_remedy: None,
-        fragmentation_setting: None,
+        ..PLAIN
+    },
+    PoolRow {
+        allocator: Allocator::OnnxRuntime,
+        name: "ONNX Runtime",
+        free_owner: "ONNX Runtime arena",
+        used_owner: "ONNX Runtime inputs and activations",
+        libraries: Libraries::Named { caller: "libonnxruntime", above: "", kernels: "libonnxruntime" },
+        usage: Usage::Arena,
+        release: Some("A run with memory.enable_memory_arena_shrinkage set to gpu:N in its RunOptions"),
+        refusals: &["is smaller than requested bytes of ", "Failed to allocate memory for requested buffer of size "],
+        limit: Variable(&["gpu_mem_limit"]),
+        choose_device: Some("Give the CUDA provider its device_id"),
+        ..PLAIN
+    },
+    PoolRow {
+        allocator: Allocator::Numba,
+        name: "Numba",
+        key: "numba",
+        free_owner: "Numba's queue of frees",
+        usage: Usage::Queue,
+        release: Some("numba.cuda.current_context().memory_manager.deallocations.clear()"),
+        choose_device: Some("Call numba.cuda.select_device before any other CUDA call"),
+        ..PLAIN
     },
 ];
 
+/// What a row has unless it says otherwise.
+const PLAIN: PoolRow = PoolRow {
+    allocator: Allocator::Driver,
+    name: "",
+    key: "",
+    free_owner: "",
+    used_owner: "",
+    libraries: Libraries::Any,
+    usage: Usage::Blocks,
+    release: None,
+    release_action: None,
+    preallocation_switch: None,
+    fragmentation_option: None,
+    refusals: &[],
+    limit: Variable(&[]),
+    pinned: None,
+    choose_device: None,
+};
+
 impl PoolRow {
     pub const fn can_release(&self) -> bool {
-        self.release_action.is_some()
+        self.release.is_some()
+    }
+
+    /// The variables of the environment that advice on this pool depends on.
+    pub fn variables(&self) -> impl Iterator<Item = &'static str> {
+        self.fragmentation_option.iter().flat_map(|(_, variable)| variable.0).chain(self.limit.0).copied()
+    }
+
+    /// `VARIABLE=value`, with the options that the process has already.
+    pub fn fragmentation_setting(&self, process: &Process) -> Option<String> {
+        let (option, variable) = self.fragmentation_option?;
+        let name = variable.name_in(process)?;
+        let key = |option: &'_ str| option.split(':').next().unwrap_or_default().trim().to_owned();
+        let given = process.settings.get(name).into_iter().flat_map(|value| value.split(','));
+        let kept: Vec<_> = given.filter(|other| key(other) != key(option)).chain([option]).collect();
+        Some(format!("{name}={}", kept.join(",")))
+    }
+}
+
+impl Variable {
+    pub fn name_in(self, process: &Process) -> Option<&'static str> {
+        self.0.iter().find(|name| process.settings.contains_key(**name)).or(self.0.first()).copied()
     }
 }
 
@@ -118,10 +208,8 @@ impl Allocator {
         self.row().name
     }
 
-    /// The pool whose counters the agent reports under this key.
     pub fn with_key(wanted: &str) -> Option<Self> {
-        let has_key = |row: &&PoolRow| matches!(row.usage, Usage::Counters { key, .. } if key == wanted);
-        POOLS.iter().find(has_key).map(|row| row.allocator)
+        POOLS.iter().find(|row| row.key == wanted && !wanted.is_empty()).map(|row| row.allocator)
     }
 }
 
@@ -132,5 +220,17 @@ mod tests {
     #[test]
     fn each_allocator_finds_its_own_row() {
         assert!(POOLS.iter().all(|row| row.allocator.row().name == row.name));
+    }
+
+    #[test]
+    fn a_setting_keeps_the_variable_and_the_options_that_the_job_has() {
+        let advised = |settings: &[(&str, &str)]| {
+            let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+            Allocator::PyTorch.row().fragmentation_setting(&Process { settings, ..Process::default() }).unwrap()
+        };
+        let (old, new) = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF");
+        assert_eq!(advised(&[]), format!("{old}=expandable_segments:True"));
+        assert_eq!(advised(&[(new, "a:1, expandable_segments:False")]), format!("{new}=a:1,expandable_segments:True"));
+        assert_eq!(advised(&[(new, "a:1"), (old, "b:2")]), format!("{old}=b:2,expandable_segments:True"));
     }
 }

@@ -3,7 +3,7 @@
 use crate::model::{
     bands::Band,
     event::{Action, Released},
-    pools::POOLS,
+    pools::{POOLS, PoolRow},
     record::{Allocator, Detail, Memory, Pool, Reference, ReferenceKind, owner},
     units::Bytes,
 };
@@ -68,7 +68,10 @@ impl Plan {
         let mut plan = Self::default();
         let empties = plan.add_pools(&gpus, job);
 
-        let pinned = cached(owner::PINNED_CACHE);
+        // CuPy's is as much a graph's as its pool is.
+        let may_empty = |row: &&PoolRow| row.allocator != Allocator::CuPy || !job.other_graph;
+        let pinned: Bytes =
+            POOLS.iter().filter(may_empty).filter_map(|row| row.pinned).map(|(name, _)| cached(name)).sum();
         if pinned >= WORTH_A_STEP && job.pytorch_graph {
             plan.left_alone.push(format!("~{pinned} of pinned cache: a live CUDA graph may copy from it."));
         } else if pinned >= WORTH_A_STEP || empties.contains(&Action::EmptyCuPy) {
@@ -100,13 +103,16 @@ impl Plan {
             match row.release_action {
                 _ if pools.is_empty() => {}
                 None if free == Bytes::ZERO => {}
-                None => self.left_alone.push(format!("{free} in {}'s pool, which no call returns.", row.name)),
+                None => self.left_alone.push(match row.release {
+                    Some(call) => format!("{bytes} in {}, which only the job can return. {call} does.", row.free_owner),
+                    None => format!("{free} in {}'s pool, which no call returns.", row.name),
+                }),
                 Some(_) if row.allocator == Allocator::CuPy && job.other_graph => {
                     self.left_alone.extend((bytes > Bytes::ZERO).then(|| {
                         format!(
-                            "{bytes} in CuPy's pool: a CUDA graph may use it, since the job has captured one or was \
-                             not traced from its start. If none does, {} returns it.",
-                            row.release
+                            "{bytes} in CuPy's pool: a CUDA graph may use it, since the job has captured one or may \
+                             have. If none does, {} returns it.",
+                            row.release.unwrap_or_default()
                         )
                     }));
                 }

@@ -17,7 +17,7 @@ use crate::{
     agent, captures,
     channel::{self, send},
     cpython::mix,
-    harmless, heap, ioctl,
+    harmless, heap, internal_calls, ioctl,
     lookup::{self, Cached},
     native_stack, python_stack, sys, torch,
     wire::{Message, Stage, Via},
@@ -26,9 +26,15 @@ use crate::{
 const LIBRARY: &CStr = c"libcuda.so.1";
 const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALIZED: u32 = 3;
+/// The types of location that are a GPU's own memory.
+const ON_DEVICE: u32 = 1;
+const IN_LOCALITY_DOMAIN: u32 = 6;
 
 /// A call's arguments, padded with zeroes. No role reads past the fifth, and no entry point takes a float.
 type Arguments = [u64; 5];
+
+/// Whether the caller waits for a copy, or puts it on a stream.
+type Waits = bool;
 
 #[derive(Clone, Copy)]
 enum Role {
@@ -45,9 +51,11 @@ enum Role {
     Release,
     Map,
     Unmap,
-    Upload,
+    Upload(Waits),
     /// Either end may be the host's.
-    Copy,
+    Copy(Waits),
+    /// The same, for arrays of destinations, sources and sizes.
+    CopyMany,
     Wait,
     BeginCapture,
     EndCapture,
@@ -119,10 +127,16 @@ entry_points! {
         cuMemRelease(handle);
     Role::Map => cuMemMap(address size offset handle flags);
     Role::Unmap => cuMemUnmap(address size);
-    Role::Upload => cuMemcpyHtoD_v2(to from size) cuMemcpyHtoD_v2_ptds(to from size)
-        cuMemcpyHtoDAsync_v2(to from size stream) cuMemcpyHtoDAsync_v2_ptsz(to from size stream);
-    Role::Copy => cuMemcpy(to from size) cuMemcpy_ptds(to from size) cuMemcpyAsync(to from size stream)
-        cuMemcpyAsync_ptsz(to from size stream);
+    Role::Upload(true) => cuMemcpyHtoD_v2(to from size) cuMemcpyHtoD_v2_ptds(to from size);
+    Role::Upload(false) => cuMemcpyHtoDAsync_v2(to from size stream) cuMemcpyHtoDAsync_v2_ptsz(to from size stream);
+    Role::Copy(true) => cuMemcpy(to from size) cuMemcpy_ptds(to from size);
+    Role::Copy(false) => cuMemcpyAsync(to from size stream) cuMemcpyAsync_ptsz(to from size stream)
+        cuMemcpyWithAttributesAsync(to from size attributes stream)
+        cuMemcpyWithAttributesAsync_ptsz(to from size attributes stream);
+    Role::CopyMany => cuMemcpyBatchAsync(to from sizes count attributes indexes attribute_count failed stream)
+        cuMemcpyBatchAsync_ptsz(to from sizes count attributes indexes attribute_count failed stream)
+        cuMemcpyBatchAsync_v2(to from sizes count attributes indexes attribute_count stream)
+        cuMemcpyBatchAsync_v2_ptsz(to from sizes count attributes indexes attribute_count stream);
     Role::BeginCapture => cuStreamBeginCapture(stream) cuStreamBeginCapture_ptsz(stream)
         cuStreamBeginCapture_v2(stream mode) cuStreamBeginCapture_v2_ptsz(stream mode)
         cuStreamBeginCaptureToGraph(stream graph nodes edges count mode)
@@ -265,7 +279,8 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
             // SAFETY: `cuMemCreate` has accepted these properties: a type, handle types, a location's type and id.
             let location = (via == Via::Handle).then(|| unsafe { *(third as *const [u32; 4]) });
             let ordinal = match location {
-                Some([_, _, 1, device]) => device,
+                Some([_, _, ON_DEVICE, device]) => device,
+                Some([_, _, IN_LOCALITY_DOMAIN, device_and_domain]) => device_and_domain & 0xff,
                 Some(_) => return,
                 None => current_device(),
             };
@@ -278,11 +293,22 @@ unsafe fn after(role: Role, arguments: &Arguments, status: u32) {
         (Role::MakeContext(device), OUT_OF_MEMORY) => refused_inside(arguments[device] as u32),
         (Role::Load | Role::UseKernel(_), OUT_OF_MEMORY) => refused_inside(current_device()),
         (Role::Map, 0) => drop(send(Message::Map { address: first, size: second, handle: fourth })),
-        (Role::Upload, 0) => drop(send(Message::Upload { address: first, size: third, source: 0 })),
-        (Role::Copy, 0) => drop(send(Message::Upload { address: first, size: third, source: second })),
+        (Role::Upload(waits), 0) => uploaded(first, 0, third, waits),
+        (Role::Copy(waits), 0) => uploaded(first, second, third, waits),
+        (Role::CopyMany, 0) => {
+            for index in 0..fourth {
+                let [address, source, size] = [first, second, third].map(|array| result(array + 8 * index));
+                uploaded(address, source, size, false);
+            }
+        }
         (Role::UseKernel(_) | Role::Wait, _) => agent::tick(sys::now()),
         _ => {}
     }
+}
+
+fn uploaded(address: u64, source: u64, size: u64, waits: Waits) {
+    let stack = if waits { python_stack::capture() } else { 0 };
+    send(Message::Upload { address, size, source, waits, stack });
 }
 
 /// A call that names no size has failed for want of memory: only the kernel's side knows how much.
@@ -292,7 +318,22 @@ fn refused_inside(ordinal: u32) {
     }
 }
 
+/// Passes on the text of an exception that may be a pool's refusal. The collector knows each pool's words.
+pub fn note_exception(text: &[u8]) {
+    const LONGEST: usize = 2000;
+    let text = &text[..text.len().min(LONGEST)];
+    if text.windows(6).any(|word| word == b"memory") && channel::ring().is_some() {
+        // A forked child must not touch CUDA.
+        let ordinal = if channel::driver_changes() > 0 { current_device() } else { 0 };
+        send(Message::Exception { ordinal, stack: python_stack::capture(), text });
+        agent::request();
+    }
+}
+
 fn allocated(via: Via, address: Option<u64>, size: u64, ordinal: u32) {
+    if via != Via::Pooled && channel::ring().is_some() {
+        internal_calls::install();
+    }
     let stack = python_stack::capture();
     let Some(address) = address else {
         send(Message::Refused { size, ordinal, stack, by_pytorch: false });

@@ -19,7 +19,7 @@ use crate::{
     arch::{Call, routed},
     driver,
     got::{self, Object, Patcher},
-    harmless, inventory, lookup,
+    harmless, internal_calls, inventory, lookup,
     sys::{self, RTLD_DEFAULT, RTLD_NEXT},
 };
 
@@ -68,12 +68,14 @@ pub fn install() -> bool {
     let Some(&ioctl) = exports().get(c"ioctl") else { return false };
     inventory::pass_calls_to(ioctl);
     INSTALLED.store(true, Release);
+    internal_calls::install();
     patch_new_objects()
 }
 
 /// Our hooks stay callable: one that the job has copied elsewhere just passes its calls on.
 pub fn remove() {
     INSTALLED.store(false, Release);
+    internal_calls::remove();
     let mut back: Vec<_> = ENTRY_POINTS.get().into_iter().flatten().map(|&(entry, hook)| (hook, entry)).collect();
     back.sort_unstable();
     got::patch_objects(|object, patcher| {

@@ -7,6 +7,7 @@
 mod agent;
 mod allocator;
 mod arch;
+mod autocast;
 mod captures;
 mod channel;
 #[path = "../cpython/mod.rs"]
@@ -18,12 +19,14 @@ mod got;
 mod heap;
 mod hooks;
 mod inspect;
+mod internal_calls;
 mod inventory;
 mod ioctl;
 mod late;
 mod lookup;
 mod mark;
 mod native_stack;
+mod origins;
 mod parking;
 mod python_api;
 mod python_stack;

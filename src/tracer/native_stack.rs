@@ -45,6 +45,7 @@ struct Walk {
 unsafe extern "C" {
     fn _Unwind_Backtrace(each: extern "C" fn(*mut c_void, &mut Walk) -> c_int, walk: &mut Walk) -> c_int;
     fn _Unwind_GetIP(context: *mut c_void) -> u64;
+    fn _Unwind_GetRegionStart(context: *mut c_void) -> u64;
     fn dl_iterate_phdr(each: extern "C" fn(&Object, usize, &mut u64) -> c_int, loads: &mut u64) -> c_int;
 }
 
@@ -60,6 +61,19 @@ pub fn with_callers(depth: usize, send: impl FnOnce(&[u64]) -> bool) {
     }
     local.objects_listed.store(loads, Relaxed);
     send(&walk.addresses[..walk.length]);
+}
+
+/// Whether this thread is inside the function that starts at this address.
+pub fn is_inside(function: u64) -> bool {
+    extern "C" fn note_start(context: *mut c_void, walk: &mut Walk) -> c_int {
+        // SAFETY: the unwinder gave us this context.
+        walk.length += usize::from(unsafe { _Unwind_GetRegionStart(context) } == walk.addresses[0]);
+        0
+    }
+    let mut walk = Walk { addresses: [function; DEEP], length: 0, limit: 0 };
+    // SAFETY: the callback has the C signature that the function expects.
+    unsafe { _Unwind_Backtrace(note_start, &mut walk) };
+    walk.length > 0
 }
 
 extern "C" fn note_frame(context: *mut c_void, walk: &mut Walk) -> c_int {

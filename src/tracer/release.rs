@@ -31,6 +31,7 @@ thread_local!(static CURRENT: Cell<&'static str> = const { Cell::new("") });
 /// What the agent has found during the current request.
 static FOUND_CAPTURE: AtomicBool = AtomicBool::new(false);
 static FOUND_GRAPH: AtomicBool = AtomicBool::new(false);
+static FOUND_NO_OLDER_GRAPH: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     fn malloc_trim(pad: usize) -> c_int;
@@ -41,6 +42,7 @@ pub fn serve(requests: u64) {
     for (request, name) in REQUESTS.into_iter().filter(|(request, _)| requests & request.bit() != 0) {
         FOUND_CAPTURE.store(false, Relaxed);
         FOUND_GRAPH.store(false, Relaxed);
+        FOUND_NO_OLDER_GRAPH.store(false, Relaxed);
         CURRENT.set(name);
         let outcome = if request == Request::TrimHeap { trim_heap() } else { between_captures(request) };
         if matches!(request, Request::CheckRelease | Request::TrimHeap) {
@@ -111,7 +113,7 @@ fn was_preloaded() -> bool {
 }
 
 fn may_have_any_graph() -> bool {
-    captures::any_has_begun() || !was_preloaded()
+    captures::any_has_begun() || !was_preloaded() && !FOUND_NO_OLDER_GRAPH.load(Relaxed)
 }
 
 /// For the agent: see `release_fact` in `native.pyi`.
@@ -128,5 +130,10 @@ pub fn fact(name: &str) -> Option<Vec<u8>> {
 
 /// For the agent: see `release_found` in `native.pyi`.
 pub fn note_found(name: &str) {
-    if name == "capture" { &FOUND_CAPTURE } else { &FOUND_GRAPH }.store(true, Relaxed);
+    let found = match name {
+        "capture" => &FOUND_CAPTURE,
+        "graph" => &FOUND_GRAPH,
+        _ => &FOUND_NO_OLDER_GRAPH,
+    };
+    found.store(true, Relaxed);
 }

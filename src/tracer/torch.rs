@@ -9,10 +9,10 @@ use std::{
 use crate::{
     agent,
     arch::{Call, routed},
-    channel, harmless,
+    autocast, channel, harmless,
     lookup::{self, Cached},
-    python_stack, sys,
-    wire::Message,
+    native_stack, python_stack, sys,
+    wire::{Message, Purpose},
 };
 
 routed!(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, on_block);
@@ -26,9 +26,16 @@ fn ordinal(device: u64) -> Option<u32> {
     (device & 0xff == 1).then_some(device as u32 >> 8 & 0xff)
 }
 
+/// What each of autograd's threads runs, from its start to its end.
+const AUTOGRAD_THREAD: &CStr = c"_ZN5torch8autograd6Engine11thread_initEiRKSt10shared_ptrINS0_10ReadyQueueEEb";
+
 fn on_autograd_thread() -> bool {
     thread_local!(static IS_AUTOGRAD: Cell<Option<bool>> = const { Cell::new(None) });
-    let known = IS_AUTOGRAD.get().unwrap_or_else(|| sys::thread_name().starts_with(b"pt_autograd"));
+    let known = IS_AUTOGRAD.get().unwrap_or_else(|| {
+        // Before PyTorch 2.3 these threads have no name.
+        let body = || lookup::symbol_in(c"libtorch_cpu.so", AUTOGRAD_THREAD);
+        sys::thread_name().starts_with(b"pt_autograd") || body().is_some_and(native_stack::is_inside)
+    });
     IS_AUTOGRAD.set(Some(known));
     known
 }
@@ -59,6 +66,8 @@ unsafe extern "C" fn on_block(call: *const Call) -> u64 {
             );
             if !taken {
                 forget_workspace(address);
+            } else if autocast::took_a_copy() {
+                channel::send_often(now, Message::Kept { address, purpose: Purpose::AutocastCopy });
             }
             agent::tick(now);
         });

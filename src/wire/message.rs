@@ -42,6 +42,9 @@ enums! {
     /// The driver call behind a `Buffer`.
     Via { Plain, Pooled, Handle, }
 
+    /// See `model::event::Purpose`.
+    Purpose { AlgorithmSearch, AutocastCopy, }
+
     /// What the driver was doing while host memory moved.
     Stage { StartUp, Kernels, }
 
@@ -160,8 +163,8 @@ messages! {
     Release { address: u64 };
     Map { address: u64, size: u64, handle: u64 };
     Unmap { address: u64, size: u64 };
-    /// A copy to the device. `source` is 0 where it is surely on the host.
-    Upload { address: u64, size: u64, source: u64 };
+    /// A copy to the device. `source` is 0 where it is surely on the host. One on a stream neither `waits` nor has a stack.
+    Upload { address: u64, size: u64, source: u64, waits: bool, stack: u64 };
     Refused { size: u64, ordinal: u32, stack: u64, by_pytorch: bool };
     /// Anonymous resident memory moved by this many bytes inside a driver call, which lasted so many nanoseconds.
     HostCost { stage: Stage, change: i64, lasted: u64 };
@@ -169,6 +172,12 @@ messages! {
     Block { address: u64, size: i64, allocated: u64, ordinal: u32, stack: u64, backward: bool };
     /// The block was lent to cuBLAS.
     Workspace { address: u64 };
+    /// PyTorch keeps the block for a purpose of its own.
+    Kept { address: u64, purpose: Purpose };
+    /// A framework raised an error that speaks of memory.
+    Exception { ordinal: u32, stack: u64 } (text);
+    /// The job is giving the GPU work. It comes a few times a second at most.
+    Working {};
     /// The block was shared with another process.
     Sent { address: u64 };
     /// The place is a file's name, a NUL, and a function's.
@@ -206,6 +215,8 @@ messages! {
     /// Pairs of an address and a size. The description is a shape, a NUL, and the class of the outermost module.
     /// `borrowed` memory was not allocated by its storage, so freeing the storage may not free it.
     Storages { role: StorageRole, borrowed: bool } [ranges] (description);
+    /// Pairs of an array's address on the GPU and the stack that made it.
+    Origins {} [pairs];
     /// A function that some thread is in, as in `Frame`.
     Running {} (place);
     /// The sums are of storages on the host: of parameters, and of page-locked ones as their pool rounds them,
@@ -216,7 +227,8 @@ messages! {
 impl Message<'_> {
     /// Whether it may be dropped to keep room in the ring for the rest.
     pub(super) fn is_plentiful(&self) -> bool {
-        use Message::{Block, Frame, HostCost, Stack, Upload, Workspace};
+        use Message::{Block, Exception, Frame, HostCost, Kept, Stack, Upload, Working, Workspace};
         matches!(self, Block { .. } | Workspace { .. } | Frame { .. } | Stack { .. } | Upload { .. } | HostCost { .. })
+            || matches!(self, Kept { .. } | Exception { .. } | Working {})
     }
 }

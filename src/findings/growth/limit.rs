@@ -24,6 +24,9 @@ pub fn headroom(input: &RuleInput, at: Time) -> Option<Headroom> {
             let used = device.used.at(at).map_or(Bytes::ZERO, |sample| sample.bands.total()).max(own.total());
             // The pool's free bytes are used up before the driver is asked for more.
             let cached = own.get(Band::Cached);
+            if input.detail().pools.iter().any(|pool| pool.preallocated) {
+                return Some(Headroom { bytes: cached, when_gone: "the pool is full" });
+            }
             (device.device.total? - device.load.reserved.unwrap_or_default() - used + cached, "the GPU is full")
         }
         Memory::Host => {

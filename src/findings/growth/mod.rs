@@ -17,13 +17,15 @@ use super::{
     copy_on_write::{self, Workers},
     holders::Holders,
     input::{Claim, RuleInput, figure},
+    libraries::call_remedy,
     remedy,
 };
 use crate::{
     history::{History, Scene, Timeline},
     model::{
         bands::{Band, Bands},
-        record::{Memory, ReferenceKind, Sample, Series},
+        breakdown::Part,
+        record::{Allocator, Memory, ReferenceKind, Sample, Series},
         units::{Bytes, Time},
     },
 };
@@ -61,6 +63,15 @@ fn describe(input: &RuleInput, Leak { climb, line, holder }: &Leak) -> Claim {
         text = format!("{text} It is held by {}{}.", holder.holder(), age.unwrap_or_default());
     }
     let advisable = listed.filter(|listed| listed.can_be_freed).map(|listed| listed.reference);
+    // What a library keeps is in no line and under no name.
+    let is_librarys = climb.gain(Band::Libraries).0 >= climb.rise.0 / 2;
+    if let Some(call) =
+        input.detail().library_calls.first().filter(|call| is_librarys && call.bytes.0 >= climb.rise.0 / 2)
+    {
+        let remedy = call_remedy(call).unwrap_or_else(|| "Destroy what that call makes, or make it once.".into());
+        return Claim::new(climb.rise, format!("{text} {} is for {}.", call.bytes, call.name()), remedy);
+    }
+    let has_autograd = input.uses(Allocator::PyTorch);
     let remedy = match (advisable, place) {
         (Some(holder), _) if holder.kind == ReferenceKind::Garbage => {
             format!("Break the cycle, or call {} in the loop.", remedy::steps(&[holder]))
@@ -70,6 +81,9 @@ fn describe(input: &RuleInput, Leak { climb, line, holder }: &Leak) -> Claim {
             remedy::steps(&[holder])
         ),
         (Some(holder), _) => format!("Keep less there, or bound it; {} frees it now.", remedy::steps(&[holder])),
+        (None, Some(place)) if !has_autograd => {
+            format!("Find what keeps the results of {place}: a list, or a cache with no bound.")
+        }
         (None, Some(place)) => format!(
             "Find what keeps the results of {place}: a list or a sum that needs .detach() or .item(), or a cache with no bound."
         ),

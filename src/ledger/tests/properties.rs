@@ -17,7 +17,7 @@ fn any_event() -> impl Strategy<Value = EventKind> {
     let size = prop_oneof![9 => 0..1u64 << 31, 1 => 0..1u64 << 56];
     (0..19u32, 0..6u32, size, entry, object).prop_map(|(kind, slot, size, entry, object)| {
         let (address, size, ordinal, stack) = (u64::from(slot) << 30, Bytes(size), 0, 0);
-        let callers = Arc::new(Callers { entry: entry.into(), objects: vec![object.into()] });
+        let callers = Arc::new(Callers { entry: entry.into(), objects: vec![object.into()], ..Callers::default() });
         let trace = match kind {
             0 => {
                 return EventKind::GpuProcesses {
@@ -47,7 +47,7 @@ fn any_event() -> impl Strategy<Value = EventKind> {
             5 => Trace::Release { address },
             6 => Trace::Map { address, size, handle: 2 << 30 },
             7 => Trace::Unmap { address, size },
-            8 => Trace::Upload { address, size, source: None },
+            8 => Trace::Upload { address, size, source: None, waits: false, stack: 0 },
             9 | 10 => Trace::Take { address, size, allocated: size, ordinal, stack, backward: slot > 3 },
             11 => Trace::Give { address, allocated: size, ordinal },
             12 => Trace::Workspace { address },

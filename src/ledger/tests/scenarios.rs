@@ -34,7 +34,11 @@ impl Script {
     /// The first, with handle 3, is at `POOL`.
     pub fn segment(&mut self, handle: u32, mib: u64) -> &mut Self {
         let (address, size) = (POOL * u64::from(handle - 2), Bytes::mib(mib));
-        let callers = Arc::new(Callers { entry: "cuMemAlloc_v2".into(), objects: vec!["libc10_cuda.so".into()] });
+        let callers = Arc::new(Callers {
+            entry: "cuMemAlloc_v2".into(),
+            objects: vec!["libc10_cuda.so".into()],
+            ..Callers::default()
+        });
         let allocate =
             Driver::Allocate { root: 1, parent: 2, handle, size, pinned: false, stack: 0, callers: callers.clone() };
         self.trace(Trace::Driver(allocate));

@@ -6,7 +6,9 @@ use super::{
     blocks::Blocks,
     charges::Charge,
     cross_check::Verdict,
+    libraries::LibraryBuffers,
     older::Older,
+    own_allocator::Asleep,
     owners::{Owner, PoolKind},
     peaks::Frozen,
     pools::Pools,
@@ -34,6 +36,8 @@ pub struct Account {
     pub stack_site: SiteId,
     pub baseline: Option<Baseline>,
     pub older: Older,
+    pub asleep: Asleep,
+    pub library_buffers: LibraryBuffers,
 }
 
 impl Account {
@@ -95,6 +99,7 @@ impl Account {
         let mut tally = Tally::default();
         self.tallies().for_each(|part| tally.absorb(part));
         let total = self.rest(|owner, bytes| tally.add(owner, SiteId::default(), bytes));
+        self.pools.refine(&mut tally, &self.blocks, self.is_trusted());
         Frozen { total, tally, serial: self.blocks.serial }
     }
 
@@ -126,6 +131,7 @@ impl Account {
             .filter(|&bytes| trusted && bytes > Bytes::ZERO);
         Detail {
             pools: self.pools.describe(&self.blocks, sites, trusted),
+            library_calls: self.library_buffers.describe(sites),
             cublas_workspaces: self.blocks.tally.held_by(&Owner::CUBLAS_WORKSPACE),
             stack_growth: grown.map(|bytes| StackGrowth { bytes, place: sites.shown_line(self.stack_site) }),
             ..detail

@@ -1,5 +1,7 @@
 //! What the driver's entry points and PyTorch's reports say: the blocks inside the physical allocations.
 
+use std::sync::Arc;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -8,13 +10,14 @@ use super::{
     blocks::{Block, Uploads},
     charges::{self, User},
     gpu::Gpu,
+    libraries::Call,
     owners::{Owner, PoolKind},
     pools::Segment,
     sites::SiteId,
 };
 use crate::model::{
     bands::Band,
-    event::{Callers, StackId, Via},
+    event::{Callers, Purpose, StackId, Via},
     pools::Growth,
     units::Bytes,
 };
@@ -25,6 +28,7 @@ pub struct BufferRequest {
     device: u32,
     user: User,
     site: SiteId,
+    callers: Arc<Callers>,
 }
 
 /// What is kept of PyTorch's pool after its reports were dropped.
@@ -38,17 +42,23 @@ pub struct BlocksBeforeDrops {
 }
 
 impl Traced {
-    pub(super) fn request(&mut self, ordinal: u32, stack: StackId, callers: &Callers, scope: &Scope) -> BufferRequest {
+    pub(super) fn request(
+        &mut self,
+        ordinal: u32,
+        stack: StackId,
+        callers: &Arc<Callers>,
+        scope: &Scope,
+    ) -> BufferRequest {
         BufferRequest {
             device: self.device_at(ordinal, scope.machine),
             user: charges::user(callers),
             site: self.sites.of(stack),
+            callers: Arc::clone(callers),
         }
     }
 
     pub(super) fn buffer(&mut self, via: Via, address: u64, size: Bytes, request: BufferRequest, scope: &mut Scope) {
-        let settles_for_less =
-            matches!(request.user, User::Framework(pool) if pool.growth() == Some(Growth::AheadOfNeed));
+        let settles_for_less = matches!(request.user, User::Framework(pool) if pool.growth() == Some(Growth::AheadOfNeed) || pool.is_arena());
         let granted = if settles_for_less { Bytes(u64::MAX) } else { size };
         self.granted(granted, false, scope);
         if via == Via::Handle {
@@ -70,23 +80,43 @@ impl Traced {
         via: Via,
         address: u64,
         size: Bytes,
-        BufferRequest { device, user, site }: BufferRequest,
+        BufferRequest { device, user, site, callers }: BufferRequest,
         scope: &mut Scope,
     ) {
         let pool = if via == Via::Pooled { PoolKind::ASYNC } else { PoolKind::Direct };
+        if self.gpu(device).asleep.has_segments() {
+            let lender = (user != User::Framework(PoolKind::PYTORCH)).then_some(pool);
+            if self.gpu(device).change(scope, |account| account.wake(address, size, lender)) && lender.is_some() {
+                return;
+            }
+        }
         let block = |owner| Block::new(size, pool, owner, site, scope.time);
         let block = match user {
             User::Framework(_) if via == Via::Pooled => block(self.sites.owner(site)),
             User::Library(name) if via == Via::Pooled => block(Owner { band: Band::Libraries, name, estimated: false }),
             // Its physical allocation is charged to it already.
-            User::Library(_) => return,
+            User::Library(library) => {
+                let (function, place) = (callers.call.clone(), callers.place.clone());
+                let call = Call { library, function, place, site, by: charges::framework_above(&callers) };
+                return self.gpu(device).grow(scope, |account| account.library_buffers.add(address, size, call));
+            }
             User::Program(name) => {
                 let owner = Owner::of_buffer(name.as_ref(), false);
                 Block { uploads: Some(Box::new(Uploads::by(name))), ..block(owner) }
             }
             User::Framework(pool) => {
-                let segment = Segment { size, pool, mapped: via == Via::Handle };
-                self.gpu(device).grow(scope, |account| account.pools.add_segment(address, segment));
+                let segment = Segment { size, pool, mapped: via == Via::Handle, lender: None };
+                let now = scope.time;
+                self.gpu(device).grow(scope, |account| {
+                    account.pools.add_segment(address, segment);
+                    if pool.is_arena() {
+                        let arena = account.pools.account(pool);
+                        arena.requests.note_growth(now);
+                        arena.sites = vec![(site, Bytes(u64::MAX))];
+                    } else if pool.growth() == Some(Growth::OnDemand) {
+                        account.pools.account(pool).sites.push((site, size));
+                    }
+                });
                 if pool == PoolKind::PYTORCH && !self.blocks_reported {
                     self.first_segment.get_or_insert(scope.time);
                 }
@@ -100,10 +130,14 @@ impl Traced {
     pub(super) fn release(&mut self, address: u64, size: Bytes, scope: &mut Scope) {
         self.release_older(address, size, scope);
         for gpu in self.gpus.values_mut() {
+            // A call that frees a buffer does not give its size.
+            let size = gpu.pools.segment_at(address).filter(|_| size == Bytes(1)).map_or(size, |segment| segment.size);
             let inside = gpu.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool != PoolKind::PYTORCH);
             let starts: Vec<u64> = inside.map(|(start, ..)| start).collect();
-            if !starts.is_empty() || gpu.pools.covering(address).is_some() {
+            if !starts.is_empty() || gpu.pools.covering(address).is_some() || gpu.library_buffers.has(address) {
                 gpu.change(scope, |account| {
+                    account.put_to_sleep(address, size);
+                    account.library_buffers.remove(address, size);
                     for start in starts {
                         account.blocks.remove(start);
                     }
@@ -113,11 +147,18 @@ impl Traced {
         }
     }
 
-    pub(super) fn upload(&mut self, address: u64, size: Bytes, source: Option<u64>, scope: &mut Scope) {
+    pub(super) fn upload(
+        &mut self,
+        address: u64,
+        size: Bytes,
+        source: Option<u64>,
+        waited_at: Option<StackId>,
+        scope: &mut Scope,
+    ) {
         let on_device = |source| {
             self.gpus.values().any(|gpu| gpu.blocks.holding(source).is_some() || gpu.pools.covering(source).is_some())
         };
-        if source.is_some_and(on_device) {
+        if source.is_some_and(on_device) || self.upload_to_arena(address, size, waited_at, scope) {
             return;
         }
         let Some((gpu, start)) = self.block_holding(address) else { return };
@@ -144,7 +185,7 @@ impl Traced {
         self.granted(block.size, true, scope);
         let (device, lost) = (self.device_at(ordinal, scope.machine), self.lost.is_some());
         self.gpu(device).grow(scope, |account| {
-            account.blocks.insert(address, block);
+            account.add_pytorch_block(address, block);
             count_unseen(account, allocated, lost);
         });
     }
@@ -159,7 +200,9 @@ impl Traced {
         // A forked child frees blocks that it never had.
         let Some(gpu) = self.gpus.get_mut(&device) else { return };
         gpu.change(scope, |account| {
-            account.blocks.remove(address);
+            if account.blocks.remove(address).is_none() {
+                account.asleep.forget(address);
+            }
             count_unseen(account, allocated, lost);
         });
     }
@@ -168,8 +211,19 @@ impl Traced {
         self.lost.iter_mut().for_each(|lost| _ = lost.lent.insert(address));
         let Some((gpu, start)) = self.block_holding(address) else { return };
         // A program's own buffer may be its scratch space as well, and only PyTorch has a call that frees these.
-        if gpu.blocks.get(start).is_some_and(|block| block.uploads.is_none() && block.owner.band != Band::Libraries) {
+        let is_pytorchs = |block: &Block| block.uploads.is_none() && !block.pool.is_arena();
+        if gpu.blocks.get(start).is_some_and(|block| is_pytorchs(block) && block.owner.band != Band::Libraries) {
             gpu.change(scope, |account| account.set_owner(start, &Owner::CUBLAS_WORKSPACE, true));
+        }
+    }
+
+    pub(super) fn keep_for(&mut self, address: u64, purpose: Purpose, scope: &mut Scope) {
+        let owner = match purpose {
+            Purpose::AlgorithmSearch => &Owner::ALGORITHM_SEARCH,
+            Purpose::AutocastCopy => &Owner::AUTOCAST_COPIES,
+        };
+        if let Some((gpu, start)) = self.block_holding(address) {
+            gpu.change(scope, |account| account.set_owner(start, owner, true));
         }
     }
 
@@ -195,6 +249,6 @@ impl Traced {
 
 /// PyTorch's own total says how much is in blocks that we missed.
 fn count_unseen(account: &mut Account, allocated: Bytes, lost: bool) {
-    let seen = account.blocks.in_pool(PoolKind::PYTORCH);
+    let seen = account.blocks.in_pool(PoolKind::PYTORCH) + account.asleep.bytes;
     account.pools.account(PoolKind::PYTORCH).unseen = if lost { allocated - seen } else { Bytes::ZERO };
 }

@@ -5,7 +5,7 @@ use crate::model::{
     bands::Band,
     event::Callers,
     pools::{Libraries, POOLS, PoolRow},
-    record::owner,
+    record::{Allocator, owner},
 };
 
 /// Who asked for a buffer.
@@ -54,14 +54,19 @@ fn find(table: &[(&str, &'static str)], object: &str) -> Option<Name> {
     table.iter().find(|(prefix, _)| object.starts_with(prefix)).map(|&(_, name)| Name::Known(name))
 }
 
+/// A library keeps its name under a runtime.
 fn outermost_known(callers: &Callers) -> Option<Name> {
-    callers.objects.iter().rev().find_map(|object| find(&LIBRARIES, object).or_else(|| find(&RUNTIMES, object)))
+    let outermost = |table| callers.objects.iter().rev().find_map(|object| find(table, object));
+    outermost(&LIBRARIES).or_else(|| outermost(&RUNTIMES))
 }
 
 /// The object that called the CUDA runtime or the driver. Python's foreign calls count as the program's.
 fn caller(callers: &Callers) -> &str {
     let object = callers.objects.iter().find(|object| !object.starts_with("libcudart")).map_or("", String::as_str);
-    if ["libffi", "_ctypes", "libpython", "_cffi"].iter().any(|prefix| object.starts_with(prefix)) {
+    if ["libffi", "_ctypes", "libpython", "_cffi", "cydriver.", "cyruntime.", "driver.cpython"]
+        .iter()
+        .any(|prefix| object.starts_with(prefix))
+    {
         ""
     } else {
         object
@@ -78,6 +83,15 @@ fn framework(callers: &Callers) -> Option<PoolKind> {
     POOLS.iter().find(is_calling).map(|row| PoolKind::Of(row.allocator))
 }
 
+/// The framework that is anywhere on the stack.
+pub fn framework_above(callers: &Callers) -> Option<Allocator> {
+    let is_there = |row: &&PoolRow| match row.libraries {
+        Libraries::Named { kernels, .. } => callers.objects.iter().any(|object| object.starts_with(kernels)),
+        Libraries::Any => false,
+    };
+    POOLS.iter().find(is_there).map(|row| row.allocator)
+}
+
 /// Whether an object is a framework's own, so that the kernels that it loads belong to no library.
 fn is_frameworks(object: &str) -> bool {
     POOLS.iter().any(|row| matches!(row.libraries, Libraries::Named { kernels, .. } if object.starts_with(kernels)))
@@ -90,6 +104,10 @@ pub fn user(callers: &Callers) -> User {
     let library = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
     let known = outermost_known(callers);
     match (caller(callers), known) {
+        // A `MemPool` can have a library for its allocator, as NCCL's has.
+        _ if library && callers.objects.iter().any(|object| object.starts_with("libc10_cuda")) => {
+            User::Framework(PoolKind::PYTORCH)
+        }
         (_, Some(name)) if library => User::Library(name),
         (_, Some(runtime)) => User::Program(Some(runtime)),
         ("", None) => User::Program(None),
@@ -139,7 +157,13 @@ pub fn charge(callers: &Callers) -> Charge {
 /// Who pays for pinned host memory. What a framework or the program asks for is its own.
 pub fn charge_pinned(callers: &Callers) -> Charge {
     let is_librarys = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
-    if asks_for_memory(callers) && !is_librarys { Charge::Pool(PoolKind::Direct) } else { charge(callers) }
+    match caller(callers) {
+        _ if !asks_for_memory(callers) || is_librarys => charge(callers),
+        object if object.starts_with("libtorch_cuda") && callers.entry.contains("Alloc") => {
+            Charge::Pool(PoolKind::PYTORCH)
+        }
+        _ => Charge::Pool(PoolKind::Direct),
+    }
 }
 
 #[cfg(test)]
@@ -147,7 +171,11 @@ mod tests {
     use super::*;
 
     fn charged(entry: &str, objects: &[&str]) -> Charge {
-        charge(&Callers { entry: entry.into(), objects: objects.iter().map(ToString::to_string).collect() })
+        charge(&Callers {
+            entry: entry.into(),
+            objects: objects.iter().map(ToString::to_string).collect(),
+            ..Callers::default()
+        })
     }
 
     fn library(name: &'static str) -> Charge {
@@ -163,7 +191,13 @@ mod tests {
     fn the_outermost_known_library_owns_what_inner_ones_take() {
         let stack = ["libcublas.so.13", "libcusolver.so.12", "libtorch_cuda.so"];
         assert_eq!(charged("cuMemAlloc_v2", &stack), library("cuSOLVER"));
-        assert_eq!(charged("cuMemAlloc_v2", &["libcublas.so.13", "libnvinfer.so.10", ""]), library("TensorRT"));
+        assert_eq!(charged("cuMemAlloc_v2", &["libcublas.so.13", "libnvinfer.so.10", ""]), library("cuBLAS"));
+    }
+
+    #[test]
+    fn a_library_that_allocates_for_pytorchs_pool_is_not_its_owner() {
+        let stack = ["libnccl.so.2", "libtorch_cuda.so", "libc10_cuda.so"];
+        assert_eq!(charged("cuMemCreate", &stack), Charge::Pool(PoolKind::PYTORCH));
     }
 
     #[test]
@@ -174,9 +208,14 @@ mod tests {
 
     #[test]
     fn pinned_memory_that_pytorch_asks_for_is_not_the_contexts() {
-        let pinned =
-            |entry: &str| charge_pinned(&Callers { entry: entry.into(), objects: vec!["libtorch_cuda.so".into()] });
-        assert_eq!(pinned("cuMemHostAlloc"), Charge::Pool(PoolKind::Direct));
+        let pinned = |entry: &str| {
+            charge_pinned(&Callers {
+                entry: entry.into(),
+                objects: vec!["libtorch_cuda.so".into()],
+                ..Callers::default()
+            })
+        };
+        assert_eq!(pinned("cuMemHostAlloc"), Charge::Pool(PoolKind::PYTORCH));
         assert_eq!(pinned("cuDevicePrimaryCtxRetain"), Charge::Owner(Owner::BASE));
     }
 

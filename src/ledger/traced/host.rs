@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     charges::Charge,
+    owners::PoolKind,
     sites::{SiteId, Sites},
     tally::by_line,
 };
@@ -17,6 +18,8 @@ const WORTH_A_LINE: Bytes = Bytes::mib(1);
 #[derive(Default)]
 pub struct TracedHost {
     pub inside: Inside,
+    /// What PyTorch's pool of page-locked memory has taken from the driver.
+    pub pytorch_pinned: Bytes,
     resident: Option<Bytes>,
     /// Growth that no line has been charged with yet.
     uncharged: i64,
@@ -46,6 +49,7 @@ impl TracedHost {
         match charge {
             Charge::Owner(owner) if owner.band == Band::Context => Some(&mut self.inside.context_pinned),
             Charge::Owner(_) => Some(&mut self.inside.library_pinned),
+            Charge::Pool(PoolKind::PYTORCH) => Some(&mut self.pytorch_pinned),
             Charge::Pool(_) => None,
         }
     }

@@ -2,6 +2,7 @@
 
 mod account;
 mod agent;
+mod arena;
 mod blocks;
 mod buffers;
 mod charges;
@@ -9,13 +10,16 @@ mod cross_check;
 mod gpu;
 mod host;
 mod labels;
+mod libraries;
 mod older;
+mod own_allocator;
 pub(super) mod owners;
 mod parking;
 mod peaks;
 mod physical;
 mod pools;
 mod references;
+mod refused_above;
 mod releases;
 mod roles;
 pub(super) mod sites;
@@ -89,6 +93,7 @@ struct Refusal {
 #[derive(Default)]
 pub struct Traced {
     pub host: TracedHost,
+    pub learnt: agent::Learnt,
     gpus: BTreeMap<u32, Gpu>,
     sites: Sites,
     physical: Physical,
@@ -101,6 +106,8 @@ pub struct Traced {
     gradient_sizes: FxHashSet<Bytes>,
     first_contexts: BTreeMap<u32, Bytes>,
     refusal: Option<Refusal>,
+    /// When a pool or an engine last refused a request, and its size.
+    refused_above: Option<(Time, Bytes)>,
     attaching: Option<Attaching>,
     dropped: u64,
     lost: Option<BlocksBeforeDrops>,
@@ -109,6 +116,8 @@ pub struct Traced {
     blocks_reported: bool,
     ledger_broken: bool,
     phase: Phase,
+    /// When an engine began to free all that it holds. That ends the details as Python's shutdown does.
+    teardown: Option<Time>,
     /// The size of PyTorch's pool of page-locked memory, where only an inspection can tell how much is in use.
     pinned_pool: Option<Bytes>,
     /// The spans that are being measured, each with the count of drops at its start.
@@ -117,14 +126,14 @@ pub struct Traced {
 
 impl Traced {
     pub fn concerns_host(trace: &Trace) -> bool {
-        use Agent::{Cell, PinnedCache};
+        use Agent::{Cell, Offloaded, PinnedCache, PinnedFree};
         matches!(
             trace,
             Trace::HostCost { .. }
                 | Trace::Running { .. }
                 | Trace::Malloc { .. }
                 | Trace::Inspection(_)
-                | Trace::Agent(PinnedCache(_) | Cell { .. })
+                | Trace::Agent(PinnedCache(_) | PinnedFree(..) | Offloaded(_) | Cell { .. })
         )
     }
 
@@ -138,6 +147,7 @@ impl Traced {
             Trace::Ordinal { ordinal, uuid } => drop(self.ordinals.insert(ordinal, uuid)),
             Trace::Buffer { via, address, size, ordinal, stack, callers } => {
                 self.note_touched(address);
+                self.outlive_teardown(true, scope.time);
                 let request = self.request(ordinal, stack, &callers, scope);
                 self.buffer(via, address, size, request, scope);
             }
@@ -145,7 +155,14 @@ impl Traced {
             Trace::Release { address } => self.release(address, Bytes(1), scope),
             Trace::Map { address, size, handle } => self.map(address, size, handle, scope),
             Trace::Unmap { address, size } => self.release(address, size, scope),
-            Trace::Upload { address, size, source } => self.upload(address, size, source, scope),
+            Trace::Upload { address, size, source, waits, stack } => {
+                self.upload(address, size, source, waits.then_some(stack), scope);
+            }
+            Trace::Working => self.note_work(scope),
+            Trace::Kept { address, purpose } => self.keep_for(address, purpose, scope),
+            Trace::RefusedAbove { by, size, ordinal, stack } => {
+                return self.refused_above(by, size, ordinal, stack, scope);
+            }
             Trace::Refused { size, ordinal, stack, by_pytorch } => {
                 let refusal = Refusal { time: scope.time, size, by_pytorch };
                 // A loop that keeps asking would fill the recording.
@@ -160,6 +177,8 @@ impl Traced {
                     asked: size,
                     by: if by_pytorch { "PyTorch" } else { "the driver" }.to_owned(),
                     place: self.sites.shown_line(self.sites.of(stack)),
+                    refuser: None,
+                    owner: self.sites.owner(self.sites.of(stack)).name.text().into(),
                     ..Failure::default()
                 }));
             }
@@ -198,6 +217,8 @@ impl Traced {
             Trace::Agent(message) => self.agent(message, scope),
             Trace::Mark(name) => {
                 self.finish_attaching(scope);
+                self.outlive_teardown(true, scope.time);
+                self.rest_arenas(true, scope);
                 self.finish_contexts(true, scope);
                 self.judge(true, scope);
                 return Some(MomentKind::Mark(name));
@@ -225,6 +246,8 @@ impl Traced {
     pub fn write(&mut self, urgency: Urgency, scope: &mut Scope) {
         let at_once = urgency == Urgency::Now;
         self.give_up_on_the_agent_when_due(scope);
+        self.outlive_teardown(false, scope.time);
+        self.rest_arenas(false, scope);
         self.finish_contexts(false, scope);
         self.judge(false, scope);
         self.labels.write(at_once, scope);

@@ -50,6 +50,7 @@ pub struct Attaching {
 pub struct Older {
     /// By address, with who is charged for each.
     mappings: BTreeMap<u64, (Bytes, Charge)>,
+    found_mappings: bool,
     /// Mappings that were released, whose allocations the driver has yet to free. The latest is last.
     leaving: Vec<(Bytes, Charge)>,
     /// Sizes that an allocation has, and no mapping.
@@ -125,7 +126,7 @@ impl Account {
         let Some((size, Charge::Owner(owner))) = self.older.mappings.get(&address).cloned() else { return };
         let size = self.outside.remove(&owner, SiteId::default(), size);
         self.charge(&Charge::Pool(pool), size);
-        self.pools.add_known_segment(address, Segment { size, pool, mapped });
+        self.pools.add_known_segment(address, Segment { size, pool, mapped, lender: None });
         self.older.mappings.insert(address, (size, Charge::Pool(pool)));
     }
 
@@ -190,7 +191,10 @@ impl Traced {
             Found::Mapping { address, size, ordinal } => {
                 let (device, is_older) = (self.device_at(ordinal, scope.machine), self.is_untouched(address, size));
                 if let Some(gpu) = self.gpus.get_mut(&device).filter(|_| is_older) {
-                    gpu.change(scope, |account| account.add_older_mapping(address, size));
+                    gpu.change(scope, |account| {
+                        account.older.found_mappings = true;
+                        account.add_older_mapping(address, size);
+                    });
                 }
             }
             Found::Segments { ordinal, mapped, segments } => {
@@ -225,8 +229,12 @@ impl Traced {
         let (range, is_older) = (address..address.saturating_add(size.0), self.is_untouched(address, size));
         let Some(gpu) = self.gpus.get_mut(&device) else { return };
         gpu.change(scope, |account| {
-            // The inventory looks only at ranges with no access, which is where every known driver puts them.
+            // The inventory looks only at ranges with no access, which is where every known driver puts them. If it
+            // found others, this one has been unmapped by its own allocator.
             if is_older && account.older.mappings.range(range.clone()).next().is_none() {
+                if account.older.found_mappings || !account.older.unmapped_sizes.contains_key(&size) && !mapped {
+                    return account.asleep.add_segment(address, size);
+                }
                 account.add_older_mapping(address, size);
             }
             for start in account.older.mappings.range(range).map(|(&start, _)| start).collect::<Vec<_>>() {

@@ -6,7 +6,7 @@ use crate::model::{
     bands::Band,
     event::Role,
     pools::{Growth, POOLS, PoolRow, Usage},
-    record::Allocator,
+    record::{Allocator, Keeper, owner},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +39,9 @@ impl Owner {
     pub const BUCKETS: Self = Self::new(Band::Model, "gradient buckets");
     pub const FORWARD: Self = Self::new(Band::Workspace, "forward");
     pub const BACKWARD: Self = Self::new(Band::Workspace, "backward");
+    pub const ALGORITHM_SEARCH: Self = Self::new(Band::Libraries, owner::ALGORITHM_SEARCH);
+    pub const AUTOCAST_COPIES: Self = Self::new(Band::Workspace, owner::AUTOCAST_COPIES);
+    pub const SENT: Self = Self::new(Band::Workspace, "sent to other processes");
     pub const TENSORS: Self = Self::new(Band::Workspace, "other tensors");
 
     pub const fn new(band: Band, name: &'static str) -> Self {
@@ -59,8 +62,18 @@ impl Owner {
             Role::Buffers => Self::new(Band::Model, "buffers"),
             Role::Gradients => Self::GRADIENTS,
             Role::OptimizerState => Self::new(Band::Model, "optimizer state"),
-            Role::KvCache => Self::new(Band::Workspace, "KV cache"),
+            Role::KvCache => Self::new(Band::Workspace, owner::KV_CACHE),
         }
+    }
+
+    /// Of the free bytes in a private pool.
+    pub fn kept_by(keeper: Keeper) -> Self {
+        let name = match keeper {
+            Keeper::Graph => "CUDA graphs' pools",
+            Keeper::Compiler => "compiled graphs' pools",
+            Keeper::MemPool => "MemPool",
+        };
+        Self::new(Band::Cached, name)
     }
 
     /// A program's or a runtime's buffer, once its uploads say whether it holds weights.
@@ -107,9 +120,18 @@ impl PoolKind {
     /// For a pool that is known by its counters, not its blocks: how it grows.
     pub fn growth(self) -> Option<Growth> {
         match self.row()?.usage {
-            Usage::Counters { growth, .. } => Some(growth),
-            Usage::Blocks => None,
+            Usage::Counters(growth) => Some(growth),
+            Usage::Blocks | Usage::Arena | Usage::Queue => None,
         }
+    }
+
+    pub fn is_arena(self) -> bool {
+        self.row().is_some_and(|row| row.usage == Usage::Arena)
+    }
+
+    /// The owner of its free bytes.
+    pub fn free_owner(self) -> Owner {
+        Owner::new(Band::Cached, self.names().0)
     }
 
     pub fn can_release(self) -> bool {

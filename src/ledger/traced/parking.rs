@@ -51,7 +51,7 @@ impl Parking {
 
 /// With these, a staging buffer is charged to the context, and not to the C library that started the thread.
 fn staging_callers() -> Callers {
-    Callers { entry: "cuCheckpointProcess".into(), objects: Vec::new() }
+    Callers { entry: "cuCheckpointProcess".into(), ..Callers::default() }
 }
 
 /// Whether nothing but the start of a thread is on the stack above the driver.
@@ -84,7 +84,10 @@ impl Traced {
             Trace::Running { change: change @ None, .. } if self.parking.has_host_copy(scope.time) => {
                 Some(Trace::Running { stack: 0, change })
             }
-            Trace::Take { .. } | Trace::Give { .. } | Trace::Agent(Agent::Pool { .. } | Agent::GraphPools(_)) => {
+            Trace::Take { .. }
+            | Trace::Give { .. }
+            | Trace::Kept { .. }
+            | Trace::Agent(Agent::Pool { .. } | Agent::GraphPools(_) | Agent::PrivatePools(_)) => {
                 let Some(parked) = &mut self.parking.parked else { return Some(trace) };
                 if parked.deferred.len() < MOST_DEFERRED {
                     parked.deferred.push((thread, trace));

@@ -211,7 +211,7 @@ impl Traced {
                     for start in account.blocks.starts_of(|_| true) {
                         account.blocks.remove(start);
                     }
-                    (account.pools, account.older) = Default::default();
+                    (account.pools, account.older, account.asleep, account.library_buffers) = Default::default();
                 }
                 gone
             });

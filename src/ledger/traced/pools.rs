@@ -3,12 +3,19 @@
 use std::collections::BTreeMap;
 
 use super::{
+    arena::Requests,
     blocks::Blocks,
     owners::{Owner, PoolKind},
     sites::{SiteId, Sites},
-    tally::by_line,
+    tally::{Tally, by_line},
 };
-use crate::model::{bands::Band, pools::Growth, record::Pool, units::Bytes};
+use crate::model::{
+    bands::Band,
+    pools::Growth,
+    pools::Usage,
+    record::{Keeper, Pool},
+    units::Bytes,
+};
 
 /// A pool that takes most of the device does so in one piece. One that grows starts far smaller.
 const PREALLOCATED_FROM: Bytes = Bytes::gib(1);
@@ -19,9 +26,11 @@ pub struct Segment {
     pub pool: PoolKind,
     /// A page of an expandable segment.
     pub mapped: bool,
+    /// For the segment of a `MemPool` with its own allocator: the pool that the driver's allocation is charged to.
+    pub lender: Option<PoolKind>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct PoolAccount {
     /// By the driver's `ioctl` calls.
     pub physical: Bytes,
@@ -35,13 +44,22 @@ pub struct PoolAccount {
     /// For a pool known by its counters: its free bytes when its arrays were last listed, and how much of them whole
     /// segments made up.
     releasable: Option<(Bytes, Bytes)>,
+    /// Its segments that another pool is charged for, and the other way round.
+    borrowed: Bytes,
+    lent: Bytes,
+    /// For a pool that reports no blocks: the lines that made what is in use, as far as they are known.
+    pub sites: Vec<(SiteId, Bytes)>,
+    pub most_used: Option<Bytes>,
+    /// For an arena.
+    pub requests: Requests,
 }
 
 #[derive(Default)]
 pub struct Pools {
     accounts: [PoolAccount; PoolKind::COUNT],
     segments: BTreeMap<u64, Segment>,
-    pub graphs: Vec<(u64, Bytes)>,
+    /// The segments of PyTorch's private pools, by their start.
+    pub private: BTreeMap<u64, (Keeper, Bytes)>,
 }
 
 impl Pools {
@@ -53,6 +71,10 @@ impl Pools {
         self.accounts[pool.index()].unseen
     }
 
+    pub fn requests(&self, pool: PoolKind) -> Requests {
+        self.accounts[pool.index()].requests
+    }
+
     pub fn add_segment(&mut self, address: u64, segment: Segment) {
         self.add_known_segment(address, segment);
         self.account(segment.pool).stale = true;
@@ -62,22 +84,37 @@ impl Pools {
     pub fn add_known_segment(&mut self, address: u64, segment: Segment) {
         self.remove_segments(address, Bytes(1));
         self.account(segment.pool).segments += segment.size;
+        if let Some(lender) = segment.lender {
+            self.account(segment.pool).borrowed += segment.size;
+            self.account(lender).lent += segment.size;
+        }
         self.segments.insert(address, segment);
     }
 
     /// A pool gives back only what is free.
     pub fn remove_segments(&mut self, address: u64, size: Bytes) {
-        for (_, segment) in self.segments.extract_if(address..address.saturating_add(size.0), |_, _| true) {
+        for (start, segment) in self.segments.extract_if(address..address.saturating_add(size.0), |_, _| true) {
             let account = &mut self.accounts[segment.pool.index()];
             account.segments -= segment.size;
             account.counted_free -= segment.size;
+            if let Some(lender) = segment.lender {
+                account.borrowed -= segment.size;
+                self.accounts[lender.index()].lent -= segment.size;
+            }
+            if !segment.mapped {
+                self.private.remove(&start);
+            }
         }
     }
 
     /// The pool that has a segment at this address.
     pub fn covering(&self, address: u64) -> Option<PoolKind> {
+        self.segment_at(address).map(|segment| segment.pool)
+    }
+
+    pub fn segment_at(&self, address: u64) -> Option<&Segment> {
         let (&start, segment) = self.segments.range(..=address).next_back()?;
-        (address - start < segment.size.0).then_some(segment.pool)
+        (address - start < segment.size.0).then_some(segment)
     }
 
     pub fn set_counters(&mut self, pool: PoolKind, size: Bytes, used: Bytes) {
@@ -99,9 +136,10 @@ impl Pools {
         account.releasable = all_seen.then_some((account.counted_free, whole));
     }
 
-    /// Whether the segment at this address is in a live graph's private pool.
-    pub fn is_a_graphs(&self, start: u64) -> bool {
-        self.graphs.iter().any(|&(from, size)| (from..from.saturating_add(size.0)).contains(&start))
+    /// What keeps the private pool that this segment is in.
+    pub fn keeper_of(&self, start: u64, segment: Segment) -> Option<Keeper> {
+        let listed = self.private.range(..=start).next_back().filter(|&(from, (_, size))| start - from < size.0);
+        listed.map(|(_, (keeper, _))| *keeper).or(segment.lender.map(|_| Keeper::MemPool))
     }
 
     pub fn segments_of(&self, pool: PoolKind) -> impl Iterator<Item = (u64, Segment)> {
@@ -111,7 +149,11 @@ impl Pools {
     /// Without the driver's ledger, a pool is as large as its segments, or else as its blocks.
     pub fn size(&self, pool: PoolKind, blocks: &Blocks, trusted: bool) -> Bytes {
         let account = &self.accounts[pool.index()];
-        if trusted { account.physical } else { account.segments.max(blocks.in_pool(pool)) }
+        if trusted {
+            account.physical + account.borrowed - account.lent
+        } else {
+            account.segments.max(blocks.in_pool(pool))
+        }
     }
 
     /// The parts of a pool that no known block accounts for: in use, then free.
@@ -124,6 +166,7 @@ impl Pools {
                 (rest - account.unseen, true)
             }
             Some(Growth::AheadOfNeed) => (account.counted_free.min(rest), false),
+            None if pool.is_arena() => (rest - account.requests.in_use(rest), true),
             None => (rest - account.unseen, account.unseen > Bytes::ZERO),
         };
         let (free_name, used_name) = pool.names();
@@ -133,18 +176,67 @@ impl Pools {
         ]
     }
 
+    /// The free bytes in PyTorch's private pools.
+    fn private_free(&self, blocks: &Blocks) -> BTreeMap<Keeper, Bytes> {
+        let mut free = BTreeMap::new();
+        if self.private.is_empty() && self.accounts[PoolKind::PYTORCH.index()].borrowed == Bytes::ZERO {
+            return free;
+        }
+        for (start, segment) in self.segments_of(PoolKind::PYTORCH) {
+            if let Some(keeper) = self.keeper_of(start, segment) {
+                let live = blocks.overlapping(start, segment.size).map(|(.., overlap)| overlap).sum();
+                *free.entry(keeper).or_default() += segment.size - live;
+            }
+        }
+        free
+    }
+
+    /// Gives the parts of `remainder` in a tally the owners and lines that a sample has no need of.
+    pub fn refine(&self, tally: &mut Tally, blocks: &Blocks, trusted: bool) {
+        for (keeper, free) in self.private_free(blocks) {
+            tally.transfer(&PoolKind::PYTORCH.free_owner(), &Owner::kept_by(keeper), SiteId::default(), free);
+        }
+        for pool in PoolKind::all() {
+            let ([(owner, in_use), _], sites) =
+                (self.remainder(pool, blocks, trusted), &self.accounts[pool.index()].sites);
+            // When a pool of arrays has shrunk, there is no telling which of them are left.
+            if pool.is_arena() || sites.iter().map(|(_, size)| *size).sum::<Bytes>() <= in_use {
+                for &(site, size) in sites {
+                    let moved = tally.remove(&owner, SiteId::default(), size);
+                    tally.add(&owner, site, moved);
+                }
+            }
+        }
+    }
+
     pub fn describe(&self, blocks: &Blocks, sites: &Sites, trusted: bool) -> Vec<Pool> {
         let describe = |kind: PoolKind| {
+            let row = kind.row()?;
+            if row.usage == Usage::Queue {
+                let size = Some(blocks.tally.held_by(&kind.free_owner())).filter(|&size| size > Bytes::ZERO)?;
+                return Some(Pool {
+                    allocator: row.allocator,
+                    size,
+                    free: size,
+                    releasable: Some(size),
+                    ..Pool::default()
+                });
+            }
             let size = Some(self.size(kind, blocks, trusted)).filter(|&size| size > Bytes::ZERO)?;
             let [_, (owner, free)] = self.remainder(kind, blocks, trusted);
-            let row = kind.row()?;
-            let mut pool = Pool { allocator: row.allocator, size, free, ..Pool::default() };
-            if row.preallocation_remedy.is_some() {
+            let most_used = self.accounts[kind.index()].most_used;
+            let mut pool = Pool { allocator: row.allocator, size, free, most_used, ..Pool::default() };
+            if row.preallocation_switch.is_some() {
                 let largest = self.segments_of(kind).map(|(_, segment)| segment.size).max().unwrap_or_default();
                 pool.preallocated = largest >= PREALLOCATED_FROM && largest.0 >= size.0 / 10 * 9;
             }
             if !row.can_release() {
                 pool.releasable = Some(Bytes::ZERO);
+            } else if kind.is_arena() {
+                let has_no_block =
+                    |(start, segment): &(u64, Segment)| blocks.overlapping(*start, segment.size).next().is_none();
+                let whole: Bytes = self.segments_of(kind).filter(has_no_block).map(|(_, segment)| segment.size).sum();
+                pool.releasable = Some(whole.min(free));
             } else if owner.estimated {
                 // What would come back is not known.
             } else if kind.growth().is_some() {
@@ -159,14 +251,14 @@ impl Pools {
         PoolKind::all().filter_map(describe).collect()
     }
 
-    /// A release call returns each segment, or page of an expandable one, that has no live block and no live graph.
+    /// A release call returns each segment, or page of an expandable one, that has no live block and is not private.
     fn describe_segments(&self, kind: PoolKind, pool: &mut Pool, blocks: &Blocks, sites: &Sites) {
         let (mut releasable, mut shared) = (Bytes::ZERO, Vec::<(SiteId, Bytes)>::new());
         for (start, segment) in self.segments_of(kind) {
-            pool.expandable |= segment.mapped;
-            if self.is_a_graphs(start) {
+            if self.keeper_of(start, segment).is_some() {
                 continue;
             }
+            pool.expandable |= segment.mapped;
             let inside = || blocks.overlapping(start, segment.size);
             match inside().max_by_key(|(_, _, overlap)| *overlap) {
                 None => releasable += segment.size,
@@ -174,6 +266,7 @@ impl Pools {
             }
         }
         pool.releasable = Some(releasable.min(pool.free));
+        pool.private = self.private_free(blocks).into_iter().filter(|&(_, free)| free > Bytes::ZERO).collect();
         pool.fragmented = shared.iter().map(|(_, free)| *free).sum();
         let largest = by_line(sites, shared.into_iter()).into_iter().next();
         pool.fragmented_by = largest.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);

@@ -37,6 +37,13 @@ struct Tag {
     module: Option<Arc<str>>,
 }
 
+struct Array {
+    pool: PoolKind,
+    size: Bytes,
+    site: SiteId,
+    tag: Tag,
+}
+
 #[derive(Default)]
 pub struct Inspected {
     /// The serial number of the latest block when the latest inspection began.
@@ -52,7 +59,7 @@ pub struct Inspected {
     /// With no bytes: those depend on which blocks are still alive.
     entries: Vec<Reference>,
     blocks: FxHashMap<u64, Tag>,
-    arrays: Vec<(PoolKind, Bytes, Tag)>,
+    arrays: Vec<Array>,
     /// The bytes in use of each pool that is known only by its counters, as they were then.
     counted: [Bytes; PoolKind::COUNT],
     graph_sizes: GraphSizes,
@@ -79,6 +86,7 @@ impl Inspected {
             |start, block| former_module(start, block).is_some(),
         );
         let mut arrays: [BTreeMap<u64, Bytes>; PoolKind::COUNT] = Default::default();
+        let origins: FxHashMap<_, _> = inspection.origins.iter().copied().collect();
         (self.entries, self.arrays) = (Vec::new(), Vec::new());
         // An inspection that was cut short lists storages with no names only for their roles.
         let is_known =
@@ -114,7 +122,8 @@ impl Inspected {
                         self.blocks.insert(start, Tag { serial: block.serial, module, ..tag });
                     } else if let Some(pool) = pool.filter(|pool| arrays[pool.index()].insert(address, size).is_none())
                     {
-                        self.arrays.push((pool, size, tag));
+                        let site = origins.get(&address).map(|&stack| sites.of(stack)).unwrap_or_default();
+                        self.arrays.push(Array { pool, size, site, tag });
                     }
                 }
             }
@@ -122,9 +131,18 @@ impl Inspected {
         drop(evidence);
         for pool in PoolKind::all().filter(|pool| pool.growth().is_some()) {
             account.pools.set_arrays(pool, &arrays[pool.index()]);
+            let listed = self.arrays.iter().filter(|array| array.pool == pool);
+            account.pools.account(pool).sites = listed.map(|array| (array.site, array.size)).collect();
             self.counted[pool.index()] = account.in_use_without_blocks(pool);
         }
         (self.ended, self.cut_short, self.ran_on) = (Some((now, account.blocks.serial)), inspection.cut_short, false);
+    }
+
+    /// The blocks that were sent to other processes, and that the last inspection found no tensor on.
+    pub fn waiting_on_receivers(&self, account: &Account) -> Vec<u64> {
+        let mut sent = account.blocks.starts_of(|block| block.sent && block.serial <= self.begun);
+        sent.retain(|start| self.cut_short.is_none() && !self.blocks.contains_key(start));
+        sent
     }
 
     /// `None` until there has been an inspection.
@@ -158,8 +176,8 @@ impl Inspected {
             let rest = if left == then { unreached } else { uninspected };
             // When such a pool has shrunk, there is no telling which of its arrays are left.
             let arrays = if left >= then { &self.arrays[..] } else { &[] };
-            for (_, size, tag) in arrays.iter().filter(|(of, ..)| *of == pool) {
-                sums[tag.entry].add(left.min(*size), None, SiteId::default(), Some(tag));
+            for Array { size, site, tag, .. } in arrays.iter().filter(|array| array.pool == pool) {
+                sums[tag.entry].add(left.min(*size), None, *site, Some(tag));
                 left -= *size;
             }
             sums[rest].entry.bytes += left;

@@ -2,7 +2,12 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Phase, Scope, Traced, blocks::Block, gpu::Change, owners::Owner};
+use super::{
+    Phase, Scope, Traced,
+    blocks::Block,
+    gpu::Change,
+    owners::{Owner, PoolKind},
+};
 use crate::ledger::Urgency;
 use crate::model::{
     bands::Band,
@@ -15,7 +20,7 @@ impl Traced {
         self.host.inside.parameters = inspection.host_parameters;
         self.host.inside.pinned_garbage = inspection.pinned_garbage;
         if let Some(pool) = self.pinned_pool.take().filter(|_| inspection.cut_short.is_none()) {
-            self.host.inside.pinned_cache = pool - inspection.pinned;
+            self.host.inside.pinned_caches[PoolKind::PYTORCH.index()] = pool - inspection.pinned;
         }
         for gpu in self.gpus.values_mut() {
             let (mut inspected, now) = (std::mem::take(&mut gpu.inspected), scope.time);
@@ -33,6 +38,9 @@ impl Traced {
                     withdraw_unlisted_roles(account, inspected.begun);
                 }
                 inspected.take(inspection, now, account, &self.sites);
+                for start in inspected.waiting_on_receivers(account) {
+                    account.set_owner(start, &Owner::SENT, false);
+                }
             });
             gpu.inspected = inspected;
             // At once, while the references still describe every live block.
@@ -87,7 +95,8 @@ fn withdraw_unlisted_roles(account: &mut Change, serial: u64) {
     for start in account.blocks.starts_of(|block| block.serial <= serial) {
         let Some(block) = account.blocks.get_mut(start) else { continue };
         let listed = std::mem::take(&mut block.listed);
-        if block.owner.band == Band::Model && !listed && block.uploads.is_none() && block.owner != Owner::BUCKETS {
+        let is_known_by_uploads = block.uploads.is_some() || block.pool.is_arena();
+        if block.owner.band == Band::Model && !listed && !is_known_by_uploads && block.owner != Owner::BUCKETS {
             let guessed = block.owner.estimated;
             account.set_owner(start, &Owner::TENSORS, guessed);
         }

@@ -43,10 +43,10 @@ impl Default for Sites {
 
 impl Sites {
     pub fn learn(&mut self, stack: StackId, frames: &[Place]) {
-        let user = frames.iter().position(is_users);
+        let user = frames.iter().position(|frame| is_users(frame) && !is_launcher_or_generated(frame, frames));
         let inside = &frames[..user.unwrap_or(frames.len())];
         // A model's own code says more than the layer of PyTorch that it called.
-        let telling = inside.iter().find(|frame| !frame.file.contains("/torch/") && !frame.file.starts_with('<'));
+        let telling = inside.iter().find(|frame| !frame.file.contains("/torch/") && !is_generated(frame));
         let inner = telling.or(inside.iter().find(|frame| !frame.file.starts_with('<'))).cloned();
         let (line, inner) = user.map_or((inner.clone(), None), |user| (Some(frames[user].clone()), inner));
         let site = Site { line, inner, owner: purpose(frames) };
@@ -93,12 +93,11 @@ impl Sites {
 
 /// Whether a frame is outside installed packages, the standard library and generated code.
 fn is_users(frame: &Place) -> bool {
-    const INSTALLED: [&str; 8] = [
+    const INSTALLED: [&str; 7] = [
         "/site-packages/",
         "/dist-packages/",
         "/lib/python3",
         "/lib64/python3",
-        "/torchinductor_",
         "/usr/include/",
         "/usr/local/cuda",
         "/rustc/",
@@ -109,16 +108,39 @@ fn is_users(frame: &Place) -> bool {
             && frame.function != "__init__";
     }
     let shared_object = frame.line == 0 && file_name(file).contains(".so");
-    !shared_object && !INSTALLED.iter().any(|folder| file.contains(folder))
+    !shared_object && !is_generated(frame) && !INSTALLED.iter().any(|folder| file.contains(folder))
+}
+
+fn is_generated(frame: &Place) -> bool {
+    // Inductor names each file by a hash, wherever its cache is.
+    let is_hashed = |name: &str| name.len() == 52 && name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'2'..=b'7'));
+    let file = frame.file.as_str();
+    file.starts_with('<')
+        || ["/torchinductor_", "/torch_compile_cache/"].iter().any(|folder| file.contains(folder))
+        || file_name(file).strip_suffix(".py").is_some_and(is_hashed)
+}
+
+/// Whether a frame only looks like the user's: a command that pip installed, or a string that no one typed.
+fn is_launcher_or_generated(frame: &Place, frames: &[Place]) -> bool {
+    let [.., called, outermost] = frames else { return false };
+    if frame.file == "<string>" {
+        return outermost.file != frame.file || called.file.contains("/multiprocessing/");
+    }
+    let is_command = frame.file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']));
+    frame == outermost && is_command && frame.function == "<module>" && !is_users(called) && called.function == "main"
 }
 
 /// What the innermost frame that says anything says. The model's owners are guesses until the agent confirms them.
 fn purpose(frames: &[Place]) -> Owner {
+    // An engine does much else while it sets up its KV cache.
+    let maker = frames.iter().position(|frame| !frame.file.contains("/torch/") && !frame.function.starts_with('<'));
     let says = |(depth, frame): (usize, &Place)| {
         let (file, function) = (frame.file.as_str(), frame.function.as_str());
         let within = |folder: &str| file.contains(folder);
         let loads_weights = within("/torch/nn/modules/") && matches!(function, "_apply" | "__init__")
             || within("/torch/nn/parameter.py")
+            || within("/vllm/") && function == "create_weights"
+            || within("/onnxruntime/") && function == "_create_inference_session"
             || within("/transformers/") && (function == "from_pretrained" || file.ends_with("model_loading.py"));
         if loads_weights {
             Some(Owner::of(Role::Parameters).guessed())
@@ -129,7 +151,7 @@ fn purpose(frames: &[Place]) -> Owner {
         } else if depth == 0 && within("/torch/nn/parallel/") && matches!(function, "_ddp_init_helper" | "_pre_forward")
         {
             Some(Owner::BUCKETS)
-        } else if file.ends_with("/cache_utils.py") || function.contains("kv_cache") {
+        } else if file.ends_with("/cache_utils.py") || function.contains("kv_cache") && Some(depth) == maker {
             Some(Owner::of(Role::KvCache))
         } else if within("/torch/autograd/") && matches!(function, "backward" | "grad") {
             Some(Owner::BACKWARD)
@@ -164,6 +186,24 @@ mod tests {
         assert_eq!(sites.shown_line(site).unwrap().to_string(), "train.py:12");
         assert_eq!(sites.inner(site).unwrap().to_string(), "gpt2.py:300");
         assert_eq!(sites.owner(site), Owner::FORWARD);
+    }
+
+    #[test]
+    fn launchers_and_generated_code_are_no_lines_of_the_users() {
+        let hashed = format!("/home/me/.cache/xy/{}.py", "c2".repeat(26));
+        let model = ("/venv/lib/python3.12/site-packages/vllm/models/llama.py", 90, "forward");
+        let spawn = ("/usr/lib/python3.12/multiprocessing/spawn.py", 122, "spawn_main");
+        let command = ("/venv/lib/python3.12/site-packages/vllm/cli.py", 5, "main");
+        let typed = ("<string>", 1, "<module>");
+        for (frames, line) in [
+            (&[(&*hashed, 7, "call"), ("<string>", 3, "run"), model, spawn, typed][..], "llama.py:90"),
+            (&[model, command, ("/venv/bin/vllm", 8, "<module>")], "llama.py:90"),
+            (&[model, ("/home/me/bin/serve", 8, "<module>")], "serve:8"),
+            (&[model, typed], "<string>:1"),
+        ] {
+            let (sites, site) = learnt(frames);
+            assert_eq!(sites.shown_line(site).unwrap().to_string(), line);
+        }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Role;
+use super::{Role, StackId};
 use crate::model::{
     record::{CutShort, Name, Place},
     units::Bytes,
@@ -21,6 +21,9 @@ pub struct Inspection {
     /// The part of those that only garbage holds.
     #[serde(default)]
     pub pinned_garbage: Bytes,
+    /// For arrays of pools that report no blocks: an address on the GPU, and the stack that made the array.
+    #[serde(default)]
+    pub origins: Vec<(u64, StackId)>,
 }
 
 /// One set of names. The fields are those of `Reference`.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Inspection;
 use crate::model::{
-    record::{Allocator, Place},
+    record::{Allocator, Engine, Keeper, Place},
     units::{Bytes, Time},
 };
 
@@ -57,6 +57,11 @@ pub enum Trace {
         address: u64,
         size: Bytes,
         source: Option<u64>,
+        /// The caller waited for it: it was on no stream.
+        #[serde(default)]
+        waits: bool,
+        #[serde(default)]
+        stack: StackId,
     },
     Refused {
         size: Bytes,
@@ -64,6 +69,15 @@ pub enum Trace {
         stack: StackId,
         by_pytorch: bool,
     },
+    /// Something above the driver, other than PyTorch, has refused a request.
+    RefusedAbove {
+        by: Refuser,
+        size: Bytes,
+        ordinal: u32,
+        stack: StackId,
+    },
+    /// The job is giving the GPU work.
+    Working,
     /// PyTorch gave out a block of its pool. `allocated` is its own total.
     Take {
         address: u64,
@@ -81,6 +95,11 @@ pub enum Trace {
     /// The block at this address was lent to cuBLAS.
     Workspace {
         address: u64,
+    },
+    /// PyTorch keeps the block at this address for a purpose of its own.
+    Kept {
+        address: u64,
+        purpose: Purpose,
     },
     /// The heap moved by this much inside the driver: while it started, or else while it loaded kernels.
     HostCost {
@@ -118,6 +137,23 @@ pub enum Trace {
         plentiful: u64,
         vital: u64,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refuser {
+    Pool(Allocator),
+    /// An engine has no room for the least KV cache that would do.
+    KvCache(Engine),
+    /// An engine's share of the GPU is not free.
+    Share(Engine),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// cuDNN is trying several algorithms in it.
+    AlgorithmSearch,
+    /// A weight, in the lower precision.
+    AutocastCopy,
 }
 
 /// What a process had before it was attached to.
@@ -205,6 +241,12 @@ pub struct Callers {
     pub entry: String,
     /// The file names of the objects outside the driver, innermost first. The program's own is empty.
     pub objects: Vec<String>,
+    /// The outermost function of a CUDA library, if it has a name: `cublasCreate_v2`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub call: String,
+    /// The line that called it, if that is in native code that has its lines and is not installed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -234,8 +276,36 @@ pub enum Agent {
         size: Bytes,
         used: Bytes,
     },
-    /// The segments of live graphs' private pools.
+    /// PyTorch has no counters for its page-locked memory.
+    PinnedUncounted {
+        can_be_emptied: bool,
+    },
+    /// The free part of another framework's pool of page-locked memory.
+    PinnedFree(Allocator, Bytes),
+    /// The segments of live graphs' private pools, in events from before `PrivatePools`.
     GraphPools(Vec<(u64, Bytes)>),
+    /// The segments of PyTorch's private pools that something keeps alive.
+    PrivatePools(Vec<(Keeper, u64, Bytes)>),
+    /// Buffers that the job has freed, and that wait in a framework's queue.
+    Queued(Allocator, Vec<u64>),
+    /// The most that a pool has had in use, by its own count.
+    PoolPeak {
+        allocator: Allocator,
+        ordinal: u32,
+        used: Bytes,
+    },
+    /// The job has loaded the framework of this pool.
+    Loaded(Allocator),
+    /// A variable of the environment that a pool reads.
+    Setting {
+        name: String,
+        value: String,
+    },
+    Engine(Engine),
+    /// The page-locked memory in which a sleeping engine keeps its weights.
+    Offloaded(Bytes),
+    /// An engine is about to free all that it holds.
+    Teardown,
     /// Live blocks of PyTorch's pool, after drops.
     Blocks {
         ordinal: u32,

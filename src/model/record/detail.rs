@@ -28,6 +28,8 @@ pub struct Detail {
     /// GPU: the most that the job lets its own pool take.
     pub cap: Option<Bytes>,
     pub pools: Vec<Pool>,
+    /// GPU: the buffers that libraries hold outside any pool, by the line that called them. Largest first.
+    pub library_calls: Vec<LibraryCall>,
     /// What libraries hold inside a framework's pool: part of the `libraries` band.
     pub cublas_workspaces: Bytes,
     pub stack_growth: Option<StackGrowth>,
@@ -66,6 +68,13 @@ pub struct Owner {
 pub mod owner {
     /// Host, `cached`.
     pub const PINNED_CACHE: &str = "pinned cache";
+    /// Host, `cached`: the same, in a version of PyTorch that has no call for it.
+    pub const PINNED_FOR_GOOD: &str = "pinned, kept for reuse";
+    /// GPU, `workspace`.
+    pub const KV_CACHE: &str = "KV cache";
+    pub const AUTOCAST_COPIES: &str = "autocast's copies of weights";
+    /// GPU, `libraries`, in PyTorch's pool.
+    pub const ALGORITHM_SEARCH: &str = "cuDNN's search for algorithms";
     /// Host, `cached`: what `malloc_trim(0)` would return.
     pub const MALLOC_FREE: &str = "free in malloc";
     /// Host, `workspace`: the driver's copy of a parked process's GPU memory.
@@ -138,6 +147,24 @@ pub enum Allocator {
     Jax,
     /// The driver's own pool, behind `cudaMallocAsync`.
     Driver,
+    OnnxRuntime,
+    Numba,
+}
+
+/// What keeps one of PyTorch's private pools, which `empty_cache()` leaves alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Keeper {
+    #[default]
+    Graph,
+    /// The graphs that `torch.compile` records.
+    Compiler,
+    MemPool,
+}
+
+/// An inference engine: a row of `model::engines`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Engine {
+    Vllm,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -158,6 +185,27 @@ pub struct Pool {
     pub expandable: bool,
     /// Taken up front, in one piece.
     pub preallocated: bool,
+    /// The most that it has had in use, where it counts that itself.
+    pub most_used: Option<Bytes>,
+    /// The parts of `free` that are in private pools. They are neither releasable nor fragmented.
+    pub private: Vec<(Keeper, Bytes)>,
+}
+
+/// What one call of a library, from one line, has allocated and not freed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LibraryCall {
+    /// As `Detail::owners` names it.
+    pub library: String,
+    /// `cublasCreate_v2`. It is empty for a function with no exported name.
+    pub function: String,
+    pub place: Option<Place>,
+    /// As the library asked for them, before the driver's rounding.
+    pub bytes: Bytes,
+    /// For a function that makes a handle: how many are alive.
+    pub handles: Option<u32>,
+    /// The framework that made the call, if one did.
+    pub by: Option<Allocator>,
 }
 
 /// How far the per-thread stack block has grown since the context was made.

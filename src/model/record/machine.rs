@@ -1,7 +1,10 @@
 //! What was looked at: the machine, its devices and its processes.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
+use super::{Allocator, Engine};
 use crate::model::{
     bands::{Band, Bands},
     units::{Bytes, Time},
@@ -76,6 +79,11 @@ pub struct Process {
     /// It stands for the one that dumped a snapshot. It has no PID, and its totals are of PyTorch's pool alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_snapshot: bool,
+    /// The variables of its environment that the table of pools names.
+    pub settings: BTreeMap<String, String>,
+    /// Traced: the frameworks that its agent has found loaded, by their pools.
+    pub frameworks: BTreeSet<Allocator>,
+    pub engine: Option<Engine>,
 }
 
 impl Device {

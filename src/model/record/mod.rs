@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{detail::*, machine::*, modules::*, references::*};
 use crate::model::{
     bands::{BandSet, Bands},
+    event::Refuser,
     units::{Bytes, Time},
 };
 
@@ -158,6 +159,10 @@ pub struct Failure {
     pub asked: Bytes,
     /// Who refused: "the driver", "PyTorch".
     pub by: String,
+    /// The same, where that is a pool other than PyTorch's, or an engine.
+    pub refuser: Option<Refuser>,
+    /// The owner that the block would have had, if that is known.
+    pub owner: String,
     pub place: Option<Place>,
     /// The framework's operator, as in `linear`.
     pub operation: Option<String>,

@@ -1,6 +1,11 @@
 //! What a process's environment says about it.
 
-use crate::model::text::file_name;
+use std::collections::BTreeMap;
+
+use crate::model::{
+    pools::{POOLS, PoolRow},
+    text::file_name,
+};
 
 /// The variables that a process was started with; none if we may not read them.
 pub struct Environment(pub(super) String);
@@ -15,6 +20,11 @@ impl Environment {
 
     pub fn first_of(&self, names: &[&str]) -> Option<&str> {
         names.iter().find_map(|name| self.get(name))
+    }
+
+    pub fn pool_settings(&self) -> BTreeMap<String, String> {
+        let names = POOLS.iter().flat_map(PoolRow::variables);
+        names.filter_map(|name| Some((name.to_owned(), self.get(name)?.to_owned()))).collect()
     }
 
     pub fn rank(&self) -> Option<u32> {

@@ -86,6 +86,7 @@ pub fn describe(pid: u32) -> Option<Identity> {
         unreadable: is_unreadable(pid),
         orphan: worker.is_some_and(|worker| worker.is_orphan(&before)),
         eager_loading: environment.get("CUDA_MODULE_LOADING").is_some_and(|mode| mode.eq_ignore_ascii_case("EAGER")),
+        settings: environment.pool_settings(),
         ..Process::default()
     };
     // If it went while we read, the parts may be missing, or another process's.

@@ -2,7 +2,7 @@
 
 use crate::model::{
     event::{Agent, Found, Role},
-    record::Allocator,
+    record::{Allocator, Engine, Keeper},
     units::Bytes,
 };
 
@@ -19,7 +19,19 @@ pub fn parse(message: &str) -> Option<Agent> {
             let allocator = Allocator::with_key(first)?;
             Agent::Pool { allocator, ordinal: ordinal as u32, size: Bytes(size), used: Bytes(used) }
         }
-        ("graph-pools", _) => Agent::GraphPools(ranges(rest)?),
+        ("pinned-uncounted", _) => Agent::PinnedUncounted { can_be_emptied: first == "1" },
+        ("pinned-free", _) => Agent::PinnedFree(Allocator::with_key(first)?, Bytes(after.parse().ok()?)),
+        ("private-pools", _) => Agent::PrivatePools(private_pools(rest)?),
+        ("queued", _) => Agent::Queued(Allocator::with_key(first)?, numbers(after)?),
+        ("engine", _) => Agent::Engine(Engine::with_key(first)?),
+        ("pool-peak", _) => {
+            let [ordinal, used] = numbers(after)?.try_into().ok()?;
+            Agent::PoolPeak { allocator: Allocator::with_key(first)?, ordinal: ordinal as u32, used: Bytes(used) }
+        }
+        ("loaded", _) => Agent::Loaded(Allocator::with_key(first)?),
+        ("setting", _) => Agent::Setting { name: first.into(), value: after.into() },
+        ("offloaded", _) => Agent::Offloaded(Bytes(first.parse().ok()?)),
+        ("teardown", _) => Agent::Teardown,
         ("blocks", _) => Agent::Blocks { ordinal: first.parse().ok()?, blocks: ranges(after)? },
         ("blocks-end", _) => Agent::BlocksEnd,
         ("cell", _) => Agent::Cell { number: first.parse().ok()?, file: after.into() },
@@ -56,6 +68,19 @@ fn role(name: &str) -> Option<Role> {
         "gradients" => Role::Gradients,
         _ => return None,
     })
+}
+
+fn private_pools(text: &str) -> Option<Vec<(Keeper, u64, Bytes)>> {
+    let segment = |&[keeper, address, size]: &[&str; 3]| {
+        let keeper = match keeper {
+            "graph" => Keeper::Graph,
+            "compiler" => Keeper::Compiler,
+            "mempool" => Keeper::MemPool,
+            _ => return None,
+        };
+        Some((keeper, address.parse().ok()?, Bytes(size.parse().ok()?)))
+    };
+    text.split_whitespace().collect::<Vec<_>>().as_chunks().0.iter().map(segment).collect()
 }
 
 fn numbers(text: &str) -> Option<Vec<u64>> {

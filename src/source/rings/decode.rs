@@ -6,11 +6,12 @@ use super::{
     agent,
     inspection::{Assembler, place_of},
     main_thread::MainThread,
+    refusals,
     symbols::{Files, Objects},
 };
 use crate::{
     model::{
-        event::{Agent, Driver, Found, Trace, Via},
+        event::{Agent, Driver, Found, Purpose, Trace, Via},
         record::Place,
         text::gpu_uuid,
         units::{Bytes, Time},
@@ -89,6 +90,10 @@ impl Decoder {
                     agent::parse(&line).map(Trace::Agent).or_else(|| agent::parse_older(&line).map(Trace::Found))?,
                 );
             }
+            Message::Exception { ordinal, stack, text } => {
+                let refusal = refusals::parse(&String::from_utf8_lossy(text));
+                out.extend(refusal.map(|(by, size)| Trace::RefusedAbove { by, size, ordinal, stack }));
+            }
             Message::InventoryBegin {} => {
                 out.push(Trace::Found(Found::Begin));
                 return Some(Decoded::InventoryBegin);
@@ -133,13 +138,21 @@ fn plain(message: Message) -> Option<Trace> {
             Trace::Found(Found::Mapping { address, size: Bytes(size), ordinal })
         }
         Message::Workspace { address } => Trace::Workspace { address },
+        Message::Kept { address, purpose } => {
+            let purpose = match purpose {
+                wire::Purpose::AlgorithmSearch => Purpose::AlgorithmSearch,
+                wire::Purpose::AutocastCopy => Purpose::AutocastCopy,
+            };
+            Trace::Kept { address, purpose }
+        }
+        Message::Working {} => Trace::Working,
         Message::Sent { address } => Trace::Sent { address },
         Message::Ordinal { ordinal, uuid } => Trace::Ordinal { ordinal, uuid: gpu_uuid(*uuid.first_chunk()?) },
         Message::Release { address } => Trace::Release { address },
         Message::Map { address, size, handle } => Trace::Map { address, size: Bytes(size), handle },
         Message::Unmap { address, size } => Trace::Unmap { address, size: Bytes(size) },
-        Message::Upload { address, size, source } => {
-            Trace::Upload { address, size: Bytes(size), source: (source != 0).then_some(source) }
+        Message::Upload { address, size, source, waits, stack } => {
+            Trace::Upload { address, size: Bytes(size), source: (source != 0).then_some(source), waits, stack }
         }
         Message::Refused { size, ordinal, stack, by_pytorch } => {
             Trace::Refused { size: Bytes(size), ordinal, stack, by_pytorch }

@@ -41,6 +41,9 @@ impl Assembler {
                 let storages = Storages { role: role_of(role), borrowed, shape, module, ranges };
                 inspection.holdings.last_mut()?.storages.push(storages);
             }
+            Message::Origins { pairs } => {
+                inspection.origins.extend(pairs.as_chunks().0.iter().map(|&[address, stack]| (address, stack)));
+            }
             Message::Running { place } => inspection.running.push(place_of(place)?),
             Message::InspectionEnd { stop, host_parameters, pinned, pinned_garbage } => {
                 inspection.pinned_garbage = Bytes(pinned_garbage);

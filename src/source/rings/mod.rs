@@ -8,6 +8,7 @@ mod library;
 mod listener;
 mod main_thread;
 mod process;
+mod refusals;
 mod release;
 mod symbols;
 #[cfg(test)]

@@ -115,7 +115,8 @@ impl Objects {
         let outside = frames.iter().filter(|(object, _)| !object.is_ours_or_the_drivers());
         let mut objects: Vec<_> = outside.map(|(object, _)| object.name.clone()).collect();
         objects.dedup();
-        let callers = Arc::new(Callers { entry, objects });
+        let (call, place) = library_call(&frames, files);
+        let callers = Arc::new(Callers { entry, objects, call, place });
         self.callers.insert(hash(addresses), Arc::clone(&callers));
         callers
     }
@@ -136,6 +137,21 @@ impl Objects {
         }
         id
     }
+}
+
+/// The outermost function of a CUDA library among these frames, and the user's line that called it.
+fn library_call(frames: &[(&Object, u64)], files: &mut Files) -> (String, Option<Place>) {
+    const INSTALLED: [&str; 5] = ["/site-packages/", "/dist-packages/", "/usr/lib", "/lib/x86_64-", "/lib/aarch64-"];
+    let is_library = |(object, _): &(&Object, u64)| {
+        ["libcu", "libnccl"].iter().any(|start| object.name.starts_with(start))
+            && !["libcuda", "libcurl"].iter().any(|start| object.name.starts_with(start))
+    };
+    let Some(outermost) = frames.iter().rposition(is_library) else { return Default::default() };
+    let (library, offset) = frames[outermost];
+    let is_users = |(object, _): &&(&Object, u64)| !INSTALLED.iter().any(|folder| object.shown.contains(folder));
+    let places = frames.get(outermost + 1).filter(is_users).map(|&(object, offset)| files.places(object, offset));
+    let place = places.into_iter().flatten().next().filter(|place| place.line > 0);
+    (files.export_at(&library.path, offset).unwrap_or_default(), place)
 }
 
 fn is_static_runtime(place: &Place) -> bool {

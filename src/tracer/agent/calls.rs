@@ -23,7 +23,8 @@ use crate::{
 pub const NO_ARGUMENTS: c_int = 4;
 const ONE_ARGUMENT: c_int = 8;
 
-const SOURCES: [(&str, &str); 9] = [
+const SOURCES: [(&str, &str); 10] = [
+    ("engines", include_str!("engines.py")),
     ("hooks", include_str!("hooks.py")),
     ("inspection", include_str!("inspection.py")),
     ("layout", include_str!("layout.py")),
@@ -70,6 +71,12 @@ methods! {
     c"saved_offsets"(text) => saved_offsets(text);
     // SAFETY: the agent passes a function that it keeps alive, and holds the GIL.
     c"watch"(text) => unsafe { watched_calls::watch(text.parse().ok()?) }.map(|()| Vec::new());
+    // SAFETY: the agent passes a class, and holds the GIL.
+    c"follow"(text) => unsafe { crate::origins::follow(text.parse().ok()?) }.map(|()| Vec::new());
+    c"exception"(text) => {
+        crate::driver::note_exception(text.as_bytes());
+        None
+    };
     c"walk"(text) => walk(text);
     c"release_fact"(name) => crate::release::fact(name);
     c"release_found"(name) => {

@@ -32,9 +32,19 @@ ARRAYS = (
         *map(methodcaller, ("unsafe_buffer_pointer", "on_device_size_in_bytes")),
         *map(attrgetter, ("aval.dtype.type.__name__", "aval.shape")),
     ),
+    (
+        "numba.cuda.cudadrv.devicearray",
+        "DeviceNDArrayBase",
+        *map(attrgetter, ("gpu_data._mem.device_pointer", "gpu_data._mem.size", "dtype.type.__name__", "shape")),
+    ),
 )
 
-GRAPHS = (("torch.cuda", "CUDAGraph"), ("torch.cuda", "MemPool"))
+# What keeps a private pool alive.
+GRAPHS = (
+    ("torch.cuda", "CUDAGraph"),
+    ("torch.cuda", "MemPool"),
+    ("torch._inductor.cudagraph_trees", "CUDAGraphTreeManager"),
+)
 SCRIPTED = (("torch.jit._script", "RecursiveScriptModule"),)
 
 learned: list[bytes] = []

@@ -26,7 +26,7 @@ use crate::{
 
 const LOADER: &str = concat!(include_str!("loader.py"), "\0");
 /// An interpreter with none of these loaded gets no agent.
-const WORTH_A_TURN: [&CStr; 4] = [c"torch", c"cupy", c"jax", c"IPython"];
+const WORTH_A_TURN: [&CStr; 5] = [c"torch", c"cupy", c"jax", c"numba.cuda", c"IPython"];
 const BETWEEN_TURNS: u64 = 200_000_000;
 /// The longest that the job's exit waits for an inspection to leave the interpreter.
 const TO_LEAVE: u64 = 5_000_000_000;
@@ -54,6 +54,7 @@ pub fn driver_changed() {
 pub fn tick(now: u64) {
     if now >= DUE.load(Relaxed) {
         DUE.store(now + BETWEEN_TURNS, Relaxed);
+        channel::send(Message::Working {});
         request();
     }
 }

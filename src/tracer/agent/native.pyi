@@ -23,6 +23,12 @@ def saved_offsets(type_first_size: bytes) -> bytes:
 def watch(function: bytes) -> bytes:
     """Has each call of a C function reported as a try at freeing memory."""
 
+def follow(kind: bytes) -> bytes:
+    """Has the stack noted that makes each instance of a class of arrays."""
+
+def exception(text: bytes) -> bytes:
+    """Reports an error that may be a pool's refusal."""
+
 def walk(settings: bytes) -> bytes:
     """Inspects the job and sends the result. See `inspect/settings.rs`.
 
@@ -36,7 +42,7 @@ def release_fact(name: bytes) -> bytes:
     """`request` gives the current request's name. `capturing`, `preloaded` and `graphs` give nothing unless so."""
 
 def release_found(what: bytes) -> bytes:
-    """Puts `capture` or `graph` into the answer to the current request."""
+    """Puts `capture`, `graph` or `no older graph` into the answer to the current request."""
 
 def inspect_and_wait(nothing: bytes) -> bytes: ...
 def mark(name: bytes) -> bytes: ...

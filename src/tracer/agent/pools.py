@@ -2,13 +2,43 @@
 
 from __future__ import annotations
 
-from .link import TYPE_CHECKING, say, say_numbers
+import gc
+
+from .link import TYPE_CHECKING, attempt, encode, loaded, say, say_numbers
+from .native import exception, follow
 
 if TYPE_CHECKING:
     from typing import Any
 
+# Each pool's key, by the module that brings it.
+FRAMEWORKS = {"torch": "pytorch", "cupy": "cupy", "jax": "jax", "numba.cuda": "numba"}
+# The variables that advice adds to, or must not contradict.
+SETTINGS = (
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+)
+
 # What was last said of each pool, by its allocator and its device.
 counters: dict[tuple[str, int], tuple[int, int]] = {}
+
+
+def say_frameworks() -> None:
+    for module, key in FRAMEWORKS.items():
+        if loaded(module) is not None:
+            say("loaded", key)
+    # A script may have set them itself.
+    environment = getattr(loaded("os"), "environ", {})
+    for name in SETTINGS:
+        if value := environment.get(name):
+            say("setting", name, value)
+
+
+def follow_arrays(module: Any, name: str) -> None:
+    """Has the tracer note the line that makes each instance of a class."""
+    if isinstance(kind := vars(module).get(name), type):
+        follow(encode(id(kind)))
 
 
 def native_allocator(torch: Any) -> bool:
@@ -16,16 +46,24 @@ def native_allocator(torch: Any) -> bool:
 
 
 def say_graph_pools(torch: Any, owners: list[Any]) -> None:
-    """The segments that `empty_cache` would leave, however empty they are."""
-    pools = set()
+    """The segments that `empty_cache` would leave, however empty they are, by what keeps their pool."""
+    keepers: dict[tuple[int, ...], str] = {}
     for owner in owners:
         try:
-            pools.add(tuple(owner.pool() if isinstance(owner, torch.cuda.CUDAGraph) else owner.id))
+            if isinstance(owner, torch.cuda.CUDAGraph):
+                keepers.setdefault(tuple(owner.pool()), "graph")
+            elif hasattr(owner, "cuda_graphs_thread_pool"):
+                # One that has been shut down has dropped its graph.
+                if getattr(owner, "graph", None) is not None:
+                    keepers[tuple(owner.cuda_graphs_thread_pool)] = "compiler"
+            elif hasattr(owner, "id"):
+                keepers[tuple(owner.id)] = "mempool"
         except RuntimeError:
             continue  # Not captured yet, or reset.
-    segments = torch.cuda.memory_snapshot() if pools and native_allocator(torch) else []
-    held = [segment for segment in segments if tuple(segment.get("segment_pool_id", ())) in pools]
-    say("graph-pools", *[number for segment in held[:4000] for number in (segment["address"], segment["total_size"])])
+    segments = torch.cuda.memory_snapshot() if keepers and native_allocator(torch) else []
+    kept = [(keepers.get(tuple(segment.get("segment_pool_id", ()))), segment) for segment in segments]
+    held = [f"{keeper} {segment['address']} {segment['total_size']}" for keeper, segment in kept if keeper]
+    say("private-pools", *held[:3000])
 
 
 def say_blocks(torch: Any) -> None:
@@ -50,7 +88,10 @@ def say_pinned_cache(torch: Any) -> None:
     # The counters were renamed in PyTorch 2.9.
     names = ("allocated_bytes", "active_bytes") if "active_bytes" in stats else ("reserved_bytes", "allocated_bytes")
     held, used = (stats.get(name, {}).get("current", 0) for name in names)
-    if used and "active_bytes" in stats and torch.__version__ < "2.13":
+    if not stats:
+        # Before PyTorch 2.7 there are no counters.
+        say("pinned-uncounted", int(hasattr(torch._C, "_host_emptyCache")))
+    elif used and "active_bytes" in stats and torch.__version__ < "2.13":
         # These versions go on counting a block as in use if it is freed without ever having been on a stream.
         say("pinned-pool", held)
     else:
@@ -78,6 +119,36 @@ def say_every_cupy(cupy: Any) -> None:
             say_cupy(cupy)
 
 
+def hook_cupy_refusals(memory: Any) -> None:
+    """A request beyond the pool's own limit never reaches the driver."""
+    original = memory.OutOfMemoryError.__init__
+
+    def initialize(error: Exception, *arguments: Any, **keywords: Any) -> None:
+        original(error, *arguments, **keywords)
+        if "limit set to" in str(error):
+            attempt(exception, encode(error))
+
+    memory.OutOfMemoryError.__init__ = initialize
+
+
+def say_cupy_pinned(cupy: Any) -> None:
+    """The pool has no counter of bytes. Its free blocks are lists by their size, in its one dict."""
+    for part in gc.get_referents(cupy.get_default_pinned_memory_pool()):
+        if isinstance(part, dict):
+            say("pinned-free cupy", sum(size * len(blocks) for size, blocks in list(part.items())))
+
+
+def say_numba(driver: Any) -> None:
+    """The buffers that the job has deleted, and that Numba will free with the next few."""
+    addresses = []
+    for device in list(vars(driver.driver).get("devices", {}).values()):
+        manager = getattr(vars(device).get("primary_context"), "memory_manager", None)
+        for _, handle, size in list(getattr(getattr(manager, "deallocations", None), "_cons", ())):
+            if int(size):
+                addresses.append(int(getattr(handle, "value", handle)))
+    say_numbers("queued numba", addresses)
+
+
 def say_jax(bridge: Any) -> None:
     # Asking JAX for its devices would start its backends.
     for name, backend in list(bridge._backends.items()):
@@ -85,3 +156,4 @@ def say_jax(bridge: Any) -> None:
             stats = device.memory_stats() or {}
             if stats.get("pool_bytes"):
                 say_counters("jax", device.local_hardware_id, stats["pool_bytes"], stats["bytes_in_use"])
+                say("pool-peak jax", device.local_hardware_id, stats.get("peak_bytes_in_use", 0))

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+# Modules through which a job can capture a graph that is no object of CuPy's or PyTorch's.
+GRAPH_MAKERS = ("cuda.bindings.driver", "cuda.bindings.runtime", "cuda.core", "warp", "pycuda")
+
 
 def started_pytorch() -> Any:
     torch = loaded("torch")
@@ -56,6 +59,15 @@ def has_pytorch_graph() -> bool:
     return found
 
 
+def rule_out_older_graphs() -> None:
+    """A graph from before an attach is seen only as an object of CuPy's or PyTorch's: no one else may make one."""
+    graph = class_in("cupy.cuda", "Graph")
+    is_tracked = graph is not None and graph.__flags__ & 1 << 14
+    has_other_maker = any(map(loaded, GRAPH_MAKERS))
+    if is_tracked and not has_other_maker and not find("cupy.cuda", "Graph") and not find("torch.cuda", "CUDAGraph"):
+        release_found(b"no older graph")
+
+
 def cupy_devices() -> list[int]:
     """None if there may be a graph: it keeps no claim on the blocks that CuPy gave out during its capture."""
     return [] if release_fact(b"graphs") else [device for allocator, device in counters if allocator == "cupy"]
@@ -93,6 +105,8 @@ def release() -> None:
     if not release_fact(b"preloaded") and streams_are_capturing(torch):
         release_found(b"capture")
         return
+    if not release_fact(b"preloaded"):
+        rule_out_older_graphs()
     for call in calls_for(release_fact(b"request"), torch):
         # A capture that is being held back has already told its allocator, and must not be kept waiting.
         if release_fact(b"capturing"):

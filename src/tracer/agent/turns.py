@@ -6,12 +6,24 @@ import gc
 import sys
 import time
 
+from .engines import ENGINE_HOOKS, say_engine, say_offloaded
 from .gradients import say_gradients
 from .hooks import hook_cells, hook_steps, watch_calls
 from .link import TYPE_CHECKING, Budget, attempt, encode, loaded, say
 from .native import blocks_wanted, driver_changes, inspect_and_wait, mark, older_wanted
 from .older import say_older
-from .pools import say_blocks, say_cupy, say_every_cupy, say_jax, say_pinned_cache
+from .pools import (
+    follow_arrays,
+    hook_cupy_refusals,
+    say_blocks,
+    say_cupy,
+    say_cupy_pinned,
+    say_every_cupy,
+    say_frameworks,
+    say_jax,
+    say_numba,
+    say_pinned_cache,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -38,8 +50,13 @@ class Agent:
     def prepare(self) -> int:
         """Returns how often the driver's total has changed. A forked child, where it has not, must not touch CUDA."""
         self.hook("IPython.core.events", hook_cells, on_cell)
+        self.hook("cupy._core.core", follow_arrays, "ndarray")
+        self.hook("cupy.cuda.memory", hook_cupy_refusals)
+        for module, install in ENGINE_HOOKS.items():
+            self.hook(module, install)
         changes = int(driver_changes(b""))
         if changes:
+            self.hook("jax._src.array", follow_arrays, "ArrayImpl")
             self.hook(gc.__name__, watch_calls, "collect")
         torch = loaded("torch")
         if changes and torch is not None and torch.cuda.is_initialized():
@@ -50,13 +67,17 @@ class Agent:
         return changes
 
     def say_counters(self, read_cupy: Callable[[Any], None]) -> None:
-        for name, read in (("cupy", read_cupy), ("jax._src.xla_bridge", say_jax)):
+        readers = {"cupy": read_cupy, "jax._src.xla_bridge": say_jax, "numba.cuda.cudadrv.driver": say_numba}
+        for name, read in readers.items():
             if (module := loaded(name)) is not None:
                 attempt(read, module)
 
     def turn(self) -> None:
         changes = self.prepare()
         if changes != self.counted_at_change:
+            if not self.counted_at_change:
+                attempt(say_frameworks)
+                say_engine()
             self.counted_at_change = changes
             self.say_counters(say_cupy)
         elif changes:
@@ -70,8 +91,12 @@ class Agent:
             say_older()
         if uses_gpu:
             self.say_counters(say_every_cupy)
-            if (torch := loaded("torch")) is not None:
-                attempt(say_pinned_cache, torch)
+            on_host = {"torch": say_pinned_cache, "cupy": say_cupy_pinned, "vllm.device_allocator.cumem": say_offloaded}
+            for name, read in on_host.items():
+                if (module := loaded(name)) is not None:
+                    attempt(read, module)
+            attempt(say_frameworks)
+            say_engine()
         inspect_heap(uses_gpu)
 
     def step(self, optimizer: Any) -> None:

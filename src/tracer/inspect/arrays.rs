@@ -1,4 +1,4 @@
-//! CuPy's and JAX's arrays, which are asked for their memory through attributes that are written in C.
+//! CuPy's, JAX's and Numba's arrays, which are asked for their memory through attributes that are written in C.
 
 use super::{
     classes::{Class, Classes},
@@ -8,13 +8,17 @@ use super::{
     objects::{Object, Python},
     tensors::Tensors,
 };
-use crate::wire::Stop;
+use crate::{
+    origins::{self, Origin},
+    wire::Stop,
+};
 
 pub struct Array {
     object: u64,
     address: u64,
     size: u64,
     shape: String,
+    origin: Option<Origin>,
 }
 
 /// Comes before the rest of an inspection, since asking makes objects, and might let another thread run.
@@ -32,6 +36,7 @@ pub fn read_all(
             }
         })?;
     }
+    let origins = origins::of_live(found.iter().map(|(array, _)| array.address()));
     // SAFETY: the GIL is held, and each array is kept alive until all have been read.
     unsafe {
         for (array, _) in &found {
@@ -40,7 +45,10 @@ pub fn read_all(
         let arrays = found.iter().take_while(|_| limits.check().is_ok()).filter_map(|&(array, readers)| {
             let [address, size, dtype, shape] = readers.map(|reader| ask(python, reader, array));
             let shape = format!("{}[{}]", dtype?, shape?.trim_matches(['(', ')', ',']));
-            Some(Array { object: array.address(), address: address?.parse().ok()?, size: size?.parse().ok()?, shape })
+            // Numba's addresses are objects, which print as `<CUdeviceptr 123>`.
+            let address = address?.trim_matches(|letter: char| !letter.is_ascii_digit()).parse().ok()?;
+            let object = array.address();
+            Some(Array { object, address, size: size?.parse().ok()?, shape, origin: origins.get(&object).copied() })
         });
         let arrays = arrays.collect();
         for (array, _) in &found {
@@ -68,9 +76,17 @@ unsafe fn ask(python: Python, reader: u64, array: Object) -> Option<String> {
     }
 }
 
+/// Pairs of an address and a stack. Of arrays that share their memory, the oldest allocated it.
+pub fn origins(arrays: &[Array]) -> Vec<u64> {
+    let mut known: Vec<_> = arrays.iter().filter_map(|array| Some((array.address, array.origin?))).collect();
+    known.sort_unstable();
+    known.dedup_by_key(|(address, _)| *address);
+    known.into_iter().flat_map(|(address, (_, stack))| [address, stack]).collect()
+}
+
 /// Arrays that share their memory share a vertex for it.
 pub fn add(arrays: Vec<Array>, heap: &Heap, tensors: &mut Tensors, graph: &mut Graph) {
-    for Array { object, address, size, shape } in arrays {
+    for Array { object, address, size, shape, .. } in arrays {
         let Some(holder) = heap.number_of(object).filter(|_| address != 0) else { continue };
         let known = tensors.storage_index.get(&address).copied();
         let index = known.unwrap_or_else(|| tensors.add_storage(address, graph.add_vertex(), (address, size), false));

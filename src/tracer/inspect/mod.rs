@@ -104,6 +104,7 @@ impl Walk<'_> {
     fn run(&mut self) -> Result<Result<(), Stop>, Stop> {
         let Self { python, settings, ref limits, ref mut classes, ref mut tensors, .. } = *self;
         let arrays = arrays::read_all(python, &settings.array_readers, classes, limits)?;
+        report::send_origins(&arrays::origins(&arrays), limits)?;
 
         let (mut notable, mut latest) = (Vec::new(), None);
         let (heap, numbered) = Heap::number(python, limits, |object| {

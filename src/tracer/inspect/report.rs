@@ -151,6 +151,10 @@ pub fn send_unnamed(storages: &[HeldStorage], limits: &Limits) -> Result<(), Sto
     )
 }
 
+pub fn send_origins(pairs: &[u64], limits: &Limits) -> Result<(), Stop> {
+    pairs.chunks(2 * RANGES_IN_A_MESSAGE).try_for_each(|pairs| send(Message::Origins { pairs }, limits))
+}
+
 fn send_storages<'a>(
     storages: impl Iterator<Item = (&'a HeldStorage, Option<Object>)>,
     limits: &Limits,

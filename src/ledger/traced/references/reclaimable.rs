@@ -2,7 +2,7 @@
 //!
 //! That is not the size of the tensors: a pool returns a segment only when its last block has gone, and then all of it.
 
-use super::Inspected;
+use super::{Array, Inspected};
 use crate::{
     ledger::traced::{account::Account, blocks::Block, owners::PoolKind},
     model::record::{Reclaimable, Reference, ReferenceKind},
@@ -25,7 +25,7 @@ impl Inspected {
         for (start, segment) in account.pools.segments_of(PoolKind::PYTORCH) {
             let blocks = account.blocks.overlapping(start, segment.size);
             match blocks.map(|(start, block, _)| self.freed_by(start, block)).max() {
-                _ if account.pools.is_a_graphs(start) => {}
+                _ if account.pools.keeper_of(start, segment).is_some() => {}
                 Some(FreedBy::Collection) => sums.garbage += segment.size,
                 Some(FreedBy::SharedCollection) => sums.shared += segment.size,
                 Some(FreedBy::Nothing) | None => {}
@@ -37,7 +37,7 @@ impl Inspected {
                 sums.garbage_at_most += block.size;
             }
         }
-        for (pool, size, tag) in &self.arrays {
+        for Array { pool, size, tag, .. } in &self.arrays {
             if pool.can_release() && self.entries[tag.entry].is_collectable() {
                 sums.garbage_at_most += *size;
             }

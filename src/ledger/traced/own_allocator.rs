@@ -1,0 +1,89 @@
+//! A `MemPool` with an allocator of its own. Its segments come to the driver as anyone's buffers, and it may unmap them
+//! under live blocks and map them again, as an engine does to sleep. PyTorch counts those blocks all the while.
+
+use std::collections::BTreeMap;
+
+use super::{account::Account, blocks::Block, owners::PoolKind, pools::Segment};
+use crate::model::units::Bytes;
+
+/// The segments that have no memory behind them, and their blocks.
+#[derive(Default)]
+pub struct Asleep {
+    segments: BTreeMap<u64, Bytes>,
+    blocks: BTreeMap<u64, Block>,
+    pub bytes: Bytes,
+}
+
+impl Asleep {
+    pub fn add_segment(&mut self, address: u64, size: Bytes) {
+        self.segments.insert(address, size);
+    }
+
+    pub fn has_segments(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
+    fn covers(&self, address: u64) -> bool {
+        self.segments.range(..=address).next_back().is_some_and(|(start, size)| address - start < size.0)
+    }
+
+    fn insert(&mut self, address: u64, block: Block) {
+        self.forget(address);
+        self.bytes += block.size;
+        self.blocks.insert(address, block);
+    }
+
+    pub fn forget(&mut self, address: u64) {
+        self.bytes -= self.blocks.remove(&address).map_or(Bytes::ZERO, |block| block.size);
+    }
+}
+
+impl Account {
+    /// Adds a block of PyTorch's pool. A buffer that it lies in is one of the pool's segments.
+    pub fn add_pytorch_block(&mut self, address: u64, block: Block) {
+        if self.asleep.covers(address) {
+            return self.asleep.insert(address, block);
+        }
+        let has_buffers = self.blocks.in_pool(PoolKind::Direct) + self.blocks.in_pool(PoolKind::ASYNC) > Bytes::ZERO;
+        if has_buffers {
+            let around = self.blocks.overlapping(address, block.size).filter(|(_, it, _)| it.pool != PoolKind::PYTORCH);
+            for start in around.map(|(start, ..)| start).collect::<Vec<_>>() {
+                self.blocks.remove(start).inspect(|buffer| self.borrow(start, buffer.size, buffer.pool));
+            }
+        }
+        self.blocks.insert(address, block);
+    }
+
+    fn borrow(&mut self, address: u64, size: Bytes, lender: PoolKind) {
+        let segment = Segment { size, pool: PoolKind::PYTORCH, mapped: false, lender: Some(lender) };
+        self.pools.add_known_segment(address, segment);
+    }
+
+    /// The range is about to be unmapped. If PyTorch has live blocks there, they wait for it to come back.
+    pub fn put_to_sleep(&mut self, address: u64, size: Bytes) {
+        let live = self.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool == PoolKind::PYTORCH);
+        let starts: Vec<_> = live.map(|(start, ..)| start).collect();
+        if !starts.is_empty() {
+            self.asleep.add_segment(address, size);
+        }
+        for start in starts {
+            self.blocks.remove(start).into_iter().for_each(|block| self.asleep.insert(start, block));
+        }
+    }
+
+    /// There is memory in this range again. Returns whether it has blocks, and so is a segment.
+    pub fn wake(&mut self, address: u64, size: Bytes, lender: Option<PoolKind>) -> bool {
+        let end = address.saturating_add(size.0);
+        self.asleep.segments.retain(|&start, length| start >= end || start.saturating_add(length.0) <= address);
+        let woken: Vec<_> = self.asleep.blocks.extract_if(address..end, |_, _| true).collect();
+        let has_blocks = !woken.is_empty();
+        if let Some(lender) = lender.filter(|_| has_blocks) {
+            self.borrow(address, size, lender);
+        }
+        for (start, block) in woken {
+            self.asleep.bytes -= block.size;
+            self.blocks.insert(start, block);
+        }
+        has_blocks
+    }
+}

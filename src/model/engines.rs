@@ -1,0 +1,56 @@
+//! The table of inference engines: how each sizes what it takes, in one row each.
+
+use super::record::Engine;
+
+pub struct EngineRow {
+    pub engine: Engine,
+    pub name: &'static str,
+    /// As the agent spells it.
+    pub key: &'static str,
+    /// What its KV cache is, and what sizes it.
+    pub cache: &'static str,
+    pub cache_remedy: &'static str,
+    /// The agent's words before the size of a KV cache that there is no room for, and what to do about that.
+    pub cache_refusal: &'static str,
+    pub cache_refusal_remedy: &'static str,
+    /// The same for a share of the GPU that is not free at the start.
+    pub share_refusal: &'static str,
+    pub share_refusal_remedy: &'static str,
+    /// For any other refusal, before and after it has its KV cache.
+    pub loading_remedy: &'static str,
+    pub serving_remedy: &'static str,
+    /// What does away with the pools of its CUDA graphs.
+    pub graphs_remedy: &'static str,
+}
+
+/// In the order of `Engine`'s variants.
+pub const ENGINES: [EngineRow; 1] = [EngineRow {
+    engine: Engine::Vllm,
+    name: "vLLM",
+    key: "vllm",
+    cache: "It is taken at the start and kept, however few requests there are",
+    cache_remedy: "kv_cache_memory_bytes (--kv-cache-memory-bytes) sets its size. Without that, it is what the model \
+        leaves of gpu_memory_utilization. A smaller one serves fewer tokens at once, and must hold max_model_len.",
+    cache_refusal: "vLLM has no memory for a KV cache of ",
+    cache_refusal_remedy: "That is the KV cache for one request of max_model_len tokens. Lower max_model_len, or raise \
+        kv_cache_memory_bytes if you set it and gpu_memory_utilization if not.",
+    share_refusal: "vLLM has no memory for its share of ",
+    share_refusal_remedy: "That is gpu_memory_utilization of the whole GPU, and it must be free at the start. Lower \
+        it, or use a GPU that other processes leave free.",
+    loading_remedy: "The model does not fit, even with no KV cache: use quantization or a larger tensor_parallel_size, \
+        or lower max_num_batched_tokens.",
+    serving_remedy: "The KV cache is too large for the room that there is: lower kv_cache_memory_bytes if you set it, \
+        and gpu_memory_utilization if not.",
+    graphs_remedy: "Start with enforce_eager (--enforce-eager), at a cost in speed. Fewer cudagraph_capture_sizes \
+        need less.",
+}];
+
+impl Engine {
+    pub const fn row(self) -> &'static EngineRow {
+        &ENGINES[self as usize]
+    }
+
+    pub fn with_key(wanted: &str) -> Option<Self> {
+        ENGINES.iter().find(|row| row.key == wanted).map(|row| row.engine)
+    }
+}

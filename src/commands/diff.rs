@@ -17,7 +17,9 @@ use crate::report::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "NAME is a mark, `peak` or `end`. With no F, as in `:NAME`, it is taken from the last run.")]
+#[command(
+    after_help = "NAME is a mark, `peak`, `peak-in-use` or `end`. With no F, as in `:NAME`, it is taken from the last run."
+)]
 pub struct Args {
     /// Before: a recording or PyTorch snapshot F, or a moment in one, F:NAME
     #[arg(value_name = "A")]

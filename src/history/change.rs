@@ -31,13 +31,13 @@ impl Shift {
     }
 }
 
-/// One part of a breakdown, in two details.
-pub struct Paired<'a> {
+/// One part of a breakdown, in two details or more.
+pub struct Paired<'a, const SIDES: usize = 2> {
     /// As the first of the details that has it describes it.
     pub part: &'a dyn Part,
     /// `None` on a side where the whole breakdown is not known.
-    pub sizes: [Option<Bytes>; 2],
-    pub estimated: [bool; 2],
+    pub sizes: [Option<Bytes>; SIDES],
+    pub estimated: [bool; SIDES],
 }
 
 impl Paired<'_> {
@@ -48,18 +48,22 @@ impl Paired<'_> {
     }
 }
 
-/// Every part that either detail has: by band, and then by its larger size, the largest first.
-pub fn side_by_side<'a>(breakdown: &Breakdown, sides: [Option<&'a Detail>; 2], pairing: Pairing) -> Vec<Paired<'a>> {
+/// Every part that any of the details has: by band, and then by its largest size, the largest first.
+pub fn side_by_side<'a, const SIDES: usize>(
+    breakdown: &Breakdown,
+    sides: [Option<&'a Detail>; SIDES],
+    pairing: Pairing,
+) -> Vec<Paired<'a, SIDES>> {
     let lists = sides.map(|side| side.and_then(breakdown.parts));
-    pair(lists, sides, pairing, |shift| shift.before.max(shift.after))
+    pair(lists, sides, pairing, |paired| paired.sizes.into_iter().max().flatten().unwrap_or_default())
 }
 
-fn pair<'a>(
-    lists: [Option<Vec<&'a dyn Part>>; 2],
-    sides: [Option<&Detail>; 2],
+fn pair<'a, const SIDES: usize>(
+    lists: [Option<Vec<&'a dyn Part>>; SIDES],
+    sides: [Option<&Detail>; SIDES],
     pairing: Pairing,
-    rank: fn(Shift) -> Bytes,
-) -> Vec<Paired<'a>> {
+    rank: fn(&Paired<SIDES>) -> Bytes,
+) -> Vec<Paired<'a, SIDES>> {
     let zeros = lists.each_ref().map(|list| list.as_ref().map(|_| Bytes::ZERO));
     let mut pairs = BTreeMap::new();
     for (side, list) in lists.into_iter().enumerate() {
@@ -72,7 +76,7 @@ fn pair<'a>(
         }
     }
     let mut pairs: Vec<_> = pairs.into_values().collect();
-    pairs.sort_by_key(|paired| (paired.part.band(), Reverse(rank(paired.shift()))));
+    pairs.sort_by_key(|paired| (paired.part.band(), Reverse(rank(paired))));
     pairs
 }
 
@@ -109,7 +113,7 @@ pub fn between<'a>(before: &'a Detail, after: &'a Detail) -> Change<'a> {
         let is_known = |side: usize| lists[side].is_some() || (lists[1 - side].is_some() && is_empty(sides[side]));
         (is_known(0) && is_known(1)).then_some(())?;
         let lists = lists.map(|list| Some(list.unwrap_or_default()));
-        let mut parts = pair(lists, sides.map(Some), Pairing::AcrossRuns, Shift::size);
+        let mut parts = pair(lists, sides.map(Some), Pairing::AcrossRuns, |paired| paired.shift().size());
         parts.retain(|paired| paired.sizes[0] != paired.sizes[1]);
         Some((breakdown, parts))
     };

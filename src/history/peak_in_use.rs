@@ -1,8 +1,9 @@
 //! The moment at which a series had most in use: what a job needed, however much its pools kept.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use crate::model::{
+    bands::Band,
     record::{Detail, Sample},
     units::Bytes,
 };
@@ -12,6 +13,13 @@ pub struct PeakInUse {
     pub sample: Sample,
     /// The make-up that was recorded last. During a climb it is up to a second behind `sample`.
     pub latest_detail: Option<Arc<Detail>>,
+}
+
+/// Its size, with `~` if what was cached is an estimate.
+impl fmt::Display for PeakInUse {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(&format!("{}{}", if self.sample.estimated.contains(Band::Cached) { "~" } else { "" }, self.bytes()))
+    }
 }
 
 impl PeakInUse {

@@ -32,9 +32,20 @@ impl Usage {
         self.peak_since_mark.bands.known_in_use().map(|_| &self.in_use_since_mark)
     }
 
+    /// The peak in use, if more was in use then than at the peak of the total.
+    pub fn separate_peak_in_use(&self) -> Option<&PeakInUse> {
+        // On the host a few pages tell many moments apart.
+        let noticeable = self.peak.bands.in_use() + Bytes(self.peak.bands.in_use().0 / 200);
+        self.peak_in_use().filter(|peak| peak.bytes() > noticeable)
+    }
+
     /// What one of its peaks in use was made of, if that was kept.
-    pub fn make_up_of<'a>(&'a self, peak: &'a PeakInUse) -> Option<&'a Arc<Detail>> {
-        peak.latest_detail.iter().chain([&self.detail]).find(|detail| detail.sample.bands == peak.sample.bands)
+    pub fn make_up_of<'a>(&'a self, peak: &'a PeakInUse) -> Option<&'a Detail> {
+        peak.latest_detail
+            .as_deref()
+            .into_iter()
+            .chain([&*self.detail])
+            .find(|detail| detail.sample.bands == peak.sample.bands)
     }
 
     pub(super) fn forget_make_up_of_peaks(&mut self) {

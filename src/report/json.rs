@@ -98,8 +98,7 @@ fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl
 fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serialize + use<> {
     let usage = view.usages.get(&memory);
     let detail = usage.map(|usage| &*usage.detail);
-    let in_use =
-        |it: &PeakInUse| Joined(peak(it.sample), made_of(usage.and_then(|usage| Some(&**usage.make_up_of(it)?))));
+    let in_use = |it: &PeakInUse| Joined(peak(it.sample), made_of(usage.and_then(|usage| usage.make_up_of(it))));
     let holders = view.holders(memory);
     let none = Detail::default();
     let breakdowns = BREAKDOWNS.iter().map(|breakdown| {

@@ -62,6 +62,9 @@ pub fn summary(history: &History) -> String {
         for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &tables::headline(view, memory, usage));
             page.hanging(4, 6, &format!("At the peak: {}", make_up(&usage.peak)));
+            if let Some(in_use) = usage.separate_peak_in_use() {
+                page.hanging(4, 6, &format!("At the peak in use: {}", make_up(&in_use.sample)));
+            }
             if let Some(sentence) = tables::high_water(usage) {
                 page.paragraph(4, &sentence);
             }

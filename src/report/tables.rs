@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{
     layout::Table,
     view::{ProcessView, in_job, views},
-    words::{self, band_figure, figure, or_absent},
+    words::{self, figure, or_absent},
 };
 use crate::{
     history::{
@@ -44,16 +44,20 @@ pub fn devices(history: &History) -> Vec<String> {
 
 /// A row for each process on each GPU.
 pub fn processes(views: &[ProcessView]) -> Table {
-    let mut table = Table::new(&["PID", "GPU", "peak", "at end", "host peak", "at end", "<command"]);
+    let mut table = Table::new(&["PID", "GPU", "peak", "in use", "at end", "host peak", "at end", "<command"]);
     let figures = |usage: Option<&Usage>| {
         [usage.map(|usage| usage.peak.bands.total()), usage.map(|usage| usage.detail.sample.bands.total())]
             .map(or_absent)
     };
+    let on_gpu = |usage: Option<&Usage>| {
+        let [peak, end] = figures(usage);
+        [peak, usage.and_then(Usage::peak_in_use).map_or_else(|| or_absent(None), ToString::to_string), end]
+    };
     for view in views {
-        let mut gpus: Vec<_> = view.gpus().map(|(device, usage)| (device.to_string(), figures(Some(usage)))).collect();
-        gpus.extend(view.unmeasured().map(|device| (device.to_string(), figures(None))));
+        let mut gpus: Vec<_> = view.gpus().map(|(device, usage)| (device.to_string(), on_gpu(Some(usage)))).collect();
+        gpus.extend(view.unmeasured().map(|device| (device.to_string(), on_gpu(None))));
         if gpus.is_empty() {
-            gpus.push(("-".into(), ["-".into(), "-".into()]));
+            gpus.push(("-".into(), ["-"; 3].map(String::from)));
         }
         for (index, (device, gpu)) in gpus.into_iter().enumerate() {
             let rank = view.process.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
@@ -88,7 +92,7 @@ pub fn tree_sum(history: &History, everyone: &[ProcessView]) -> Option<String> {
     ))
 }
 
-/// `GPU 0: peak 4.0 GiB at 12.3 s; 730 MiB held at the end`
+/// `GPU 0: peak 4.0 GiB at 12.3 s, peak in use 3.1 GiB; 730 MiB held at the end`
 pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
     let (peak, held) = (usage.peak.bands.total(), usage.detail.sample.bands.total());
     let last = view.past.tracks.get(&memory).and_then(|track| track.timeline.last());
@@ -97,7 +101,13 @@ pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
         Some(last) => format!("the last {held} was released at {}", last.time),
         None => format!("{held} held at the end"),
     };
-    format!("{memory}: peak {peak} at {}; {end}", usage.peak.time)
+    let in_use = match (usage.separate_peak_in_use(), usage.peak_in_use()) {
+        (Some(in_use), _) => format!(", peak in use {in_use} at {}", in_use.sample.time),
+        (None, Some(in_use)) if in_use.to_string() != peak.to_string() => format!(", peak in use {in_use}"),
+        (None, Some(_)) if memory != Memory::Host => ", all in use".into(),
+        _ => String::new(),
+    };
+    format!("{memory}: peak {peak} at {}{in_use}; {end}", usage.peak.time)
 }
 
 /// A sentence if the kernel's high-water mark of RSS shows a spike that fell between two samples.
@@ -108,12 +118,19 @@ pub fn high_water(usage: &Usage) -> Option<String> {
 }
 
 /// A table of the bands with the parts listed under them, then one for each other breakdown that peaks have.
-/// Each gives the figures at the peak and at the end.
+/// Each gives the figures at the peak, at the peak in use if that was another moment, and at the end.
 pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLimits) -> Vec<Table> {
-    let sides = [view.peak_detail(memory), Some(&*usage.detail)];
-    let row = |name: String, sizes: [Option<Bytes>; 2], estimated: [bool; 2]| {
-        let figures = [0, 1].map(|side| sizes[side].map_or_else(|| or_absent(None), |it| figure(it, estimated[side])));
-        [name].into_iter().chain(figures)
+    let in_use = usage.separate_peak_in_use();
+    let sides = [view.peak_detail(memory), in_use.and_then(|peak| usage.make_up_of(peak)), Some(&*usage.detail)];
+    let samples = [&usage.peak, in_use.map_or(&usage.peak, |peak| &peak.sample), &usage.detail.sample];
+    let shown: &[usize] = if in_use.is_some() { &[0, 1, 2] } else { &[0, 2] };
+    let table = |name: &str| {
+        let headings = shown.iter().map(|&side| ["at peak", "at peak in use", "at end"][side]);
+        Table::new(&[format!("<{name}").as_str()].into_iter().chain(headings).collect::<Vec<_>>())
+    };
+    let row = |name: String, sizes: [Option<Bytes>; 3], estimated: [bool; 3]| {
+        let cell = move |&side: &usize| sizes[side].map_or_else(|| or_absent(None), |it| figure(it, estimated[side]));
+        [name].into_iter().chain(shown.iter().map(cell))
     };
     let (mut under_bands, mut sections) = (Vec::new(), Vec::new());
     for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks) {
@@ -122,7 +139,7 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
             under_bands.extend(parts);
             continue;
         };
-        let mut table = Table::new(&[&format!("<{}", section.column(memory)), "at peak", "at end"]);
+        let mut table = table(section.column(memory));
         for Paired { part, sizes, estimated } in parts.into_iter().take(limits.in_a_section) {
             let name =
                 if part.aside().is_empty() { part.name() } else { format!("{} in {}", part.name(), part.aside()) };
@@ -131,13 +148,11 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
         sections.push(table);
     }
 
-    let mut bands = Table::new(&["<band", "at peak", "at end"]);
-    let samples = [&usage.peak, &usage.detail.sample];
+    let mut bands = table("band");
     for band in Band::ALL {
-        let is_blind = |sample: &Sample| view.process.is_blind_to(band, sample.bands);
-        let figures = samples.map(|it| if is_blind(it) { or_absent(None) } else { band_figure(it, band) });
-        bands.add([band.name().into()].into_iter().chain(figures)).band = Some(band);
         let estimated = samples.map(|sample| sample.estimated.contains(band));
+        let sizes = samples.map(|it| (!view.process.is_blind_to(band, it.bands)).then(|| it.bands.get(band)));
+        bands.add(row(band.name().into(), sizes, estimated)).band = Some(band);
         let parts: Vec<_> = under_bands.iter().filter(|paired| paired.part.band() == Some(band)).collect();
         let (named, rest) =
             parts.split_at(if parts.len() > limits.under_a_band { limits.under_a_band - 1 } else { parts.len() });
@@ -145,23 +160,25 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
             bands.add(row(paired.part.name(), paired.sizes, estimated)).minor = true;
         }
         if !rest.is_empty() {
-            let sizes = [0, 1].map(|side| rest.iter().map(|paired| paired.sizes[side]).sum());
+            let sizes = [0, 1, 2].map(|side| rest.iter().map(|paired| paired.sizes[side]).sum());
             bands.add(row(format!("{} others", rest.len()), sizes, estimated)).minor = true;
         }
     }
     [bands].into_iter().chain(sections).collect()
 }
 
+pub const ABOUT_MARKS: &str = "A mark's peaks are of the stretch that it ends. In use is the total less cached.";
+
 /// The character that stands for a mark on a chart's axis.
 pub fn mark_flag(history: &History, index: usize) -> char {
     char::from_digit(index as u32 + 1, 36).filter(|_| history.marks.len() < 36).unwrap_or('|')
 }
 
-/// What a process held at each mark, and the peak of the stretch that the mark ends. GPU figures are of `gpu`.
+/// What a process held at each mark, and the peaks of the stretch that the mark ends. GPU figures are of `gpu`.
 pub fn marks(history: &History, view: &ProcessView, gpu: Option<Memory>, limits: RowLimits) -> Table {
     let headings: &[_] = match gpu {
-        Some(_) => &["", "<mark", "time", "GPU held", "peak before", "host held", "peak before"],
-        None => &["", "<mark", "time", "host held", "peak before"],
+        Some(_) => &["", "<mark", "time", "GPU held", "peak", "peak in use", "host held", "peak"],
+        None => &["", "<mark", "time", "host held", "peak", "peak in use"],
     };
     let memories = || gpu.into_iter().chain([Memory::Host]);
     let is_in = |mark: &Mark| memories().any(|memory| mark.scene.contains_key(&view.series(memory)));
@@ -176,9 +193,20 @@ pub fn marks(history: &History, view: &ProcessView, gpu: Option<Memory>, limits:
             continue;
         }
         let then = views(history, &mark.scene, mark.time).into_iter().find(|then| then.id == view.id);
-        let figures = memories().flat_map(|memory| match then.as_ref().and_then(|then| then.usages.get(&memory)) {
-            Some(usage) => [usage.detail.sample, usage.peak_since_mark].map(|sample| sample.bands.total().to_string()),
-            None => ["-".into(), "-".into()],
+        let figures = memories().flat_map(|memory| {
+            let usage = then.as_ref().and_then(|then| then.usages.get(&memory));
+            let cells = usage.map_or_else(
+                || ["-"; 3].map(String::from),
+                |usage| {
+                    [
+                        usage.detail.sample.bands.total().to_string(),
+                        usage.peak_since_mark.bands.total().to_string(),
+                        usage.peak_in_use_since_mark().map_or_else(|| or_absent(None), ToString::to_string),
+                    ]
+                },
+            );
+            // There is room for the peak in use of one memory.
+            cells.into_iter().take(if Some(memory) == memories().next() { 3 } else { 2 })
         });
         table.add(
             [mark_flag(history, index).into(), mark.name.clone(), mark.time.to_string()].into_iter().chain(figures),

@@ -54,7 +54,7 @@ pub fn text(history: &History, pids: &[u32]) -> String {
     }
     write_notices(&mut page, history);
     page.gap();
-    page.line("On the charts: ^ peak, ! failed allocation; other signs are marks. ~ estimated.");
+    page.line("Charts: ^ peak, * peak in use, ! failed allocation, others marks. ~ estimated.");
     page.finish()
 }
 
@@ -107,7 +107,8 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         }
         let failures = history.failures.iter().filter(|it| it.process == view.id && it.failure.memory == memory);
         let failures = failures.map(|refusal| (refusal.time, '!'));
-        let flags: Vec<_> = marks.clone().chain([(usage.peak.time, '^')]).chain(failures).collect();
+        let in_use = usage.separate_peak_in_use().map(|peak| (peak.sample.time, '*'));
+        let flags: Vec<_> = marks.clone().chain(in_use).chain([(usage.peak.time, '^')]).chain(failures).collect();
         if let Some(track) = view.past.tracks.get(&memory) {
             let rows = if memory == Memory::Host { 5 } else { 8 };
             chart::draw(page, &track.timeline, Life::of(history, view.past), rows, &flags);
@@ -118,7 +119,11 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         }
     }
     page.gap();
-    page.table(0, &tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS));
+    let marks = tables::marks(history, view, tables::main_gpu(view), ROW_LIMITS);
+    page.table(0, &marks);
+    if !marks.rows.is_empty() {
+        page.line(tables::ABOUT_MARKS);
+    }
     let findings = view.findings(history, scene);
     if !findings.is_empty() {
         page.gap();

@@ -64,5 +64,5 @@ fn a_repeated_mark_is_the_last_unless_numbered_and_a_missing_one_lists_the_rest(
     assert_eq!(mib(&diff["processes"][0]["gpu"][0]["total"]), 20);
     let (status, message) = sandbox.failure(&["diff", "a.vrs", "a.vrs:stop"]);
     assert_eq!(status, 1);
-    assert_says(&message, &[r#"no mark "stop"; choose from "step: done", "peak" and "end""#]);
+    assert_says(&message, &[r#"no mark "stop"; choose from "step: done", "peak", "peak-in-use" and "end""#]);
 }

@@ -6,6 +6,7 @@ mod hostile;
 mod job_only;
 mod packed;
 mod pickles;
+mod peak_in_use;
 mod references;
 mod report;
 mod runs;

@@ -26,7 +26,7 @@ fn a_recording_looks_as_it_did() {
         let mut tty = Tty::start(&sandbox, &[BINARY, "replay", RECORDING], (columns, rows));
         for (name, keys, last_words) in [
             ("end", "", "Enter details"),
-            ("peak", "t", "Peak: 4.0 GiB, at 25.0 s."),
+            ("peak", "t", "Peak: 4.0 GiB, with 3.9 GiB in use, at 25.0 s."),
             ("details", "\r", "t peak ? help q quit"),
             ("comparison", "cnc", "train.py:30 main 1112 0 -1112"),
         ] {

@@ -25,7 +25,7 @@ impl<'a> Diff<'a> {
             let [before, after] =
                 pair.map(|it| it.map(|it| object! { pid: it.process.known_pid(), command: &it.process.command }));
             let memory = |it: Compared| {
-                let rest = object! { device: device_of(it.memory), peak: change_json(&it.peak) };
+                let rest = object! { device: device_of(it.memory), peak: change_json(&it.peak), peak_in_use: change_json(&it.peak_in_use) };
                 Joined(change_json(&it.held), rest)
             };
             let mut memories: Vec<_> = self.compare(pair).into_iter().map(memory).collect();

@@ -25,6 +25,8 @@ struct Compared {
     /// `None` where a side has no figure.
     held: [Option<Detail>; 2],
     peak: [Option<Detail>; 2],
+    /// Without its `cached`, so that its total is the bytes in use.
+    peak_in_use: [Option<Detail>; 2],
 }
 
 pub struct Diff<'a>(pub [Side<'a>; 2]);
@@ -85,7 +87,9 @@ impl<'a> Diff<'a> {
                 })
             };
             let held = figures(&|_, view, memory| Some(Detail::clone(&view.usages.get(&memory)?.detail)));
-            Compared { memory: memory[1], held, peak: figures(&|side, view, memory| side.peak_of(view, memory)) }
+            let peak = figures(&|side, view, memory| side.peak_of(view, memory));
+            let peak_in_use = figures(&|side, view, memory| side.peak_in_use_of(view, memory));
+            Compared { memory: memory[1], held, peak, peak_in_use }
         };
         memories.into_iter().map(compared).collect()
     }

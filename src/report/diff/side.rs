@@ -7,8 +7,9 @@ use anyhow::bail;
 use crate::{
     history::{History, Mark},
     model::{
+        bands::{Band, Bands},
         record::{Detail, Memory},
-        units::Time,
+        units::{Bytes, Time},
     },
     report::{
         layout::shorten,
@@ -29,7 +30,7 @@ pub struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    /// `moment` is a mark's name (the last so named, or the Nth as `NAME#N`), `peak` or `end`.
+    /// `moment` is a mark's name (the last so named, or the Nth as `NAME#N`), `peak`, `peak-in-use` or `end`.
     pub fn new(name: &'a str, history: &'a History, moment: Option<&str>) -> anyhow::Result<Self> {
         let mark = moment.and_then(|moment| find_mark(history, moment));
         let mut side = Self { name, history, time: Some(history.now), at_mark: mark.is_some(), views: Vec::new() };
@@ -45,6 +46,10 @@ impl<'a> Side<'a> {
                 side.time = None;
                 side.views.iter_mut().for_each(move_to_peak);
             }
+            (None, Some("peak-in-use")) => {
+                side.time = None;
+                side.views.iter_mut().for_each(move_to_peak_in_use);
+            }
             (None, Some(missing)) => bail!("there is no mark {missing:?}; {}", known_marks(history)),
         }
         Ok(side)
@@ -57,6 +62,26 @@ impl<'a> Side<'a> {
             Some(detail) if !self.at_mark || usage.peak == usage.peak_since_mark => detail.clone(),
             _ => Detail { sample: if self.at_mark { usage.peak_since_mark } else { usage.peak }, ..Detail::default() },
         })
+    }
+
+    /// Over the same stretch, and without what was cached then.
+    pub(super) fn peak_in_use_of(&self, view: &ProcessView, memory: Memory) -> Option<Detail> {
+        let usage = view.usages.get(&memory)?;
+        let peak = if self.at_mark { usage.peak_in_use_since_mark() } else { usage.peak_in_use() }?;
+        let mut detail = Detail { sample: peak.sample, ..usage.make_up_of(peak).cloned().unwrap_or_default() };
+        let in_use = |band| if band == Band::Cached { Bytes::ZERO } else { peak.sample.bands.get(band) };
+        detail.sample.bands = Bands::new(Band::ALL.map(in_use));
+        detail.owners.retain(|owner| owner.band != Band::Cached);
+        Some(detail)
+    }
+}
+
+/// A memory whose peak in use is not known goes to its peak, which is then mostly `unattributed`.
+fn move_to_peak_in_use(view: &mut ProcessView) {
+    move_to_peak(view);
+    for usage in view.usages.values_mut() {
+        let Some(peak) = usage.peak_in_use() else { continue };
+        usage.detail = Arc::new(usage.make_up_of(peak).cloned().unwrap_or_else(|| bare_detail(peak.sample)));
     }
 }
 
@@ -78,5 +103,5 @@ fn known_marks(history: &History) -> String {
     let mut seen = BTreeSet::new();
     let names = history.marks.iter().filter(|mark| seen.insert(&mark.name)).take(MOST_MARKS_NAMED);
     let names: Vec<_> = names.map(|mark| format!("\"{}\", ", shorten(&mark.name, 40))).collect();
-    format!("choose from {}\"peak\" and \"end\"", names.concat())
+    format!("choose from {}\"peak\", \"peak-in-use\" and \"end\"", names.concat())
 }

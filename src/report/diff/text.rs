@@ -56,13 +56,21 @@ impl<'a> Diff<'a> {
         format!("{}\n", page.finish().trim_end())
     }
 
-    fn write_memory(&self, page: &mut Page, Compared { memory, held, peak }: &Compared) {
+    fn write_memory(&self, page: &mut Page, Compared { memory, held, peak, peak_in_use }: &Compared) {
         let mut table = Table::new(&["<", "before", "after", "change"]);
         add_rows(&mut table, &memory.to_string(), held, *memory, true);
         if self.0.iter().all(|side| side.time.is_some()) {
             let name = if self.0.iter().all(|side| side.at_mark) { "peak since the last mark" } else { "peak" };
             table.add([]);
             add_rows(&mut table, name, peak, *memory, !self.is_one_recording());
+            // Its make-up is given unless it has just been, or both sides are one peak.
+            let times = |sides: &[Option<Detail>; 2]| sides.each_ref().map(|it| it.as_ref().map(|it| it.sample.time));
+            let is_news = if self.is_one_recording() {
+                times(peak_in_use)[0] != times(peak_in_use)[1]
+            } else {
+                times(peak) != times(peak_in_use)
+            };
+            add_rows(&mut table, "peak in use", peak_in_use, *memory, is_news && *memory != Memory::Host);
         }
         page.gap();
         page.table(0, &table);

@@ -23,7 +23,7 @@ const CHARACTER: f64 = 0.0075;
 
 pub struct Flag {
     pub time: Time,
-    /// Its class in the style sheet: `event`, `mark`, `failure` or `peak`.
+    /// Its class in the style sheet: `event`, `mark`, `failure`, `peak` or `in-use`.
     pub kind: &'static str,
     pub text: String,
 }

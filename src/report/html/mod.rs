@@ -167,6 +167,8 @@ fn chart(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -
         kind: "failure",
         text: format!("{} refused", it.failure.asked),
     }));
+    let in_use = usage.separate_peak_in_use();
+    flags.extend(in_use.map(|it| Flag { time: it.sample.time, kind: "in-use", text: format!("peak in use {it}") }));
     flags.push(Flag { time: usage.peak.time, kind: "peak", text: format!("peak {}", usage.peak.bands.total()) });
     let limit = match memory {
         Memory::Gpu(index) => history.devices.get(&index).and_then(|known| known.device.total),

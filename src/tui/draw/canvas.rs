@@ -141,13 +141,12 @@ impl Lane {
     }
 
     /// Writes `text` on the right of column `x`, or else on its left, or else as near as there is room.
-    pub fn caption(&mut self, canvas: &mut Canvas, x: i32, text: &str, style: Style, reach: i32) {
+    /// Says whether there was any.
+    pub fn caption(&mut self, canvas: &mut Canvas, x: i32, text: &str, style: Style, reach: i32) -> bool {
         let text = format!(" {text} ");
         let width = width_of(&text);
         let mut starts = (0..=reach).flat_map(|away| [x + 1 + away, x - width - away]);
-        if let Some(start) = starts.find(|&start| self.take(start, width)) {
-            canvas.text(start, 0, &text, style);
-        }
+        starts.find(|&start| self.take(start, width)).map(|start| canvas.text(start, 0, &text, style)).is_some()
     }
 }
 

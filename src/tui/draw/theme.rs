@@ -155,7 +155,7 @@ impl Theme {
             let glyph = cell.symbol().chars().next().unwrap_or(' ');
             match (self.glyphs, ascii_for(glyph)) {
                 (Glyphs::Ascii, plain) => drop(cell.set_char(plain.unwrap_or('?'))),
-                (_, Some(plain)) if "┊╌…●×≥▖".contains(glyph) => drop(cell.set_char(plain)),
+                (_, Some(plain)) if "┊╌…●×≥▖▽".contains(glyph) => drop(cell.set_char(plain)),
                 _ => {}
             }
         }
@@ -183,7 +183,7 @@ fn ascii_for(glyph: char) -> Option<char> {
         '└' | '┴' | '┬' | '┐' | '┌' => '+',
         '►' | '→' | '≥' => '>',
         '←' => '<',
-        '▼' | '↓' => 'v',
+        '▼' | '▽' | '↓' => 'v',
         '▲' | '↑' => '^',
         '●' | '•' => '*',
         '×' => 'x',

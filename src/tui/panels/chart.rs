@@ -24,6 +24,8 @@ pub struct Chart<'a> {
     pub columns: Vec<Option<[Bytes; 6]>>,
     pub inks: [Ink; 6],
     pub peak: Option<Peak>,
+    /// When the most was in use, and how much, if that is less than the peak.
+    pub peak_in_use: Option<(Time, String)>,
     pub limit: Option<Bytes>,
     /// Refused allocations, the most important first: when, the caption, and whether a retry was granted.
     pub failures: Vec<(Time, String, bool)>,
@@ -87,20 +89,25 @@ impl Chart<'_> {
             let style = if *retried { row.theme.warning() } else { row.theme.alarm() };
             flags.extend(self.window.column_of(*time).map(|x| (x, '×', caption.clone(), style)));
         }
-        if let Some(peak) = &self.peak {
+        let peak = self.peak.as_ref().and_then(|peak| {
             let caption = format!("peak {}{}", if peak.overall { "" } else { "in view " }, peak.total);
-            let x = self.window.column_of(peak.time.max(self.window.from));
-            // Captions get room in this order: the most important failure, the peak, the other failures.
-            let after_first = flags.len().min(1);
-            flags.splice(after_first..after_first, x.map(|x| (x, '▼', caption, Theme::STRONG)));
-        }
+            Some((self.window.column_of(peak.time.max(self.window.from))?, '▼', caption, Theme::STRONG))
+        });
+        let in_use = (self.peak_in_use.as_ref()).and_then(|(time, size)| {
+            Some((self.window.column_of(*time)?, '▽', format!("{size} in use"), Theme::PLAIN))
+        });
+        // Captions get room in this order: the most important failure, the peaks, the other failures.
+        let after_first = flags.len().min(1);
+        flags.splice(after_first..after_first, peak.into_iter().chain(in_use));
         for (x, glyph, _, style) in &flags {
             if lane.take(*x, 1) {
                 row.put(*x, 0, *glyph, *style);
             }
         }
-        for (rank, (x, _, caption, style)) in flags.iter().enumerate() {
-            lane.caption(row, *x, caption, *style, if rank < 2 { 30 } else { 0 });
+        for (rank, (x, glyph, caption, style)) in flags.iter().enumerate() {
+            let reach = if rank < 2 || *glyph == '▽' { 30 } else { 0 };
+            let terse = || caption.replace(" GiB", "G").replace(" MiB", "M");
+            let _ = lane.caption(row, *x, caption, *style, reach) || lane.caption(row, *x, &terse(), *style, reach);
         }
         let (remark, width) = (format!(" {} ", self.remark), width_of(&self.remark) + 2);
         if let Some(x) = (0..row.width()).find(|&x| !self.remark.is_empty() && lane.take(x, width)) {

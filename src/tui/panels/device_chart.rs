@@ -68,6 +68,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         window,
         columns: columns.iter().map(|column| column.map(|(_, layers)| layers)).collect(),
         inks,
+        peak_in_use: None,
         peak: peak.map(|(time, layers)| Peak {
             time,
             total: total(layers),

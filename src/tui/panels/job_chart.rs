@@ -114,6 +114,7 @@ impl<'a> Job<'a> {
             window,
             columns: columns.iter().map(|column| column.map(|(_, layers)| layers.map(|(size, _)| size))).collect(),
             inks,
+            peak_in_use: None,
             peak: peak.map(|(time, layers)| Peak {
                 time,
                 total: total(layers).0,

@@ -86,6 +86,7 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
             columns: track.map(|track| timelines::stack(own, track, window)).unwrap_or_default(),
             // Totals only: what rises and falls is the context, though the ledger cannot know that yet.
             inks: [canvas.theme.band(Band::Context); 6],
+            peak_in_use: None,
             peak: high.map(|high| Peak { time: high.time, total: high.bands.total(), overall: true }),
             limit: None,
             failures: Vec::new(),

@@ -114,6 +114,8 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
             total: peak.bands.total(),
             overall: peak.bands.total() >= overall.bands.total(),
         }),
+        peak_in_use: (track.now().peak_in_use().map(|peak| (peak.sample.time, peak.to_string())))
+            .filter(|(_, size)| series.memory != Memory::Host && *size != overall.bands.total().to_string()),
         limit,
         failures: killed.into_iter().chain(failures).collect(),
         labels: labels.map(|label| (label.time, label.text.as_str())).collect(),

@@ -52,14 +52,14 @@ fn function_of(place: &Place) -> String {
     if place.line == 0 { String::new() } else { place.function.clone() }
 }
 
-/// Every key of either side with its size on each, the largest first. A side that is not known is `None`.
-fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 2]) -> Vec<(K, [Option<Bytes>; 2])> {
+/// Every key of any side with its size on each, the largest first. A side that is not known is `None`.
+fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 3]) -> Vec<(K, [Option<Bytes>; 3])> {
     let keys: BTreeSet<_> = sides.iter().flatten().flatten().map(|(key, _)| key).collect();
     let size =
         |side: &[(K, Bytes)], key: &K| side.iter().filter(|(other, _)| other == key).map(|(_, size)| *size).sum();
     let sizes = |key| sides.each_ref().map(|side| side.as_deref().map(|side| size(side, key)));
     let mut pairs: Vec<_> = keys.into_iter().map(|key| (key.clone(), sizes(key))).collect();
-    pairs.sort_by_key(|&(_, [now, peak])| Reverse(now.max(peak)));
+    pairs.sort_by_key(|(_, sizes)| Reverse(sizes.iter().copied().max()));
     pairs
 }
 
@@ -75,23 +75,34 @@ fn entry_of(part: &dyn Part) -> Entry {
     Entry { aside: part.aside().into(), ..entry(Role::Item, part.name()) }
 }
 
-fn sized(entry: Entry, sizes: [Option<Bytes>; 2], estimated: [bool; 2], band: Option<Band>) -> Entry {
-    let figures = (0..2).map(|side| sizes[side].map_or("n/a".into(), |size| mib(size, estimated[side]))).collect();
+fn sized(entry: Entry, sizes: [Option<Bytes>; 3], estimated: [bool; 3], band: Option<Band>) -> Entry {
+    let figures = (0..3).map(|side| sizes[side].map_or("n/a".into(), |size| mib(size, estimated[side]))).collect();
     Entry { figures, bar: sizes[0].map(|size| (size, band)), ..entry }
 }
 
-/// What a series is made of at this moment, and at its peak.
+/// What a series is made of at this moment, at its peak, and at its peak in use if that was another moment.
 pub fn details(view: &View, series: Series) -> DetailTable {
     let track = view.history.track(series);
-    let sides = [view.detail(series), track.and_then(|track| track.peak_detail.as_deref())];
+    let in_use = track.and_then(|track| track.now().separate_peak_in_use());
+    let sides = [
+        view.detail(series),
+        track.and_then(|track| track.peak_detail.as_deref()),
+        in_use.and_then(|peak| peak.latest_detail.as_deref()),
+    ];
     let samples = [
         sides[0].map(|detail| detail.sample),
         sides[1].map(|detail| detail.sample).or(track.map(|track| track.now().peak)),
+        sides[2].map(|detail| detail.sample).or(in_use.map(|peak| peak.sample)),
     ];
     let parts_of = |breakdown| change::side_by_side(breakdown, sides, Pairing::SameProcess);
     let under_bands: Vec<_> = BREAKDOWNS.iter().filter(|it| it.section.is_none()).flat_map(parts_of).collect();
     let totals = samples.map(|sample| sample.map(|sample| sample.bands.total()));
-    let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 2], None) }];
+    let mut entries = vec![Entry { bar: None, ..sized(entry(Role::Total, "total"), totals, [false; 3], None) }];
+    if samples.iter().flatten().any(|sample| sample.bands.get(Band::Cached) > Bytes::ZERO) {
+        let sizes = samples.map(|sample| sample?.bands.known_in_use());
+        let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(Band::Cached)));
+        entries.push(Entry { bar: None, ..sized(entry(Role::Item, "in use"), sizes, estimated, None) });
+    }
     for band in Band::ALL.into_iter().rev() {
         let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(band)));
         let sizes = samples.map(|sample| sample.map(|sample| sample.bands.get(band)));
@@ -125,12 +136,20 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         }
     }
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
-    let title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
-    DetailTable { title, heads: vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"], entries }
+    let mut title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
+    let mut heads = vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"];
+    if in_use.is_some() {
+        title = format!("{} at {}; peaks {}, {}", series.memory, times[0], times[1], times[2]);
+        heads.push("in use");
+    }
+    for entry in &mut entries {
+        entry.figures.truncate(heads.len());
+    }
+    DetailTable { title, heads, entries }
 }
 
 /// The frames inside packages under a line, and its largest blocks.
-fn inside(place: &Place, sides: [Option<&Detail>; 2], estimated: [bool; 2], at: Time) -> Vec<Entry> {
+fn inside(place: &Place, sides: [Option<&Detail>; 3], estimated: [bool; 3], at: Time) -> Vec<Entry> {
     let found = sides.map(|side| side.map(|side| side.lines.iter().find(|line| line.place == *place)));
     let frames = found.map(|side| side.map(|line| line.map_or(Vec::new(), |line| line.inner.clone())));
     let mut entries = vec![entry(Role::Remark, place.file.as_str())];
@@ -139,9 +158,9 @@ fn inside(place: &Place, sides: [Option<&Detail>; 2], estimated: [bool; 2], at: 
         sized(inner, sizes, estimated, None)
     }));
     for (side, line) in found.into_iter().enumerate() {
-        let then = sides[side].filter(|_| side == 1).map_or(at, |peak| peak.sample.time);
+        let then = sides[side].filter(|_| side > 0).map_or(at, |peak| peak.sample.time);
         entries.extend(line.flatten().into_iter().flat_map(|line: &Line| &line.blocks).map(|block| {
-            let mut figures = vec![String::new(); 2];
+            let mut figures = vec![String::new(); 3];
             figures[side] = mib(block.bytes, false);
             let aside = format!("{} old", then - block.born);
             Entry { aside, figures, ..entry(Role::Inner, format!("block of {}", block.owner)) }
@@ -166,6 +185,16 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> DetailTable {
     };
 
     let mut entries = vec![Entry { bar: None, ..shifted(entry(Role::Total, "total"), change.total, [false; 2], None) }];
+    let timeline = view.history.track(series).map(|track| &track.timeline);
+    if let Some(span) = timeline.and_then(|timeline| timeline.span(sides[0].0, sides[1].0 + Time(1))) {
+        let estimated = span.high.estimated.contains(Band::Cached);
+        let peak = Shift { before: change.total.before, after: span.high.bands.total() };
+        entries.push(Entry { bar: None, ..shifted(entry(Role::Item, "peak between them"), peak, [false; 2], None) });
+        entries.extend(before.sample.bands.known_in_use().zip(span.peak_in_use()).map(|(before, after)| {
+            let row = entry(Role::Item, "peak in use between them");
+            Entry { bar: None, ..shifted(row, Shift { before, after }, [estimated; 2], None) }
+        }));
+    }
     for &(band, shift) in change.bands.iter().rev() {
         let estimated = [before, after].map(|detail| detail.sample.estimated.contains(band));
         entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, Some(band)));

@@ -15,7 +15,7 @@ const STRETCHES: i32 = 64;
 /// In order of time.
 pub fn of(kind: Landmark, view: &View) -> Vec<(Time, String)> {
     let mut found = match kind {
-        Landmark::Peak => peaks(view),
+        Landmark::Peak => with_peaks_in_use(peaks(view), view),
         Landmark::Mark => view.marks().map(|(time, name)| (time, format!("Mark: {name}"))).collect(),
         Landmark::Finding => new_findings(view),
     };
@@ -66,6 +66,32 @@ fn peaks(view: &View) -> Vec<(Time, String)> {
         tops.push((peak.time, peak.bands.total()));
     }
     tops.into_iter().map(|(time, total)| (time, format!("Peak: {total}"))).collect()
+}
+
+/// Adds the peak in use of the whole life, and that of each stretch between marks in which the use rose.
+fn with_peaks_in_use(mut peaks: Vec<(Time, String)>, view: &View) -> Vec<(Time, String)> {
+    let series = view.memories().first().copied();
+    let Some((series, now)) = series.and_then(|series| Some((series, view.history.track(series)?.now()))) else {
+        return peaks;
+    };
+    let marks = &view.history.marks;
+    let ended = marks.iter().filter_map(|mark| Some((mark.scene.get(&series)?, format!(" before {}", mark.name))));
+    let stretches = ended.chain(marks.back().map(|mark| (now, format!(" since {}", mark.name))));
+    let stretches = stretches.filter_map(|(usage, which)| Some((usage.peak_in_use_since_mark()?, which)));
+    let mut taken: BTreeSet<_> = marks.iter().map(|mark| mark.time).collect();
+    for (peak, which) in now.peak_in_use().map(|peak| (peak, String::new())).into_iter().chain(stretches) {
+        let time = peak.sample.time;
+        // A stretch that only fell has its peak at the mark that began it.
+        if !taken.insert(time) && !which.is_empty() {
+            continue;
+        }
+        match peaks.iter_mut().find(|(top, _)| *top == time) {
+            Some((_, words)) if peak.bytes() == peak.sample.bands.total() => words.push_str(", all in use"),
+            Some((_, words)) => *words = format!("{words}, with {peak} in use"),
+            None => peaks.push((time, format!("Peak in use{which}: {peak}"))),
+        }
+    }
+    peaks
 }
 
 fn new_findings(view: &View) -> Vec<(Time, String)> {

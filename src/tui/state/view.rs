@@ -5,7 +5,7 @@ use std::{cell::OnceCell, ops::Range};
 use super::{Row, Source, State, Target, Tree, Window};
 use crate::{
     findings::{self, Finding, Holders},
-    history::{History, ProcessHistory, Scene, Timeline, Track, Usage},
+    history::{History, PeakInUse, ProcessHistory, Scene, Timeline, Track, Usage},
     model::{
         record::{Detail, Memory, ProcessId, Sample, Series},
         units::{Bytes, Time},
@@ -104,10 +104,10 @@ impl<'a> View<'a> {
                 .or(track.timeline.last());
         }
         // When the agent reclassifies blocks later, the recorded peak is corrected but the timeline is not. So with
-        // the cursor on the peak, show the corrected figures.
-        let peak = track.now().peak;
-        self.reading(&track.timeline)
-            .map(|sample| if !self.is_following() && peak.time == self.at { peak } else { sample })
+        // the cursor on a peak, show the corrected figures.
+        let in_use = || Some(peak_in_use_at(self.history, series, self.at)?.latest_detail.as_ref()?.sample);
+        let peak = Some(track.now().peak).filter(|peak| peak.time == self.at).or_else(in_use);
+        self.reading(&track.timeline).map(|sample| peak.filter(|_| !self.is_following()).unwrap_or(sample))
     }
 
     /// The heading of `sample`'s figures.
@@ -193,7 +193,18 @@ pub fn scene_at(history: &History, time: Time) -> Scene {
         let peak = history.track(series).and_then(|track| track.peak_detail.clone());
         if let Some(detail) = peak.filter(|detail| detail.sample.time == time) {
             *usage = Usage { peak: detail.sample, detail, ..usage.clone() };
+        } else if let Some(detail) = peak_in_use_at(history, series, time).and_then(|it| it.latest_detail.clone()) {
+            usage.detail = detail;
         }
     }
     scene
+}
+
+/// The peak in use of the whole life, or of the stretch that `time` is in, if its make-up is from that very moment.
+fn peak_in_use_at(history: &History, series: Series, time: Time) -> Option<&PeakInUse> {
+    let now = history.track(series)?.now();
+    let next_mark = history.marks.get(history.marks.partition_point(|mark| mark.time < time));
+    let stretch = next_mark.and_then(|mark| mark.scene.get(&series)).unwrap_or(now);
+    let mut peaks = now.peak_in_use().into_iter().chain(stretch.peak_in_use_since_mark());
+    peaks.find(|peak| peak.latest_detail.as_ref().is_some_and(|detail| detail.sample.time == time))
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod pages;
 mod panics;
+mod peak_in_use;
 mod references;
 mod release;
 mod robustness;

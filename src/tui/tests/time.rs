@@ -105,7 +105,7 @@ fn jumps_go_to_marks_peaks_and_findings_and_wrap_round() {
         ("n", "Mark: loaded, at 14.0 s"),
         ("n", "Mark: freed, at 45.0 s"),
         ("N", "Mark: loaded"),
-        ("t", "Peak: 4.0 GiB, at 25.0 s"),
+        ("t", "Peak: 4.0 GiB, with 3.9 GiB in use, at 25.0 s"),
         ("⇱f", "New finding:"),
     ] {
         rig.press(key);

@@ -21,6 +21,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Args {
     /// A recording, a PyTorch snapshot or a TensorRT log, perhaps gzip'd; `-` is standard input [default: the last run, or inside a job its own]
     file: Option<PathBuf>,
@@ -30,6 +31,12 @@ pub struct Args {
     /// Write one self-contained web page; `-` is standard output
     #[arg(long, value_name = "OUT", conflicts_with = "json")]
     html: Option<PathBuf>,
+    /// Print the peak in use as folded stacks, for flame-graph tools
+    #[arg(long, conflicts_with_all = ["json", "html", "list"])]
+    folded: bool,
+    /// What the frames of --folded are
+    #[arg(long, requires = "folded", default_value = "stack")]
+    by: report::By,
     /// Replace OUT if it exists
     #[arg(long, requires = "html")]
     force: bool,
@@ -63,8 +70,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     } else {
         let name = input.name.clone();
         let log = read_log(input).with_context(|| format!("cannot read {name}"))?;
-        let for_recordings = args.html.is_some() || !args.pids.is_empty();
-        ensure!(!for_recordings, "{name} is a TensorRT log; --html and -p need a recording");
+        let for_recordings = args.html.is_some() || args.folded || !args.pids.is_empty();
+        ensure!(!for_recordings, "{name} is a TensorRT log; --html, --folded and -p need a recording");
         writeln!(io::stdout(), "{}", explain_log(&log, args.contexts.unwrap_or(1), args.json).trim_end())?;
     }
     Ok(ExitCode::SUCCESS)
@@ -106,6 +113,7 @@ fn explain_recording(args: &Args, history: &History) -> anyhow::Result<()> {
         }
         // With thousands of marks it runs to hundreds of megabytes, so it is never whole in memory.
         None if args.json => report::write_json(out, &report::json(history, &history.scene_last_held()))?,
+        None if args.folded => out.write_all(report::folded(history, &args.pids, args.by)?.as_bytes())?,
         None => out.write_all(report::text(history, &args.pids).as_bytes())?,
     }
     Ok(())

@@ -4,7 +4,7 @@ use crate::{
     history::{History, Scene},
     model::{
         bands::Band,
-        record::{Load, Memory, Need, Series},
+        record::{Detail, Load, Memory, Need, Series},
         units::Bytes,
     },
 };
@@ -29,12 +29,15 @@ impl Limit {
         let others = scene.iter().filter(|(other, _)| other.memory == series.memory && **other != series);
         let others: Bytes = others.map(|(_, usage)| usage.detail.sample.bands.total()).sum();
         let left = usable - others - load.unlisted.unwrap_or_default();
-        let cap = scene.get(&series).and_then(|usage| {
-            let (detail, bands) = (&usage.detail, usage.detail.sample.bands);
-            Some(detail.cap? + bands.get(Band::Context) + (bands.get(Band::Libraries) - detail.cublas_workspaces))
-        });
+        let cap = scene.get(&series).and_then(|usage| Self::cap_of(&usage.detail));
         let capped = |room: Bytes| cap.map_or(room, |cap| cap.min(room));
         Some(Self { bytes: capped(left), is_cap: cap.is_some_and(|cap| cap <= left), if_alone: capped(usable) })
+    }
+
+    /// The total at which a process meets its own cap, if it has one.
+    pub fn cap_of(detail: &Detail) -> Option<Bytes> {
+        let bands = detail.sample.bands;
+        Some(detail.cap? + bands.get(Band::Context) + (bands.get(Band::Libraries) - detail.cublas_workspaces))
     }
 
     /// `the job's own cap of 9.8 GiB`

@@ -18,6 +18,7 @@ mod pool;
 mod referenced;
 mod remedy;
 mod reuse;
+pub mod steps;
 pub mod unattributed;
 mod waste;
 
@@ -26,7 +27,7 @@ use std::cmp::Reverse;
 use self::input::{Claim, RuleInput};
 pub use self::{
     finding::{Finding, Kind, Level},
-    fit::Fit,
+    fit::{Fit, Limit},
     growth::wants_inspection,
     holders::{Holder, Holders},
 };

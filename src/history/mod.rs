@@ -3,6 +3,7 @@
 mod ageing;
 pub mod change;
 mod job;
+pub mod module_tree;
 mod peak_in_use;
 mod timeline;
 mod track;
@@ -253,7 +254,10 @@ impl History {
         }
         let old = self.marks.len().checked_sub(FULL_MARKS).and_then(|index| self.marks.get_mut(index));
         for usage in old.into_iter().flat_map(|mark| mark.scene.values_mut()) {
-            let bare = |line: &Line| Line { place: line.place.clone(), bytes: line.bytes, ..Line::default() };
+            let bare = |line: &Line| {
+                let inner = if line.is_entry_point { line.inner.clone() } else { Vec::new() };
+                Line { place: line.place.clone(), inner, blocks: Vec::new(), ..*line }
+            };
             usage.detail =
                 Arc::new(Detail { lines: usage.detail.lines.iter().map(bare).collect(), ..(*usage.detail).clone() });
             usage.forget_make_up_of_peaks();

@@ -1,7 +1,7 @@
 //! The list of breakdowns: the ways in which a detail splits its bytes into named parts.
 //!
 //! The screen's details and comparison, the text and HTML reports, the JSON and `diff` all loop over [`BREAKDOWNS`],
-//! so a new breakdown needs only a row here, and a [`Part`] implementation for its type.
+//! so a new flat breakdown needs only a row here, and a [`Part`] implementation for its type.
 
 use serde_json::{Value, json};
 
@@ -82,6 +82,13 @@ fn as_parts<T: Part>(items: &[T]) -> Vec<&dyn Part> {
     items.iter().map(|item| item as &dyn Part).collect()
 }
 
+impl Breakdown {
+    /// Whether its parts can be listed in order of size. Modules overlap, and are shown as a tree.
+    pub fn is_flat(&self) -> bool {
+        self.key != MODULES.key
+    }
+}
+
 impl Section {
     /// Its heading on the screen.
     pub fn title(&self, memory: Memory) -> &'static str {
@@ -141,6 +148,15 @@ pub trait Part {
     /// The source line that the screen can open into frames and blocks.
     fn opens_into(&self) -> Option<&Place> {
         None
+    }
+
+    /// Its name says little, so a list gives its `inner` parts in its place.
+    fn is_entry_point(&self) -> bool {
+        false
+    }
+
+    fn inner(&self) -> Vec<&dyn Part> {
+        Vec::new()
     }
 }
 
@@ -211,14 +227,11 @@ impl Part for Line {
     }
 
     fn key(&self, pairing: Pairing) -> String {
-        let Place { file, line, function } = &self.place;
-        // The number is padded so that keys sort in the order of the file's lines.
-        format!("{}:{line:010} {function}", if pairing == Pairing::AcrossRuns { file_name(file) } else { file })
+        key_of(&self.place, pairing)
     }
 
     fn identity(&self) -> Fields {
-        let Place { file, line, function } = &self.place;
-        vec![("file", json!(file)), ("line", json!(line)), ("function", json!(function))]
+        identity_of(&self.place)
     }
 
     fn description(&self) -> Fields {
@@ -227,12 +240,11 @@ impl Part for Line {
         });
         let blocks = (self.blocks.iter())
             .map(|block| json!({ "bytes": block.bytes, "born": block.born.as_seconds(), "owner": block.owner }));
-        vec![("inner", inner.collect()), ("blocks", blocks.collect())]
+        vec![("inner", inner.collect()), ("blocks", blocks.collect()), ("entry_point", json!(self.is_entry_point))]
     }
 
     fn aside(&self) -> &str {
-        // With no line number, the name already has the function.
-        if self.place.line == 0 { "" } else { &self.place.function }
+        aside_of(&self.place)
     }
 
     fn is_estimated(&self, sample: &Sample) -> bool {
@@ -242,6 +254,55 @@ impl Part for Line {
     fn opens_into(&self) -> Option<&Place> {
         Some(&self.place)
     }
+
+    fn is_entry_point(&self) -> bool {
+        self.is_entry_point && !self.inner.is_empty()
+    }
+
+    fn inner(&self) -> Vec<&dyn Part> {
+        as_parts(&self.inner)
+    }
+}
+
+/// A frame inside a line.
+impl Part for (Place, Bytes) {
+    fn bytes(&self) -> Bytes {
+        self.1
+    }
+
+    fn name(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn key(&self, pairing: Pairing) -> String {
+        key_of(&self.0, pairing)
+    }
+
+    fn identity(&self) -> Fields {
+        identity_of(&self.0)
+    }
+
+    fn aside(&self) -> &str {
+        aside_of(&self.0)
+    }
+
+    fn is_estimated(&self, sample: &Sample) -> bool {
+        sample.series.memory == Memory::Host
+    }
+}
+
+fn key_of(Place { file, line, function }: &Place, pairing: Pairing) -> String {
+    // The number is padded so that keys sort in the order of the file's lines.
+    format!("{}:{line:010} {function}", if pairing == Pairing::AcrossRuns { file_name(file) } else { file })
+}
+
+fn identity_of(Place { file, line, function }: &Place) -> Fields {
+    vec![("file", json!(file)), ("line", json!(line)), ("function", json!(function))]
+}
+
+/// With no line number, the name already has the function.
+fn aside_of(place: &Place) -> &str {
+    if place.line == 0 { "" } else { &place.function }
 }
 
 impl Part for LibraryCall {

@@ -39,6 +39,8 @@ pub struct Row {
     pub band: Option<Band>,
     /// It is a part of the row above.
     pub minor: bool,
+    /// In a tree: how many rows it is inside.
+    pub depth: usize,
     pub cells: Vec<String>,
 }
 
@@ -48,7 +50,7 @@ impl Table {
     }
 
     pub fn add(&mut self, cells: impl IntoIterator<Item = String>) -> &mut Row {
-        self.rows.push_mut(Row { band: None, minor: false, cells: cells.into_iter().collect() })
+        self.rows.push_mut(Row { band: None, minor: false, depth: 0, cells: cells.into_iter().collect() })
     }
 
     /// Each heading, and whether its column is text.
@@ -115,8 +117,9 @@ impl Page {
         }
         let mut rows = vec![table.columns().map(|(heading, _)| heading.to_owned()).collect::<Vec<_>>()];
         for row in &table.rows {
-            let key =
-                row.band.map_or_else(|| " ".repeat(4 * usize::from(row.minor)), |band| format!("{} ", glyph(band)));
+            let key = row
+                .band
+                .map_or_else(|| " ".repeat(4 * usize::from(row.minor) + row.depth), |band| format!("{} ", glyph(band)));
             let keys = std::iter::once(key.as_str()).chain(std::iter::repeat(""));
             rows.push(keys.zip(&row.cells).map(|(key, cell)| format!("{key}{}", printable(cell))).collect());
         }

@@ -3,6 +3,7 @@
 mod budget;
 mod chart;
 pub mod diff;
+mod flame;
 mod html;
 mod job_only;
 mod json;
@@ -10,6 +11,7 @@ mod json_out;
 mod layout;
 mod measured;
 mod metrics;
+mod modules;
 mod once;
 mod release;
 mod summary;
@@ -21,6 +23,7 @@ mod words;
 
 pub use self::{
     budget::{Budget, BudgetCheck, Verdict},
+    flame::{By, folded},
     html::html,
     job_only::keep_job_only,
     json::json,

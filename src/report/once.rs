@@ -8,10 +8,11 @@ use super::{
 };
 use crate::{
     history::{History, Usage},
-    model::{record::Memory, units::Bytes},
+    model::{breakdown::MODULES, record::Memory, units::Bytes},
 };
 
 const MOST_HOLDERS: usize = 12;
+const MOST_MODULES: usize = 3;
 
 pub fn once_text(history: &History) -> String {
     let mut page = Page::default();
@@ -40,6 +41,10 @@ pub fn once_text(history: &History) -> String {
         }
         for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
+            let modules = words::largest_of(&MODULES, &usage.detail, MOST_MODULES);
+            for sentence in [modules, view.steps(history, &scene, memory)].iter().flatten() {
+                page.hanging(4, 6, sentence);
+            }
         }
         for (&memory, holders) in view.usages.keys().filter_map(|memory| Some((memory, view.holders(*memory)?))) {
             write_holders(&mut page, memory, &holders, MOST_HOLDERS);

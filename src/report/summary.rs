@@ -14,12 +14,14 @@ use crate::{
     findings::Level,
     history::{History, ProcessHistory},
     model::{
+        breakdown::MODULES,
         text::printable,
         units::{Bytes, Time},
     },
 };
 
 const MOST_LISTED: usize = 8;
+const MOST_MODULES: usize = 3;
 const MOST_NOTES: usize = 3;
 
 /// Leads with the first failure.
@@ -65,8 +67,12 @@ pub fn summary(history: &History) -> String {
             if let Some(in_use) = usage.separate_peak_in_use() {
                 page.hanging(4, 6, &format!("At the peak in use: {}", make_up(&in_use.sample)));
             }
-            if let Some(sentence) = tables::high_water(usage) {
-                page.paragraph(4, &sentence);
+            let modules =
+                view.fullest(memory).and_then(|(detail, _)| words::largest_of(&MODULES, detail, MOST_MODULES));
+            // A failure has named them.
+            let modules = modules.filter(|_| troubles.is_empty());
+            for sentence in [modules, view.steps(history, &scene, memory), tables::high_water(usage)].iter().flatten() {
+                page.hanging(4, 6, sentence);
             }
         }
         let findings = view.findings(history, &scene);

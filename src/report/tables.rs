@@ -8,14 +8,11 @@ use super::{
     words::{self, figure, or_absent},
 };
 use crate::{
-    history::{
-        History, Mark, Usage,
-        change::{Paired, side_by_side},
-    },
+    history::{History, Mark, Usage, change::telling},
     model::{
         bands::Band,
         breakdown::{BREAKDOWNS, Pairing},
-        record::{Memory, Sample},
+        record::Memory,
         units::{Bytes, Time},
     },
 };
@@ -25,6 +22,7 @@ use crate::{
 pub struct RowLimits {
     pub under_a_band: usize,
     pub in_a_section: usize,
+    pub modules: usize,
     pub marks: usize,
 }
 
@@ -133,17 +131,17 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
         [name].into_iter().chain(shown.iter().map(cell))
     };
     let (mut under_bands, mut sections) = (Vec::new(), Vec::new());
-    for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks) {
-        let parts = side_by_side(breakdown, sides, Pairing::AcrossRuns);
+    for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.in_peaks && breakdown.is_flat()) {
+        let parts = telling(breakdown, sides, Pairing::AcrossRuns);
         let Some(section) = &breakdown.section else {
             under_bands.extend(parts);
             continue;
         };
         let mut table = table(section.column(memory));
-        for Paired { part, sizes, estimated } in parts.into_iter().take(limits.in_a_section) {
-            let name =
-                if part.aside().is_empty() { part.name() } else { format!("{} in {}", part.name(), part.aside()) };
-            table.add(row(name, sizes, estimated));
+        for paired in parts.into_iter().take(limits.in_a_section) {
+            let (name, aside) = (paired.name(), paired.part.aside());
+            let name = if aside.is_empty() { name } else { format!("{name} in {aside}") };
+            table.add(row(name, paired.sizes, paired.estimated));
         }
         sections.push(table);
     }

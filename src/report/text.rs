@@ -3,6 +3,7 @@
 use super::{
     chart::{self, Life},
     layout::{Page, shorten},
+    modules::modules,
     tables::{self, RowLimits},
     trouble::{Trouble, retries, troubles},
     view::{ProcessView, by_importance, in_depth, ours_and_others},
@@ -19,7 +20,7 @@ const MOST_OTHERS: usize = 4;
 const MOST_IN_DEPTH: usize = 2;
 const MOST_TROUBLES: usize = 3;
 const LONGEST_COMMAND: usize = 400;
-const ROW_LIMITS: RowLimits = RowLimits { under_a_band: 4, in_a_section: 6, marks: 36 };
+const ROW_LIMITS: RowLimits = RowLimits { under_a_band: 4, in_a_section: 6, modules: 12, marks: 36 };
 
 /// Explains the processes with these PIDs in depth; with none given, the largest.
 pub fn text(history: &History, pids: &[u32]) -> String {
@@ -105,6 +106,9 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         if let Some(sentence) = tables::high_water(usage) {
             page.paragraph(0, &sentence);
         }
+        if let Some(sentence) = view.steps(history, scene, memory) {
+            page.hanging(0, 2, &sentence);
+        }
         let failures = history.failures.iter().filter(|it| it.process == view.id && it.failure.memory == memory);
         let failures = failures.map(|refusal| (refusal.time, '!'));
         let in_use = usage.separate_peak_in_use().map(|peak| (peak.sample.time, '*'));
@@ -112,6 +116,12 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         if let Some(track) = view.past.tracks.get(&memory) {
             let rows = if memory == Memory::Host { 5 } else { 8 };
             chart::draw(page, &track.timeline, Life::of(history, view.past), rows, &flags);
+        }
+        if let Some(modules) = modules(view, memory, ROW_LIMITS.modules) {
+            page.line(&format!("  {}:", modules.title));
+            page.table(2, &modules.table);
+            modules.about_compiled.inspect(|sentence| page.paragraph(2, sentence));
+            page.gap();
         }
         page.table(2, &tables::stacked(tables::make_up(view, memory, usage, ROW_LIMITS)));
         if let Some(holders) = view.holders(memory) {

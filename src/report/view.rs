@@ -165,6 +165,18 @@ impl<'a> ProcessView<'a> {
         kept.into_iter().chain([&*usage.detail]).find(|detail| detail.sample.bands == usage.peak.bands)
     }
 
+    /// The make-up that says most of what it needed, and when that was: the peak in use if that was kept.
+    pub fn fullest(&self, memory: Memory) -> Option<(&Detail, &'static str)> {
+        let usage = self.usages.get(&memory)?;
+        let in_use = usage.peak_in_use().and_then(|peak| usage.make_up_of(peak)).map(|it| (it, "at the peak in use"));
+        in_use.or(self.peak_detail(memory).map(|it| (it, "at the peak"))).or(Some((&usage.detail, "at the end")))
+    }
+
+    /// How many steps it has finished, and what batch would fit.
+    pub fn steps(&self, history: &History, scene: &Scene, memory: Memory) -> Option<String> {
+        findings::steps::sentence(history, scene, self.series(memory))
+    }
+
     pub fn findings(&self, history: &History, scene: &Scene) -> Vec<Finding> {
         findings::of(history, scene, self.id, self.at)
     }

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 
 use super::layout::shorten;
 use crate::{
-    history::History,
+    history::{History, change::telling, module_tree::ModuleTree},
     model::{
         bands::Band,
-        breakdown::{BREAKDOWNS, Breakdown, Part},
+        breakdown::{BREAKDOWNS, Breakdown, Pairing},
         record::{Detail, Exit, Process, Sample},
         text::file_name,
         units::{Bytes, Time},
@@ -65,16 +65,23 @@ pub fn make_up(sample: &Sample) -> String {
 
 /// A sentence for each breakdown, on its largest parts.
 pub fn largest_parts(detail: &Detail, most: usize) -> Vec<String> {
-    let sentence = |breakdown: &Breakdown| {
-        let mut parts = (breakdown.parts)(detail).filter(|parts| !parts.is_empty())?;
-        parts.sort_by_key(|part| Reverse(part.bytes()));
-        let sized =
-            |part: &&dyn Part| format!("{} {}", part.name(), figure(part.bytes(), part.is_estimated(&detail.sample)));
-        let named: Vec<_> = parts.iter().take(most).map(sized).collect();
-        let separator = if named.iter().any(|name| name.contains(',')) { "; " } else { ", " };
-        Some(format!("Largest {}: {}.", breakdown.key, named.join(separator)))
+    BREAKDOWNS.iter().filter_map(|breakdown| largest_of(breakdown, detail, most)).collect()
+}
+
+/// `Largest lines: train.py:12 2.0 GiB, train.py:30 64 MiB.`
+pub fn largest_of(breakdown: &Breakdown, detail: &Detail, most: usize) -> Option<String> {
+    let mut parts: Vec<_> = if breakdown.is_flat() {
+        let parts = telling(breakdown, [Some(detail)], Pairing::SameProcess).into_iter();
+        parts.map(|it| (it.name(), it.sizes[0].unwrap_or_default(), it.estimated[0])).collect()
+    } else {
+        ModuleTree::of([Some(detail)]).parts().iter().map(|it| (it.short_name.clone(), it.size(), false)).collect()
     };
-    BREAKDOWNS.iter().filter_map(sentence).collect()
+    parts.sort_by_key(|(_, bytes, _)| Reverse(*bytes));
+    let sized = |(name, bytes, estimated): &(String, Bytes, bool)| format!("{name} {}", figure(*bytes, *estimated));
+    let named: Vec<_> = parts.iter().take(most).map(sized).collect();
+    named.first()?;
+    let separator = if named.iter().any(|name| name.contains(',')) { "; " } else { ", " };
+    Some(format!("Largest {}: {}.", breakdown.key, named.join(separator)))
 }
 
 /// Follows a subject: "it exited with status 1".

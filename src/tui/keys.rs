@@ -22,6 +22,7 @@ pub enum Action {
     Faster,
     Jump(Landmark, Way),
     Open,
+    Modules,
     Why,
     Inspect,
     Attach,
@@ -71,9 +72,9 @@ const fn bind(keys: &'static [(Key, Action)], help: &'static str) -> Binding {
 
 pub const GROUPS: [(&str, &[Binding]); 4] = {
     use Action::{
-        Attach, Back, Compare, Faster, Filter, Help, Inspect, Interrupt, Jump, Mark, Move, NextGpu, Open, Output,
-        Pause, Probe, Quit, Ranks, Release, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold, Why,
-        ZoomAll, ZoomIn, ZoomOut,
+        Attach, Back, Compare, Faster, Filter, Help, Inspect, Interrupt, Jump, Mark, Modules, Move, NextGpu, Open,
+        Output, Pause, Probe, Quit, Ranks, Release, Repaint, Scrub, Slower, Suspend, Switch, ToNow, ToStart, Unfold,
+        Why, ZoomAll, ZoomIn, ZoomOut,
     };
     use Key::{Char, Ctrl, Plain, Shift};
     use KeyCode::{Down, End, Enter, Esc, Home, Left, PageDown, PageUp, Right, Tab, Up};
@@ -113,6 +114,7 @@ pub const GROUPS: [(&str, &[Binding]); 4] = {
     ];
     const LOOK: &[Binding] = &[
         bind(&[(Plain(Enter), Open)], "details; open a line"),
+        bind(&[(Char('M'), Modules)], "memory by module"),
         bind(&[(Char('w'), Why)], "findings, in full"),
         bind(&[(Char('i'), Inspect)], "who holds it: inspect"),
         bind(&[(Char('a'), Attach)], "attach: trace it from now"),

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    story::{Story, assert_says, hostile, training},
+    story::{Story, assert_says, hostile, trainer, training},
     support::succeeded,
 };
 
@@ -35,7 +35,13 @@ addEventListener("load", () => {
     plot.dispatchEvent(new PointerEvent("pointermove", { clientX: box.left + x, clientY: box.top + 9 }));
     tips.add(document.getElementById("tip").innerText);
   }
+  const cells = [...document.querySelectorAll(".icicle")].slice(0, 1).flatMap((icicle) => [...icicle.children]);
+  const widths = () => cells.map((cell) => `${cell.innerText} ${Math.round((100 * cell.offsetWidth) / cell.parentNode.offsetWidth)}%`).join(" ");
+  const whole = widths();
+  cells[2]?.click();
   const seen = {
+    whole,
+    zoomed: widths(),
     faults,
     tips: [...tips].join(" "),
     text: document.body.innerText,
@@ -78,6 +84,15 @@ fn the_page_draws_its_bands_and_shows_values_on_hover() {
         ],
     );
     assert_says(seen["text"].as_str().unwrap(), &["peak 5.0 GiB", "deleted", "Why is it still here?", "train.py:30"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_click_zooms_the_icicle_to_a_module() {
+    let seen = browse(trainer(3_000).exit(0));
+    assert_says(seen["whole"].as_str().unwrap(), &["layers.* 4.3 GiB 80% mlp 3.5 GiB 65%", "head 300 MiB 5%"]);
+    assert_says(seen["zoomed"].as_str().unwrap(), &["layers.* 4.3 GiB 100% mlp 3.5 GiB 82%", "head 300 MiB 0%"]);
+    assert_says(seen["text"].as_str().unwrap(), &["3 steps finished.", "the job's own cap 10.0 GiB", "By stack"]);
 }
 
 #[test]

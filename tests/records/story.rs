@@ -182,6 +182,31 @@ pub fn training(model: u64) -> Story {
     story
 }
 
+/// A Trainer's step at its peak, with so much in activations of the MLPs. One line starts it all.
+pub fn trainer(mlp: u64) -> Story {
+    let module = |name: &str, weights: u64, activations: u64| json!({ "name": name, "class": "Layer", "count": 1, "weights": weights * MIB, "activations": activations * MIB });
+    let modules = [
+        module("Llama", 1_000, mlp + 1_500),
+        module("Llama.layers", 900, mlp + 500),
+        module("Llama.layers.*", 900, mlp + 500),
+        module("Llama.layers.*.mlp", 600, mlp),
+        module("Llama.layers.*.attn", 300, 500),
+        module("Llama.head", 100, 200),
+    ];
+    let place = |file: &str, line: u32, function: &str| json!({ "file": file, "line": line, "function": function });
+    let inner = [(place("/lib/llama.py", 155, "forward"), mlp * MIB), (place("/lib/loss.py", 9, "loss"), 800 * MIB)];
+    let lines = json!([
+        { "place": place("/src/tune.py", 34, "main"), "bytes": (mlp + 1_500) * MIB, "inner": inner, "is_entry_point": true },
+        { "place": place("/src/tune.py", 12, "main"), "bytes": 1_000 * MIB },
+    ]);
+    let steps = json!({ "finished": 3, "needs": [{ "fixed": 1_600 * MIB, "scaling": (mlp + 1_524) * MIB }] });
+    let mut story = Story::of("python tune.py");
+    story.holds(100, &gpu(0), [600, 0, 1_000, 0, 0, 0], Value::Null);
+    let fields = json!({ "modules": modules, "lines": lines, "steps": steps, "cap": 9_640 * MIB });
+    story.at(1_000).holds(100, &gpu(0), [600, 0, 1_000, mlp + 1_524, 0, 0], fields).is_peak().at(2_000);
+    story
+}
+
 /// Every piece of text is `HOSTILE`.
 pub fn hostile() -> Story {
     let mut story = Story::of(HOSTILE);
@@ -191,7 +216,7 @@ pub fn hostile() -> Story {
     let owners = json!([{ "band": "model", "name": HOSTILE, "bytes": 64 * MIB }]);
     let name = json!({ "expression": HOSTILE, "kind": "local", "function": HOSTILE, "thread": HOSTILE });
     let entry = json!({ "names": [name], "kind": "local", "bytes": 64 * MIB, "shape": HOSTILE, "tensors": 1, "module": HOSTILE, "suspicion": "ModuleGone" });
-    let detail = json!({ "owners": owners, "lines": [{ "place": place, "bytes": 64 * MIB }], "references": { "entries": [entry] } });
+    let detail = json!({ "owners": owners, "lines": [{ "place": place, "bytes": 64 * MIB }], "references": { "entries": [entry] }, "modules": [{ "name": HOSTILE, "class": HOSTILE, "weights": 64 * MIB, "compiled": true }] });
     story.process(101, json!({ "user": HOSTILE, "notebook": HOSTILE.repeat(9), "container": HOSTILE }));
     story.holds(101, &host(), [0, 9, 0, 0, 0, 0], Value::Null).mark("start");
     story.at(1_000).holds(100, &gpu(0), [0, 0, 64, 0, 0, 0], detail).is_peak().mark(HOSTILE);

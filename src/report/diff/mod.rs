@@ -102,7 +102,7 @@ fn change_of(sides: &[Option<Detail>; 2]) -> Option<Change<'_>> {
     let is_bare =
         |it: &Detail| it.owners.is_empty() && it.sample.bands.total() > it.sample.bands.get(Band::Unattributed);
     if is_bare(before) || is_bare(after) {
-        change.breakdowns.clear();
+        change = Change { total: change.total, bands: change.bands, ..Change::default() };
     }
     Some(change)
 }

@@ -16,6 +16,7 @@ use crate::{
 const MOST_IN_TEXT: usize = 8;
 const MOST_UNDER_A_BAND: usize = 5;
 const MOST_IN_A_SECTION: usize = 10;
+const MOST_MODULES: usize = 10;
 /// No two runs touch quite the same pages.
 const HOST_NOISE: Bytes = Bytes::mib(1);
 
@@ -103,9 +104,14 @@ fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: 
             add(format!("    {}", paired.part.name()), paired.shift(), paired.estimated);
         }
     }
-    for (section, parts) in change.sections() {
+    for ((depth, branch), shift) in change.top_modules(MOST_MODULES) {
+        let lead =
+            if depth == 0 && !branch.is_outside() { "in ".into() } else { " ".repeat(2 * depth + 3 * depth.min(1)) };
+        add(format!("  {lead}{}", branch.label), shift, [false; 2]);
+    }
+    for (section, parts) in &change.sections {
         for paired in parts.iter().filter(|it| matters(it.shift())).take(MOST_IN_A_SECTION) {
-            add(format!("  {} {}", section.preposition, paired.part.name()), paired.shift(), paired.estimated);
+            add(format!("  {} {}", section.preposition, paired.name()), paired.shift(), paired.estimated);
         }
     }
 }

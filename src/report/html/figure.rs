@@ -31,8 +31,8 @@ pub struct Flag {
 pub struct Plot<'a> {
     pub timeline: &'a Timeline,
     pub life: Life,
-    /// Drawn if the timeline comes near it.
-    pub limit: Option<Bytes>,
+    /// With its name. Drawn if the timeline comes near it.
+    pub limit: Option<(&'static str, Bytes)>,
     /// The later in the list, the sooner a flag gets room for its label.
     pub flags: Vec<Flag>,
     /// Otherwise only the total means anything.
@@ -76,8 +76,8 @@ impl Plot<'_> {
     pub fn lay_out(&self) -> Figure {
         let highs = self.life.highs(self.timeline, COLUMNS);
         let highest = highs.iter().flatten().map(|sample| sample.bands.total()).max().unwrap_or_default();
-        let limit = self.limit.filter(|limit| limit.0 / 2 < highest.0);
-        let top = highest.max(limit.unwrap_or_default()).0.max(1) as f64 * 1.04;
+        let limit = self.limit.filter(|(_, limit)| limit.0 / 2 < highest.0);
+        let top = highest.max(limit.unwrap_or_default().1).0.max(1) as f64 * 1.04;
         let step = ((top / 5.0) as u64).checked_next_power_of_two().unwrap_or(1 << 63);
         let levels = (0..6).map_while(|index| step.checked_mul(index)).filter(|&level| level as f64 <= top);
         let at_height =
@@ -88,7 +88,7 @@ impl Plot<'_> {
             hover: self.hover(&highs),
             levels: levels.map(at_height).collect(),
             areas: self.areas(&highs, top),
-            limit: limit.map(|limit| at_height(limit.0)),
+            limit: limit.map(|(name, limit)| label(limit.0 as f64 / top, format!("{name} {limit}"))),
             ticks: self.ticks(),
             flags,
         }

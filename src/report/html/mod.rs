@@ -3,6 +3,7 @@
 //! This file gathers what the page says; the markup is in `page.html` and `parts.html`.
 
 mod figure;
+mod icicle;
 
 use std::fmt;
 
@@ -11,17 +12,22 @@ use askama::{
     filters::{Escaper, Html},
 };
 
-use self::figure::{Figure, Flag, Plot};
+use self::{
+    figure::{Figure, Flag, Plot},
+    icicle::Icicle,
+};
 use super::{
     chart::Life,
+    flame::By,
     layout::{Table, shorten},
+    modules::{Modules, modules},
     tables::{self, RowLimits},
     trouble::{Trouble, retries, troubles},
     view::{ProcessView, by_importance, in_depth, ours_and_others},
     words::{self, count},
 };
 use crate::{
-    findings::{Finding, Holders, Level},
+    findings::{Finding, Holders, Level, Limit},
     history::{History, Scene, Usage},
     model::{record::Memory, text::printable, units::Time},
 };
@@ -30,7 +36,7 @@ const MOST_LISTED: usize = 200;
 const MOST_IN_DEPTH: usize = 16;
 const MOST_TROUBLES: usize = 10;
 const MOST_HOLDERS: usize = 16;
-const ROW_LIMITS: RowLimits = RowLimits { under_a_band: 6, in_a_section: 16, marks: 200 };
+const ROW_LIMITS: RowLimits = RowLimits { under_a_band: 6, in_a_section: 16, modules: 16, marks: 200 };
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
 
@@ -76,7 +82,10 @@ struct ProcessSection<'a> {
 struct MemorySection<'a> {
     headline: String,
     high_water: Option<String>,
+    steps: Option<String>,
     figure: Option<Figure>,
+    modules: Option<Modules>,
+    icicles: Vec<Icicle>,
     tables: Vec<Table>,
     holders: Option<Holders<'a>>,
     findings: Vec<Finding>,
@@ -128,7 +137,17 @@ fn devices(history: &History, everyone: &[ProcessView]) -> Vec<(u32, Figure)> {
     let charted = history.devices.iter().filter(|(index, known)| known.used.last().is_some() && needs_chart(**index));
     let figures = charted.map(|(&index, known)| {
         let flags = mark_flags(history).collect();
-        (index, Plot { timeline: &known.used, life, limit: known.device.total, flags, stacked: false }.lay_out())
+        (
+            index,
+            Plot {
+                timeline: &known.used,
+                life,
+                limit: known.device.total.map(|total| ("limit", total)),
+                flags,
+                stacked: false,
+            }
+            .lay_out(),
+        )
     });
     figures.collect()
 }
@@ -142,7 +161,13 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView) -> Proce
         MemorySection {
             headline: tables::headline(view, memory, usage),
             high_water: tables::high_water(usage),
+            steps: view.steps(history, scene, memory),
             figure: chart(history, view, memory, usage),
+            modules: modules(view, memory, ROW_LIMITS.modules),
+            icicles: (view.fullest(memory).filter(|_| memory != Memory::Host).into_iter())
+                .flat_map(|(detail, when)| [By::Module, By::Stack].map(|by| Icicle::of(detail, when, by)))
+                .flatten()
+                .collect(),
             tables: tables::make_up(view, memory, usage, ROW_LIMITS),
             holders: view.holders(memory).filter(|holders| !holders.entries.is_empty()),
             findings: found.iter().filter(belongs).cloned().collect(),
@@ -174,6 +199,8 @@ fn chart(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -
         Memory::Gpu(index) => history.devices.get(&index).and_then(|known| known.device.total),
         Memory::Host => view.process.host_limit,
     };
+    let cap = Limit::cap_of(&usage.detail).filter(|&cap| limit.is_none_or(|limit| cap < limit));
+    let limit = cap.map(|cap| ("the job's own cap", cap)).or(limit.map(|limit| ("limit", limit)));
     let timeline = &view.past.tracks.get(&memory)?.timeline;
     Some(Plot { timeline, life: Life::of(history, view.past), limit, flags, stacked: true }.lay_out())
 }

@@ -43,3 +43,19 @@ for (const plot of document.querySelectorAll(".plot")) {
     tip.style.top = `${Math.max(0, Math.min(event.clientY + 12, innerHeight - tip.offsetHeight - 8))}px`;
   });
 }
+
+for (const icicle of document.querySelectorAll(".icicle")) {
+  const place = (cell) => ["--left", "--width"].map((name) => Number(cell.style.getPropertyValue(name)));
+  icicle.addEventListener("click", ({ target }) => {
+    const chosen = target.closest("button");
+    if (!chosen) return;
+    const [from, span] = place(chosen);
+    if (!span) return;
+    icicle.style.setProperty("--from", from);
+    icicle.style.setProperty("--span", span);
+    for (const cell of icicle.children) {
+      const [left, width] = place(cell);
+      cell.hidden = Math.min(left + width, from + span) - Math.max(left, from) < span / 1e4;
+    }
+  });
+}

@@ -27,6 +27,8 @@ pub struct Chart<'a> {
     /// When the most was in use, and how much, if that is less than the peak.
     pub peak_in_use: Option<(Time, String)>,
     pub limit: Option<Bytes>,
+    /// Written on the limit's line, or in the top row if the limit is too far to draw.
+    pub limit_name: &'static str,
     /// Refused allocations, the most important first: when, the caption, and whether a retry was granted.
     pub failures: Vec<(Time, String, bool)>,
     pub labels: Vec<(Time, &'a str)>,
@@ -65,10 +67,12 @@ impl Chart<'_> {
         for (x, sizes) in (0..).zip(&self.columns) {
             plot.column(x, sizes.unwrap_or_default(), &self.inks, scale.full);
         }
+        let line = limit
+            .map(|limit| (rows - (limit.0 as f64 / scale.full.0.max(1) as f64 * f64::from(rows)).ceil() as i32).max(0));
+        self.name_limit(plot, line);
         self.draw_labels(plot);
-        if let Some(limit) = limit {
-            let y = rows - (limit.0 as f64 / scale.full.0.max(1) as f64 * f64::from(rows)).ceil() as i32;
-            (0..plot.width()).for_each(|x| put_if_blank(plot, x, y.max(0), '╌', plot.theme.warning()));
+        if let Some(y) = line {
+            (0..plot.width()).for_each(|x| put_if_blank(plot, x, y, '╌', plot.theme.warning()));
         }
         self.draw_verticals(plot, view);
         // Labels were written with no-break spaces, so that their gaps did not count as blank cells to draw in.
@@ -112,6 +116,17 @@ impl Chart<'_> {
         let (remark, width) = (format!(" {} ", self.remark), width_of(&self.remark) + 2);
         if let Some(x) = (0..row.width()).find(|&x| !self.remark.is_empty() && lane.take(x, width)) {
             row.text(x, 0, &remark, if near_limit { row.theme.warning() } else { Theme::FAINT });
+        }
+    }
+
+    /// A limit that is drawn is named even if that covers some of the chart.
+    fn name_limit(&self, plot: &mut Canvas, line: Option<i32>) {
+        let Some(limit) = self.limit.filter(|_| !self.limit_name.is_empty()) else { return };
+        let text = format!("{} {limit} ", self.limit_name).replace(' ', "\u{a0}");
+        let (y, width) = (line.unwrap_or(0), width_of(&text));
+        let free = (0..=plot.width() - width).find(|&start| (start..start + width).all(|x| plot.is_blank(x, y)));
+        if let Some(x) = free.or(line.map(|_| 0)) {
+            plot.text(x, y, &text, if line.is_some() { plot.theme.warning() } else { Theme::FAINT });
         }
     }
 

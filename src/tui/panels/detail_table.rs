@@ -28,14 +28,14 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         let highlighted = (side == focus).then(|| {
             drawn.last_scroll = detail_table.entries.len() as i32 - 1;
             let row = view.state.scroll.min(drawn.last_scroll);
-            drawn.line.clone_from(&detail_table.entries[row as usize].line);
+            drawn.line = detail_table.entries[row as usize].line.clone().map(|(place, _)| place);
             row
         });
-        draw_table(pane, view, &detail_table, highlighted);
+        draw_table(pane, &detail_table, highlighted);
     }
 }
 
-fn draw_table(canvas: &mut Canvas, view: &View, detail_table: &DetailTable, highlighted: Option<i32>) {
+fn draw_table(canvas: &mut Canvas, detail_table: &DetailTable, highlighted: Option<i32>) {
     let bar = if canvas.width() >= 70 { canvas.width() / 5 } else { 0 };
     let end = canvas.width() - bar - 2;
     let names_end = end - FIGURE * detail_table.heads.len() as i32;
@@ -51,7 +51,7 @@ fn draw_table(canvas: &mut Canvas, view: &View, detail_table: &DetailTable, high
         detail_table.entries.iter().filter_map(|entry| entry.bar).map(|(size, _)| size).max().unwrap_or(Bytes::ZERO);
     for (index, entry) in (0..).zip(&detail_table.entries).skip(first as usize).take(shown.max(0) as usize) {
         let row = &mut canvas.rows(1 + index - first, 1);
-        draw_entry(&mut row.part(0, 0, end, 1), view, entry, names_end);
+        draw_entry(&mut row.part(0, 0, end, 1), entry, names_end);
         if let Some((size, band)) = entry.bar {
             let ink = band.map_or(row.theme.processes()[0], |band| row.theme.band(band));
             row.part(end + 1, 0, bar, 1).plain_bar(size, ink, longest);
@@ -63,7 +63,7 @@ fn draw_table(canvas: &mut Canvas, view: &View, detail_table: &DetailTable, high
     more_below(canvas, first + shown < count);
 }
 
-fn draw_entry(row: &mut Canvas, view: &View, entry: &Entry, names_end: i32) {
+fn draw_entry(row: &mut Canvas, entry: &Entry, names_end: i32) {
     let (indent, style) = match entry.role {
         Role::Heading => {
             row.heading(&entry.label);
@@ -80,8 +80,8 @@ fn draw_entry(row: &mut Canvas, view: &View, entry: &Entry, names_end: i32) {
     if let Role::Band(band) = entry.role {
         row.swatch(1, 0, row.theme.band(band));
     }
-    if let Some(place) = &entry.line {
-        row.put(4, 0, if view.state.opened.contains(place) { '-' } else { '+' }, Theme::FAINT);
+    if let Some((_, is_open)) = entry.line {
+        row.put(4, 0, if is_open { '-' } else { '+' }, Theme::FAINT);
     }
     let x = row.fit(indent, 0, names_end - indent, &entry.label, style);
     row.fit(x + 1, 0, names_end - x - 1, &entry.aside, Theme::FAINT);

@@ -75,6 +75,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
             overall: window.from <= life.start && window.end() >= life.end,
         }),
         limit: device.device.total,
+        limit_name: "",
         failures: failures
             .map(|refusal| (refusal.time, format!("{} refused", refusal.failure.asked), refusal.retried.is_some()))
             .collect(),

@@ -3,7 +3,7 @@
 use crate::tui::{
     draw::{Canvas, Theme, width_of},
     keys::{Action, Landmark, Way, name_of},
-    state::{Drawn, Page, Prompt, Source, Stage, View},
+    state::{Drawn, Modules, Page, Prompt, Source, Stage, View},
 };
 
 pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
@@ -59,6 +59,14 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             hints.extend([scrub, jump(Landmark::Mark, "mark"), jump(Landmark::Peak, "peak"), help, quit]);
             hints
         }
+        Page::Modules => {
+            let mut hints = vec![back, up_down("move")];
+            hints.extend(
+                drawn.branch.as_ref().map(|(_, is_open)| one(Action::Open, if *is_open { "close" } else { "open" })),
+            );
+            hints.extend([one(Action::Switch, "next moment"), scrub, jump(Landmark::Mark, "mark"), help, quit]);
+            hints
+        }
         Page::Probe => match state.probe.as_ref().map(|probe| &probe.stage) {
             Some(Stage::Asking(_)) => vec![back],
             Some(Stage::Running) => vec![one(Action::Back, "cancel"), one(Action::Open, "hide"), quit],
@@ -83,6 +91,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             );
             let mut hints = vec![if state.page == Page::Ranks { back } else { quit }, help];
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
+            hints.extend(Modules::are_known(view).then(|| one(Action::Modules, "modules")));
             let is_traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
             let has_references =
                 view.holders().is_some() || (is_traced && view.data.is_live() && view.device().is_some());

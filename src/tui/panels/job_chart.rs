@@ -115,6 +115,7 @@ impl<'a> Job<'a> {
             columns: columns.iter().map(|column| column.map(|(_, layers)| layers.map(|(size, _)| size))).collect(),
             inks,
             peak_in_use: None,
+            limit_name: "",
             peak: peak.map(|(time, layers)| Peak {
                 time,
                 total: total(layers).0,

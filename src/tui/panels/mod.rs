@@ -9,8 +9,9 @@ mod footer;
 mod header;
 mod help;
 mod job_chart;
+mod largest;
 mod legend;
-mod lines;
+mod modules;
 mod notices;
 mod output;
 mod probe;
@@ -43,7 +44,7 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
         (Page::Help, _) => help::draw(body, &view, &mut drawn),
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
         (Page::Probe, Some(probe)) => probe::draw(body, &view, probe, &mut drawn),
-        (Page::Details | Page::Compare | Page::Why | Page::References | Page::Release, _) => {
+        (Page::Details | Page::Compare | Page::Modules | Page::Why | Page::References | Page::Release, _) => {
             process_page(body, &view, &mut drawn);
         }
         _ => overview(body, &view, &mut drawn),
@@ -111,9 +112,10 @@ fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
         output::draw(canvas, view, 0);
         return;
     }
+    let largest = (width >= WIDE && !has_output).then(|| largest::Largest::of(view)).flatten();
     let side = match (width >= WIDE, has_output) {
         (true, true) => width * 2 / 5,
-        (true, false) if lines::are_known(view) => legend::width(width) + 1,
+        (true, false) if largest.is_some() => legend::width(width) + 1,
         _ => 0,
     };
     let below = match (has_output && side == 0, view.holders()) {
@@ -125,8 +127,7 @@ fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
     match (has_output, side) {
         (true, 0) => drop(output::draw(&mut canvas.rows(height - below, below), view, 0)),
         (true, _) => drop(output::draw(&mut canvas.part(width - side, 0, side, height), view, 0)),
-        (false, 0) => {}
-        (false, _) => lines::draw(&mut canvas.part(width - side, 0, side, height), view),
+        (false, _) => largest.iter().for_each(|it| it.draw(&mut canvas.part(width - side, 0, side, height), view)),
     }
 }
 
@@ -143,6 +144,7 @@ fn process_page(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let page = &mut canvas.rows(y, canvas.height() - y);
     match view.state.page {
         Page::Why => advice::draw_in_full(page, view, drawn),
+        Page::Modules => modules::draw(page, view, drawn),
         Page::Release => release::draw(page, view, drawn),
         Page::References => references::draw(page, view, drawn),
         _ => detail_table::draw(page, view, drawn),

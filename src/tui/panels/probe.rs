@@ -89,6 +89,7 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
             peak_in_use: None,
             peak: high.map(|high| Peak { time: high.time, total: high.bands.total(), overall: true }),
             limit: None,
+            limit_name: "",
             failures: Vec::new(),
             labels: Vec::new(),
             has_axis: true,

@@ -6,6 +6,7 @@ use super::{
     legend::{self, Figure, Layer},
 };
 use crate::{
+    findings::Limit,
     history::{
         ProcessHistory, Track,
         change::{Paired, side_by_side},
@@ -95,7 +96,10 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
     let killed = process.exit.filter(|(_, exit)| exit.oom_killed && series.memory == Memory::Host);
     let killed = killed.map(|(time, _)| (time - Time(1), "killed: out of memory".to_owned(), false));
     let labels = view.history.labels.iter().filter(|label| label.series == series);
-    let limit = process.process.host_limit.filter(|_| series.memory == Memory::Host);
+    let limit = match series.memory {
+        Memory::Gpu(_) => Limit::cap_of(view.detail(series).unwrap_or(&track.last_held().detail)),
+        Memory::Host => process.process.host_limit,
+    };
     let (title, remark) = match series.memory {
         Memory::Gpu(index) if process.gpus().count() > 1 => {
             (format!("GPU {index}"), format!("one of {} GPUs (g)", process.gpus().count()))
@@ -117,6 +121,7 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
         peak_in_use: (track.now().peak_in_use().map(|peak| (peak.sample.time, peak.to_string())))
             .filter(|(_, size)| series.memory != Memory::Host && *size != overall.bands.total().to_string()),
         limit,
+        limit_name: if series.memory == Memory::Host { "" } else { "own cap" },
         failures: killed.into_iter().chain(failures).collect(),
         labels: labels.map(|label| (label.time, label.text.as_str())).collect(),
         has_axis,

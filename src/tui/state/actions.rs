@@ -2,7 +2,7 @@
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 
-use super::{Page, Pin, Prompt, Reply, Request, Source, State, Target, View, Window, landmarks};
+use super::{Modules, Page, Pin, Prompt, Reply, Request, Source, State, Target, View, When, Window, landmarks};
 use crate::{
     model::units::Time,
     tui::{
@@ -72,6 +72,10 @@ impl State {
     fn act(&mut self, action: Action, data: &Data) -> Option<Reply> {
         let (life, now) = (View::new(self, data).life(), data.history.now);
         self.selection.chosen |= self.selection.process().is_some();
+        let moves_cursor = matches!(action, Action::Scrub(_) | Action::Jump(..) | Action::ToStart | Action::ToNow);
+        if moves_cursor && self.page == Page::Modules {
+            self.modules.when = Some(When::Cursor);
+        }
         match action {
             Action::Move(rows) => self.step(rows, data),
             Action::Switch => self.switch(data),
@@ -94,6 +98,7 @@ impl State {
             }
             Action::Jump(kind, way) => return self.jump(kind, way, data),
             Action::Open => return self.open(),
+            Action::Modules => self.show_modules(data),
             Action::Why => self.toggle(Page::Why),
             Action::Inspect => return self.inspect(data),
             Action::Attach => return self.ask_to_attach(data),
@@ -166,6 +171,10 @@ impl State {
             return;
         }
         let view = View::new(self, data);
+        if self.page == Page::Modules {
+            self.modules.when = Modules::of(&view).and_then(|modules| modules.next_moment());
+            return;
+        }
         let target = if view.process().is_some() {
             view.device().or(data.history.devices.keys().next().copied()).map(Target::Device)
         } else {
@@ -245,8 +254,12 @@ impl State {
 
     fn open(&mut self) -> Option<Reply> {
         match (self.page, self.drawn.line.clone()) {
-            (Page::Details, Some(place)) if self.opened.contains(&place) => drop(self.opened.remove(&place)),
-            (Page::Details, Some(place)) => drop(self.opened.insert(place)),
+            (Page::Details, Some(place)) if self.toggled.contains(&place) => drop(self.toggled.remove(&place)),
+            (Page::Details, Some(place)) => drop(self.toggled.insert(place)),
+            (Page::Details, None) => return self.say("Enter opens a source line. Esc goes back."),
+            (Page::Modules, _) => {
+                self.modules.is_open.extend(self.drawn.branch.take().map(|(name, is_open)| (name, !is_open)));
+            }
             (Page::Charts | Page::Ranks, _) if self.selection.process().is_none() => {
                 return self.say("Select a process to see its details.");
             }
@@ -256,6 +269,14 @@ impl State {
             _ => self.turn_to(Page::Charts),
         }
         None
+    }
+
+    /// It opens at the end of the heaviest branch.
+    fn show_modules(&mut self, data: &Data) {
+        self.toggle(Page::Modules);
+        self.modules = super::ModuleChoices::default();
+        let depth = Modules::of(&View::new(self, data)).map_or(1, |modules| modules.tree.heaviest().count());
+        self.scroll = depth as i32 - 1;
     }
 
     fn show_ranks(&mut self, data: &Data) -> Option<Reply> {

@@ -36,7 +36,7 @@ pub struct Advice {
     pub ways: Vec<Offer>,
 }
 
-/// Alarms; what is still referenced, and who holds most; the offer on unattributed bytes; then the other notes.
+/// Alarms; what is still referenced, and who holds most; the steps; the offer on unattributed bytes; then the other notes.
 pub fn of(view: &View) -> Vec<Advice> {
     let holders = largest_holders(view);
     let is_inspected = view.holders().is_some();
@@ -44,7 +44,7 @@ pub fn of(view: &View) -> Vec<Advice> {
         |finding: &Finding| finding.level == Level::Alarm || (is_inspected && finding.kind == Kind::StillReferenced);
     let (leading, notes): (Vec<_>, Vec<_>) = view.findings().into_iter().partition(leads);
     let (leading, notes) = (leading.into_iter().map(of_finding), notes.into_iter().map(of_finding));
-    parked(view).into_iter().chain(leading).chain(holders).chain(offer(view)).chain(notes).collect()
+    parked(view).into_iter().chain(leading).chain(holders).chain(steps(view)).chain(offer(view)).chain(notes).collect()
 }
 
 fn parked(view: &View) -> Option<Advice> {
@@ -58,6 +58,11 @@ fn parked(view: &View) -> Option<Advice> {
         remedy_first: true,
         ways: Vec::new(),
     })
+}
+
+fn steps(view: &View) -> Option<Advice> {
+    let (title, text) = ("steps".into(), view.steps()?);
+    Some(Advice { tone: Tone::Note, title, text, remedy: String::new(), remedy_first: false, ways: Vec::new() })
 }
 
 fn of_finding(finding: Finding) -> Advice {

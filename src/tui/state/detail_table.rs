@@ -1,18 +1,25 @@
-//! The rows of the details page and of a comparison: by band, then by each other breakdown.
+//! The rows of the details page and of a comparison: by band, and by each other breakdown.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{Pin, View};
 use crate::{
-    history::change::{self, Paired, Shift},
+    history::{
+        change::{self, Paired, Shift},
+        module_tree::ModuleTree,
+    },
     model::{
         bands::Band,
-        breakdown::{BREAKDOWNS, Pairing, Part},
+        breakdown::{BREAKDOWNS, MODULES, Pairing, Part},
         record::{Detail, Line, Place, Sample, Series},
         units::{Bytes, Time},
     },
     tui::draw::mib,
 };
+
+const MOST_MODULES: usize = 3;
+const MOST_MODULES_CHANGED: usize = 10;
+const MOST_IN_A_SECTION: usize = 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
@@ -34,8 +41,8 @@ pub struct Entry {
     pub figures: Vec<String>,
     /// The length of its bar, and the band whose colour that takes, if it is of one.
     pub bar: Option<(Bytes, Option<Band>)>,
-    /// A line that Enter opens or closes.
-    pub line: Option<Place>,
+    /// A line that Enter opens or closes, and whether it is open.
+    pub line: Option<(Place, bool)>,
 }
 
 pub struct DetailTable {
@@ -103,6 +110,9 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(Band::Cached)));
         entries.push(Entry { bar: None, ..sized(entry(Role::Item, "in use"), sizes, estimated, None) });
     }
+    // Where the bytes come from is what a person can change, so it stands above the bands.
+    entries.extend(sections(view, series, sides));
+    entries.push(entry(Role::Heading, "By band and owner"));
     for band in Band::ALL.into_iter().rev() {
         let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(band)));
         let sizes = samples.map(|sample| sample.map(|sample| sample.bands.get(band)));
@@ -118,23 +128,6 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         }
     }
 
-    let traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
-    for breakdown in BREAKDOWNS {
-        let is_known = sides.into_iter().flatten().any(|detail| (breakdown.parts)(detail).is_some());
-        let Some(section) = breakdown.section.as_ref().filter(|_| is_known) else { continue };
-        entries.push(entry(Role::Heading, section.title(series.memory)));
-        let parts = parts_of(breakdown);
-        if parts.is_empty() {
-            entries
-                .push(entry(Role::Remark, if traced { "none at this moment" } else { "known only for a traced job" }));
-        }
-        for Paired { part, sizes, estimated } in parts {
-            entries.push(sized(Entry { line: part.opens_into().cloned(), ..entry_of(part) }, sizes, estimated, None));
-            if let Some(place) = part.opens_into().filter(|place| view.state.opened.contains(place)) {
-                entries.extend(inside(place, sides, estimated, view.at));
-            }
-        }
-    }
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
     let mut title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
     let mut heads = vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"];
@@ -146,6 +139,43 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         entry.figures.truncate(heads.len());
     }
     DetailTable { title, heads, entries }
+}
+
+/// The largest modules, and each breakdown that is listed apart from the bands.
+fn sections(view: &View, series: Series, sides: [Option<&Detail>; 3]) -> Vec<Entry> {
+    let (mut entries, traced) = (Vec::new(), view.process().is_some_and(|(_, listed)| listed.process.traced));
+    for (rank, part) in ModuleTree::of(sides).parts().into_iter().take(MOST_MODULES).enumerate() {
+        entries.extend((rank == 0).then(|| entry(Role::Heading, "Largest modules (M has them all)")));
+        entries.push(sized(entry(Role::Item, &part.short_name), part.sizes(), [false; 3], None));
+    }
+    for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.is_flat()) {
+        let is_known = sides.into_iter().flatten().any(|detail| (breakdown.parts)(detail).is_some());
+        let parts = change::side_by_side(breakdown, sides, Pairing::SameProcess);
+        let Some(section) = breakdown.section.as_ref().filter(|_| is_known) else { continue };
+        entries.push(entry(Role::Heading, section.title(series.memory)));
+        if parts.is_empty() {
+            entries
+                .push(entry(Role::Remark, if traced { "none at this moment" } else { "known only for a traced job" }));
+        }
+        let is_long = parts.len() > MOST_IN_A_SECTION + 1;
+        let is_unfolded = view.state.selection.unfolded;
+        let (named, rest) = parts.split_at(if is_long && !is_unfolded { MOST_IN_A_SECTION } else { parts.len() });
+        for (rank, &Paired { part, sizes, estimated, .. }) in named.iter().enumerate() {
+            let starts_open = rank == 0 && part.is_entry_point();
+            let line =
+                part.opens_into().map(|place| (place.clone(), starts_open != view.state.toggled.contains(place)));
+            let opened = line.iter().filter(|(_, is_open)| *is_open);
+            let inner: Vec<_> = opened.flat_map(|(place, _)| inside(place, sides, estimated, view.at)).collect();
+            entries.push(sized(Entry { line, ..entry_of(part) }, sizes, estimated, None));
+            entries.extend(inner);
+        }
+        if let Some(first) = rest.first() {
+            let sizes = [0, 1, 2].map(|side| rest.iter().map(|paired| paired.sizes[side]).sum());
+            let more = Entry { aside: "x lists them".into(), ..entry(Role::Item, format!("{} more", rest.len())) };
+            entries.push(sized(more, sizes, first.estimated, None));
+        }
+    }
+    entries
 }
 
 /// The frames inside packages under a line, and its largest blocks.
@@ -200,10 +230,19 @@ pub fn comparison(view: &View, pin: &Pin, series: Series) -> DetailTable {
         entries.push(shifted(entry(Role::Band(band), band.name()), shift, estimated, Some(band)));
         entries.extend(change.under(band).map(|it| shifted(entry_of(it.part), it.shift(), estimated, Some(band))));
     }
-    for (section, parts) in change.sections() {
+    for (rank, ((depth, branch), shift)) in change.top_modules(MOST_MODULES_CHANGED).into_iter().enumerate() {
+        let title = MODULES.section.as_ref().filter(|_| rank == 0).map(|section| section.title(series.memory));
+        entries.extend(title.map(|title| entry(Role::Heading, title)));
+        entries.push(shifted(entry(Role::Item, " ".repeat(depth) + &branch.label), shift, [false; 2], None));
+    }
+    for (section, parts) in &change.sections {
         entries.push(entry(Role::Heading, section.title(series.memory)));
         entries.extend(parts.is_empty().then(|| entry(Role::Remark, "no known change")));
-        entries.extend(parts.iter().map(|it| shifted(entry_of(it.part), it.shift(), it.estimated, None)));
+        entries.extend(
+            parts
+                .iter()
+                .map(|it| shifted(Entry { label: it.name(), ..entry_of(it.part) }, it.shift(), it.estimated, None)),
+        );
     }
     let [from, to] = sides.map(|(time, _)| view.name_of(time));
     DetailTable {

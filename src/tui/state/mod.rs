@@ -4,6 +4,7 @@ mod actions;
 pub mod advice;
 pub mod detail_table;
 mod landmarks;
+mod modules;
 mod playhead;
 mod probe;
 mod release;
@@ -14,6 +15,7 @@ mod view;
 use std::collections::BTreeSet;
 
 pub use self::{
+    modules::{ModuleChoices, Modules, When},
     playhead::{Playhead, Window},
     probe::{Probe, Stage},
     release::{ReleaseProgress, Releasing},
@@ -76,6 +78,7 @@ pub enum Page {
     Charts,
     Details,
     Compare,
+    Modules,
     Ranks,
     Why,
     References,
@@ -108,6 +111,8 @@ pub struct Drawn {
     pub last_scroll: i32,
     /// The source line on the highlighted row.
     pub line: Option<Place>,
+    /// The module on the highlighted row, if it has children, and whether they are listed.
+    pub branch: Option<(String, bool)>,
 }
 
 pub struct State {
@@ -122,7 +127,9 @@ pub struct State {
     pub scroll: i32,
     /// Details and comparisons show the host, not the GPU.
     pub on_host: bool,
-    pub opened: BTreeSet<Place>,
+    /// The lines that the user has opened, or closed: an entry point starts open.
+    pub toggled: BTreeSet<Place>,
+    pub modules: ModuleChoices,
     pub pin: Option<Pin>,
     /// Marks that only this screen knows of.
     pub marks: Vec<(Time, String)>,
@@ -149,7 +156,8 @@ impl State {
             page: Page::Charts,
             scroll: 0,
             on_host: false,
-            opened: BTreeSet::new(),
+            toggled: BTreeSet::new(),
+            modules: ModuleChoices::default(),
             pin: None,
             marks: Vec::new(),
             marks_dropped: 0,

@@ -144,6 +144,12 @@ impl<'a> View<'a> {
         findings::of(self.history, self.scene(), id, at)
     }
 
+    /// How many steps the selected process has finished, and what batch would fit.
+    pub fn steps(&self) -> Option<String> {
+        let series = Series { process: self.process()?.0, memory: Memory::Gpu(self.device()?) };
+        findings::steps::sentence(self.history, self.scene(), series)
+    }
+
     /// Who holds the selected process's memory on its charted GPU, if it had been inspected by this moment.
     pub fn holders(&self) -> Option<Holders<'_>> {
         let (process, listed) = self.process()?;

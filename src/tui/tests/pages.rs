@@ -148,7 +148,9 @@ fn details_give_owners_and_lines_and_a_line_opens() {
     rig.press("nn←←\n");
     rig.shows(&["GPU 0 as of 25.0 s", "activations 64 1112", "PyTorch pool 640 128", "+ train.py:30 main 64 1112"]);
     rig.hides("linear.py");
-    rig.press(&format!("{}\n", "↓".repeat(30)));
+    rig.press("\n");
+    rig.shows(&["Enter opens a source line."]);
+    rig.press("↓↓↓↓\n");
     rig.shows(&["/home/dev/train.py", "linear.py:125 forward 64 1112", "block of activations 25.0 s old 556"]);
     rig.press("\t");
     rig.shows(&["Host as of", "Growth of RSS by line", "train.py:30 main ~300 ~300"]);

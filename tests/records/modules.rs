@@ -1,0 +1,70 @@
+//! Modules, steps and entry points in each kind of report.
+
+use crate::{
+    story::{assert_says, hostile, trainer, training},
+    support::MIB,
+};
+
+#[test]
+fn text_leads_with_the_modules_and_names_the_frames_inside_an_entry_point() {
+    let text = trainer(3_000).exit(0).sandbox().stdout(&["report", "a.vrs"]);
+    assert_says(
+        &text,
+        &[
+            "3 steps finished. At this batch you need 6.0 GiB; about 1.9 times the batch fits in the job's own cap",
+            "layers.* 900 MiB 0 0 3.4 GiB 4.3 GiB mlp 600 MiB 0 0 2.9 GiB 3.5 GiB attn",
+            "(itself) 0 0 0 800 MiB 800 MiB",
+            "(outside any module) 24 MiB",
+            "llama.py:155 in forward 2.9 GiB",
+            "the rest of tune.py:34 in main 700 MiB",
+        ],
+    );
+    assert!(text.find("mlp") < text.find("llama.py") && text.find("llama.py") < text.find("tune.py:"), "{text}");
+}
+
+#[test]
+fn no_batch_is_said_to_fit_once_a_later_step_has_failed() {
+    let text = trainer(3_000).refused(8_000).exit(1).sandbox().stdout(&["report", "a.vrs"]);
+    assert_says(text.split("== PID").nth(1).unwrap(), &["3 steps finished. 6.0 GiB |"]);
+}
+
+#[test]
+fn a_diff_has_the_modules_and_the_inner_frames_that_changed_and_no_others() {
+    let sandbox = trainer(3_000).exit(0).sandbox();
+    trainer(1_976).exit(0).save(&sandbox, "b.vrs");
+    let text = sandbox.stdout(&["diff", "a.vrs", "b.vrs"]);
+    assert_says(
+        &text,
+        &[
+            "in Llama 5.4 GiB 4.4 GiB -1.0 GiB layers.* 4.3 GiB 3.3 GiB -1.0 GiB mlp 3.5 GiB 2.5 GiB -1.0 GiB at llama.py:155",
+        ],
+    );
+    assert!(!text.contains("attn") && !text.contains("tune.py:34"), "{text}");
+    let gpu = &sandbox.json(&["diff", "a.vrs", "b.vrs", "--json"])["processes"][0]["gpu"][0];
+    assert_eq!((gpu["modules"].as_array().unwrap().len(), &gpu["lines"][0]["line"]), (4, &34.into()));
+}
+
+#[test]
+fn folded_stacks_add_up_to_model_and_workspace_either_way() {
+    let sandbox = trainer(3_000).exit(0).sandbox();
+    for (by, largest) in
+        [("stack", "main (tune.py:34);forward (llama.py:155)"), ("module", "Llama;layers.*;mlp;activations")]
+    {
+        let text = sandbox.stdout(&["report", "--folded", "--by", by, "a.vrs"]);
+        let stacks = || {
+            text.lines()
+                .map(|line| line.rsplit_once(' ').unwrap())
+                .map(|(stack, size)| (size.parse::<u64>().unwrap(), stack))
+        };
+        assert_eq!(stacks().map(|(size, _)| size).sum::<u64>(), 5_524 * MIB, "{text}");
+        assert_eq!(stacks().max(), Some((3_000 * MIB, largest)));
+    }
+}
+
+#[test]
+fn a_name_stays_one_frame_and_a_recording_with_no_modules_says_so() {
+    let text = hostile().sandbox().stdout(&["report", "--folded", "--by=module", "a.vrs"]);
+    assert!(text.lines().count() == 1 && text.matches(';').count() == 1 && !text.contains('\x1b'), "{text}");
+    let (status, message) = training(64).sandbox().failure(&["report", "--folded", "--by=module", "a.vrs"]);
+    assert!(status == 1 && message.contains("the recording has no modules"), "{message}");
+}

@@ -85,6 +85,8 @@ def job(python, tmp_path):
 
 @pytest.mark.parametrize("allocator", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
 def test_a_script_agrees_with_pytorch_and_nvml(job, allocator):
+    if "Async" in allocator and "STANDIN_DIR" in os.environ:
+        pytest.skip("the stand-in driver has no stream-ordered pool")
     source = """
         net = Net().cuda()
         step(net)
@@ -161,7 +163,7 @@ def test_pytest_agrees_with_pytorch_and_charges_no_first_use(job, tmp_path, work
         import json, pytest
         LEAKED = []
 
-        @pytest.mark.limit_gpu_memory("600 MiB")
+        @pytest.mark.limit_gpu_memory("612 MiB")
         @pytest.mark.limit_gpu_leaks("1 MiB")
         @pytest.mark.limit_host_memory("200 MiB")
         def test_first(): step(Net().cuda())
@@ -184,8 +186,8 @@ def test_pytest_agrees_with_pytorch_and_charges_no_first_use(job, tmp_path, work
     needed = int(re.search(r"limit_gpu_memory: the test needed (\d+) MiB", said)[1])
     assert abs(needed * MiB - json.loads((tmp_path / "truth.json").read_text())) <= 4 * MiB
     assert re.search(rf"{needed} MiB +0 B .*::test_large", said)
-    assert re.search(r"MiB  Net\.up", said) and re.search(r"MiB  work\.py:11", said)
-    assert "the test kept 24 MiB" in said and re.search(r"24 MiB  test_job\.LEAKED", said)
+    assert "the test kept 24 MiB" in said and "24 MiB  test_job.LEAKED" in said
+    assert "MiB  work.py:11" in said and "MiB  Net.up" in said
 
 
 def test_a_live_jupyter_kernel_measures_inspects_releases_and_parks(job):

@@ -57,12 +57,14 @@ fn a_leak_is_named_and_garbage_neither_counts_nor_hides_one() {
         def test_cycle(): loop = [Array()]; loop.append(loop)
         def test_fails_and_its_traceback_holds_on(): held = Array(); assert False, 'its own reason'
         def test_leak(): CACHE.append(Array())
+        @mark.limit_gpu_memory('20 MiB')
+        def test_too_large_and_no_leak(): first, batches = Array(), [Array(), Array()]
     ";
+    let said = pytest(&rig, &[], source);
     let leak = "the test kept 16 MiB on GPU 0, and the limit is 1.0 MiB. Kept, by line: 16 MiB arrays.py:";
-    assert_has(
-        &pytest(&rig, &[], source),
-        &["2 failed, 1 passed", "its own reason", leak, "16 MiB test_job.CACHE[*] ->"],
-    );
+    assert_has(&said, &["3 failed, 1 passed", "its own reason", leak, "16 MiB test_job.CACHE[*] ->"]);
+    assert_has(&said, &["as the test returned: 32 MiB batches[*]", "16 MiB first"]);
+    assert_eq!(said.matches("\nlimit_gpu_leaks:").count(), 1, "{said}");
 }
 
 #[test]

@@ -1,10 +1,11 @@
 #!/bin/bash
 # Installs vramscope in each way that the manual gives, and traces a job with each binary from another folder.
 #
-#   tests/tools/check-packages.sh [wheel] [path] [git] [crate]      (default: all four)
+#   tests/tools/check-packages.sh [wheel] [pip] [pip-git] [path] [git] [crate]      (default: all)
 #
 # `wheel` needs `pip install maturin ziglang` and binutils, and leaves the wheel in target/wheels.
-# `git` installs the last commit, not the working tree.
+# `git` and `pip-git` install the last commit, not the working tree.
+# OLD_PYTHON names a Python 3.7 or 3.8, in which the wheel must install and leave pytest working.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 project=$PWD
@@ -44,6 +45,39 @@ traces() (
     echo "ok   $way: traces a job"
 )
 
+measures='
+import importlib.metadata, pathlib, vramscope
+with vramscope.measure() as m:
+    b"x" * 100_000_000
+assert 90_000_000 < m.host.needed < 110_000_000, m
+assert pathlib.Path(vramscope.__file__).with_name("py.typed").exists()
+assert "pytest11" in [entry.group for entry in importlib.metadata.distribution("vramscope").entry_points]
+'
+
+# The environment is not on PATH, so the package has to find its own binary.
+imports() (
+    export XDG_STATE_HOME=$scratch/$1/state XDG_CACHE_HOME=$scratch/$1/cache
+    cd /
+    "$scratch/$1/bin/python" -I -c "$measures" || fail "$1: the package does not measure"
+    echo "ok   $1: the package measures"
+)
+
+installs_on_an_old_python() (
+    "$OLD_PYTHON" -m venv "$scratch/old"
+    cd "$scratch/old"
+    bin/pip install --quiet --disable-pip-version-check pytest "$scratch"/dist/*.whl
+    echo 'def test_nothing(): pass' >test_nothing.py
+    bin/vramscope --version >/dev/null && bin/pytest -q test_nothing.py >/dev/null || fail "wheel: it breaks on $OLD_PYTHON"
+    { bin/python -c 'import vramscope; vramscope.measure' || true; } 2>&1 | grep -q 'needs Python 3.9' ||
+        fail "wheel: the package does not say which Python it needs"
+    echo "ok   wheel: installs on $(bin/python -V)"
+)
+
+pip_install_as() {
+    python3 -m venv "$scratch/$1"
+    MATURIN_PEP517_ARGS="--profile dev" "$scratch/$1/bin/pip" install --quiet --disable-pip-version-check "$2"
+}
+
 links_against_old_glibc() {
     newest=$(objdump -T "$2" | grep -o 'GLIBC_[0-9.]*' | sort -uV | tail -1)
     [ "$(printf '%s\n' "$newest" GLIBC_2.17 | sort -V | tail -1)" = GLIBC_2.17 ] || fail "wheel: the $1 needs $newest"
@@ -60,7 +94,7 @@ install_as() {
     [ "$(ls "$scratch/$way/bin")" = vramscope ] || fail "$way: installs more than one file"
 }
 
-[ $# -gt 0 ] || set -- wheel path git crate
+[ $# -gt 0 ] || set -- wheel pip pip-git path git crate
 for way in "$@"; do
     case $way in
     wheel)
@@ -70,6 +104,8 @@ for way in "$@"; do
         mkdir -p "$CARGO_TARGET_DIR/wheels"
         cp "$scratch"/dist/*.whl "$CARGO_TARGET_DIR/wheels"
         ;;
+    pip) pip_install_as pip . ;;
+    pip-git) pip_install_as pip-git "git+file://$project@$(git rev-parse HEAD)" ;;
     path) install_as path --path . ;;
     git) install_as git --git "file://$project" --rev "$(git rev-parse HEAD)" ;;
     crate)
@@ -78,10 +114,12 @@ for way in "$@"; do
         tar -xmf "$CARGO_TARGET_DIR/package/vramscope-$version.crate" -C "$scratch"
         install_as crate --path "$scratch/vramscope-$version"
         ;;
-    *) fail "there is no way called $way; give wheel, path, git or crate" ;;
+    *) fail "there is no way called $way; give wheel, pip, pip-git, path, git or crate" ;;
     esac
     traces "$way"
+    [ ! -e "$scratch/$way/bin/python" ] || imports "$way"
     if [ "$way" = wheel ]; then
+        [ -z "${OLD_PYTHON:-}" ] || installs_on_an_old_python
         links_against_old_glibc binary "$scratch/wheel/bin/vramscope"
         links_against_old_glibc tracer "$scratch/wheel/tracer.so"
     fi

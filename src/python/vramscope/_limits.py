@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ._commands import inspect
 from ._figures import MOST_ROWS, Figures, Growth
+from ._locals import as_in_the_test
 from ._measure import Measurement
 from ._program import Error
 from ._sizes import show
@@ -49,26 +50,26 @@ class Limit:
         where = "the host" if self.is_on_host else figures.name
         rows = [f"{self.marker}: the test {verb} {sizes[0]} on {where}, and the limit is {sizes[1]}."]
         rows += growth.tables(verb.capitalize(), figures.sign)
-        return "\n".join(rows if self.is_on_host else rows + _holders(figures))
+        return "\n".join(rows if self.is_on_host else rows + self.holders(figures))
 
-
-def _holders(figures: Figures) -> list[str]:
-    """The names that hold what the test has left. Those that it had at its peak are gone with its frame."""
-    if figures.at_end.bytes <= 0:
-        return ["Nothing of it is held any more."]
-    try:
-        entries = [entry for device, entry in inspect()._entries if device == figures.device]
-    except Error as error:
-        return [f"Who holds it is not known: {error}"]
-    places = {part.place for part in figures.at_end.lines}
-    its_own = [it for it in entries if it["place"] and (it["place"]["file"], it["place"]["line"]) in places]
-    rows = ["Who still holds memory from these lines:" if its_own else "Who holds this process's memory now:"]
-    for entry in (its_own or entries)[:MOST_ROWS]:
-        names = " and ".join(entry["paths"]) or "nothing in Python"
-        names = names if entry["kind"] in ("variable", "local", "native") else f"{names} ({entry['kind']})"
-        rows.append(f"{show(entry['bytes']):>12}  {_printable(names)}")
-        rows += [f"{'':14}-> {_printable(entry['remedy'])}"] if entry["remedy"] else []
-    return rows if entries else []
+    def holders(self, figures: Figures) -> list[str]:
+        """The names that hold memory from the lines that have grown, or else the largest names."""
+        if figures.at_end.bytes <= 0:
+            return ["No name held any of it by the end of the test."]
+        try:
+            entries = [entry for device, entry in inspect()._entries if device == figures.device]
+        except Error as error:
+            return [f"Who holds it is not known: {error}"]
+        places = {part.place for part in figures.at_end.lines}
+        its_own = [it for it in entries if it["place"] and (it["place"]["file"], it["place"]["line"]) in places]
+        whose = "memory from these lines" if its_own else "this process's memory"
+        rows = [f"Who still holds {whose}:" if self.is_on_leaks else f"Who held {whose} as the test returned:"]
+        for entry in (its_own or entries)[:MOST_ROWS]:
+            names = " and ".join(map(as_in_the_test, entry["paths"])) or "nothing in Python"
+            names = names if entry["kind"] in ("variable", "local", "native") else f"{names} ({entry['kind']})"
+            rows.append(f"{show(entry['bytes']):>12}  {_printable(names)}")
+            rows += [f"{'':14}-> {_printable(entry['remedy'])}"] if self.is_on_leaks and entry["remedy"] else []
+        return rows if entries else []
 
 
 def _printable(text: str) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
+from . import _locals
 from ._collector import attached
 from ._limits import Limit
 from ._measure import Measurement
@@ -49,26 +51,32 @@ class Measuring:
         limits = _limits(item)
         if not limits and not self.measures_all:
             return (yield)
-        measurement = self.begin(limits)
+        self.clear_up(limits)
+        on_leaks, on_peaks = ([limit for limit in limits if limit.is_on_leaks == kind] for kind in (True, False))
+        wants_names = any(not limit.is_on_host for limit in on_peaks)
+        # The first ends while the test still has its variables, and the second once they are gone.
+        needs, leaves = Measurement(), Measurement()
         try:
-            outcome = yield
-            if any(limit.is_on_leaks for limit in limits):
-                gc.collect()
+            with self.measuring(leaves):
+                with self.measuring(needs), _locals.kept_after(getattr(item, "obj", None) if wants_names else None):
+                    outcome = yield
+                breaches = [text for limit in on_peaks for text in limit.breaches(needs)]
+                _locals.drop()
+                if on_leaks:
+                    gc.collect()
         finally:
-            with warnings.catch_warnings():
-                # The skip says it.
-                warnings.simplefilter("ignore", RuntimeWarning)
-                measurement.__exit__()
-            self.may_have_garbage = any(gpu.at_end.bytes > 0 for gpu in measurement.gpus.values())
+            _locals.drop()
+            self.may_have_garbage = any(gpu.at_end.bytes > 0 for gpu in leaves.gpus.values())
             if self.measures_all:
-                self.rows[item.nodeid] = _row(measurement)
-        if breaches := [text for limit in limits for text in limit.breaches(measurement)]:
+                self.rows[item.nodeid] = _row(needs, leaves)
+        if breaches := breaches + [text for limit in on_leaks for text in limit.breaches(leaves)]:
             pytest.fail("\n\n".join(breaches), pytrace=False)
-        if reasons := [reason for limit in limits if (reason := limit.why_unchecked(measurement))]:
-            raise pytest.skip.Exception("; ".join(reasons), _use_item_location=True)
+        reasons = [limit.why_unchecked(leaves if limit.is_on_leaks else needs) for limit in limits]
+        if any(reasons):
+            raise pytest.skip.Exception("; ".join(filter(None, reasons)), _use_item_location=True)
         return outcome
 
-    def begin(self, limits: list[Limit]) -> Measurement:
+    def clear_up(self, limits: list[Limit]) -> None:
         """Whatever an earlier test left to be freed must go now. Freed during this one, it would hide as much."""
         if not self.has_tried:
             self.attach()
@@ -78,14 +86,22 @@ class Measuring:
             gc.collect()
         if any(limit.is_on_host for limit in limits):
             ctypes.CDLL(None).malloc_trim(0)
-        measurement = Measurement()
+
+    @contextlib.contextmanager
+    def measuring(self, measurement: Measurement) -> Iterator[None]:
+        """A test runs also if it cannot be measured. The measurement then has the reason, for the skip to give."""
+        measurement.problem = self.problem
         try:
             if self.problem is None:
-                return measurement.__enter__()
-            measurement.problem = self.problem
+                measurement.__enter__()
         except Error as error:
             measurement.problem = str(error)
-        return measurement
+        try:
+            yield
+        finally:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", RuntimeWarning)
+                measurement.__exit__()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -117,14 +133,14 @@ def _limits(item: pytest.Item) -> list[Limit]:
     return limits
 
 
-def _row(measurement: Measurement) -> dict[str, Any]:
+def _row(needs: Measurement, leaves: Measurement) -> dict[str, Any]:
     """The figures that the markers are held against."""
-    gpus, host = measurement.gpus.values(), measurement.host
+    gpus, host = needs.gpus.values(), needs.host
     return {
         "gpu_needed": max((gpu.at_peak.bytes for gpu in gpus), default=None),
-        "gpu_kept": max((gpu.at_end.bytes for gpu in gpus), default=None),
+        "gpu_kept": max((gpu.at_end.bytes for gpu in leaves.gpus.values()), default=None),
         "host_needed": host.at_peak.bytes if host else None,
-        "problem": measurement.problem or next((gpu.caveat for gpu in gpus if gpu.caveat), None),
+        "problem": needs.problem or next((gpu.caveat for gpu in gpus if gpu.caveat), None),
     }
 
 

@@ -25,6 +25,9 @@ pub const MOST_FRAMES: usize = 250;
 /// Odd, so that multiplying by it loses nothing.
 const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
+/// Up to 3.12, each statement at a prompt is line 1 of this file. The names that it uses tell it from the others.
+const PROMPT: &str = "<stdin>";
+
 const TYPE: u64 = 8;
 const LENGTH: u64 = 16;
 const BYTES_DATA: u64 = 32;
@@ -40,6 +43,8 @@ struct Layout {
     through: Option<u64>,
     previous: u64,
     code: u64,
+    /// Its local variables, the arguments first.
+    slots: u64,
     /// Up to 3.10, the frame's index of its instruction; then, the start of the bytecode in its code object.
     position: u64,
     /// A byte that tells the interpreter's own shim frames apart.
@@ -57,6 +62,7 @@ fn layout(minor: u64) -> Option<Layout> {
         through: None,
         previous: 24,
         code: 32,
+        slots: 360,
         position: 104,
         owner: None,
         first_line: 40,
@@ -64,8 +70,17 @@ fn layout(minor: u64) -> Option<Layout> {
         table: 120,
         headers: [48, 72],
     };
-    let v11 =
-        Layout { top: 56, through: Some(8), previous: 48, position: 184, first_line: 72, file: 112, table: 136, ..v9 };
+    let v11 = Layout {
+        top: 56,
+        through: Some(8),
+        previous: 48,
+        slots: 72,
+        position: 184,
+        first_line: 72,
+        file: 112,
+        table: 136,
+        ..v9
+    };
     let v12 = Layout {
         through: Some(0),
         previous: 8,
@@ -79,11 +94,11 @@ fn layout(minor: u64) -> Option<Layout> {
     let v13 = Layout { top: 72, through: None, position: 200, ..v12 };
     match minor {
         9 => Some(v9),
-        10 => Some(Layout { position: 96, ..v9 }),
+        10 => Some(Layout { slots: 352, position: 96, ..v9 }),
         11 => Some(v11),
         12 => Some(v12),
         13 => Some(v13),
-        14 | 15 => Some(Layout { position: 208, owner: Some(74), ..v13 }),
+        14 | 15 => Some(Layout { slots: 80, position: 208, owner: Some(74), ..v13 }),
         _ => None,
     }
 }
@@ -98,7 +113,6 @@ pub struct Interpreter {
 /// A place in a running code object.
 #[derive(Clone, Copy, Default)]
 pub struct Frame {
-    #[allow(dead_code, reason = "only the tracer asks")]
     pub address: u64,
     pub code: u64,
     /// In bytes from the start of the bytecode.
@@ -144,10 +158,7 @@ impl Interpreter {
         thread: u64,
         mut each: impl FnMut(Frame),
     ) -> Option<()> {
-        let mut frame = memory.word(thread.wrapping_add(self.layout.top))?;
-        if let Some(field) = self.layout.through.filter(|_| frame != 0) {
-            frame = memory.word(frame.wrapping_add(field))?;
-        }
+        let mut frame = self.top(memory, thread)?;
         for _ in 0..most {
             if frame == 0 {
                 break;
@@ -156,6 +167,36 @@ impl Interpreter {
             frame = memory.word(frame.wrapping_add(self.layout.previous))?;
         }
         Some(())
+    }
+
+    #[inline]
+    fn top(&self, memory: &impl Memory, thread: u64) -> Option<u64> {
+        let top = memory.word(thread.wrapping_add(self.layout.top))?;
+        self.layout.through.filter(|_| top != 0).map_or(Some(top), |field| memory.word(top.wrapping_add(field)))
+    }
+
+    /// Whether some frame of the thread runs this code. It reads nothing but the frames.
+    #[allow(dead_code, reason = "only the tracer asks")]
+    pub fn is_running(&self, memory: &impl Memory, thread: u64, code: u64) -> Option<bool> {
+        let mut frame = self.top(memory, thread)?;
+        for _ in 0..MOST_FRAMES {
+            if frame == 0 || memory.word(frame.wrapping_add(self.layout.code))? & !7 == code {
+                break;
+            }
+            frame = memory.word(frame.wrapping_add(self.layout.previous))?;
+        }
+        Some(frame != 0)
+    }
+
+    /// The offset of a frame's local variables.
+    #[allow(dead_code, reason = "only the tracer asks")]
+    pub fn slots(&self) -> u64 {
+        self.layout.slots
+    }
+
+    #[allow(dead_code, reason = "only the tracer asks")]
+    pub fn first_argument(&self, memory: &impl Memory, frame: Frame) -> Option<u64> {
+        Some(memory.word(frame.address.wrapping_add(self.layout.slots))? & !3).filter(|&object| object != 0)
     }
 
     /// `Some(None)` for one of the interpreter's own frames, which run no code.
@@ -200,6 +241,9 @@ impl Interpreter {
             let length = memory.word(object.wrapping_add(LENGTH))?;
             let (start, words) = (object.wrapping_add(header), (length / 8).min(3));
             hash = mix(hash, length);
+            if at_end && field == self.layout.file && length == PROMPT.len() as u64 {
+                hash = self.names(memory, code)?.fold(hash, mix);
+            }
             if words == 0 {
                 let mut short = [0; 8];
                 memory.read(start, &mut short[..length as usize])?;
@@ -221,8 +265,21 @@ impl Interpreter {
         let mut entries = vec![0; memory.word(table.wrapping_add(LENGTH)).filter(|&length| length < 1 << 24)? as usize];
         memory.read(table.wrapping_add(BYTES_DATA), &mut entries)?;
         let first = memory.int(frame.code.wrapping_add(self.layout.first_line))?;
-        let (file, function) = self.file_and_function(memory, frame.code)?;
+        let (file, mut function) = self.file_and_function(memory, frame.code)?;
+        if file == PROMPT && function == "<module>" {
+            let names: Vec<_> = self.names(memory, frame.code)?.filter_map(|name| self.string(memory, name)).collect();
+            function = format!("<{}>", names.join(" "));
+        }
         Some(Source { file, function, line: line_table::line(self.minor, &entries, first, frame.offset) })
+    }
+
+    /// The addresses of the first few global names and attributes that the code uses.
+    fn names(&self, memory: &impl Memory, code: u64) -> Option<impl Iterator<Item = u64>> {
+        const MOST: u64 = 8;
+        let tuple = memory.word(code.wrapping_add(if self.minor < 11 { 64 } else { 32 }))?;
+        let first = tuple.wrapping_add(if self.minor < 14 { 24 } else { 32 });
+        let count = memory.word(tuple.wrapping_add(LENGTH))?.min(MOST);
+        Some((0..count).filter_map(move |index| memory.word(first.wrapping_add(index * 8))))
     }
 
     pub fn file_and_function(&self, memory: &impl Memory, code: u64) -> Option<(String, String)> {

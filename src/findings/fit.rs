@@ -17,6 +17,7 @@ pub struct Limit {
     pub is_cap: bool,
     /// What it would be if no other process used the GPU.
     pub if_alone: Bytes,
+    pub whole_gpu: Bytes,
 }
 
 impl Limit {
@@ -25,13 +26,19 @@ impl Limit {
         let Memory::Gpu(index) = series.memory else { return None };
         let device = history.devices.get(&index)?;
         let load = load.unwrap_or(device.load);
-        let usable = device.device.total? - load.reserved.unwrap_or_default();
+        let whole_gpu = device.device.total?;
+        let usable = whole_gpu - load.reserved.unwrap_or_default();
         let others = scene.iter().filter(|(other, _)| other.memory == series.memory && **other != series);
         let others: Bytes = others.map(|(_, usage)| usage.detail.sample.bands.total()).sum();
         let left = usable - others - load.unlisted.unwrap_or_default();
         let cap = scene.get(&series).and_then(|usage| Self::cap_of(&usage.detail));
         let capped = |room: Bytes| cap.map_or(room, |cap| cap.min(room));
-        Some(Self { bytes: capped(left), is_cap: cap.is_some_and(|cap| cap <= left), if_alone: capped(usable) })
+        Some(Self {
+            bytes: capped(left),
+            is_cap: cap.is_some_and(|cap| cap <= left),
+            if_alone: capped(usable),
+            whole_gpu,
+        })
     }
 
     /// The total at which a process meets its own cap, if it has one.
@@ -104,24 +111,26 @@ mod tests {
     use crate::{findings::fixture::*, model::record::Steps};
 
     /// A step whose forward pass is the highest moment at a large batch, and whose optimizer is at a small one.
-    fn fit<T>(cap: Option<u64>, read: impl Fn(&Fit) -> T) -> T {
+    fn fit(cap: Option<u64>) -> (String, [u64; 5]) {
         let need = |fixed, scaling| Need { fixed: Bytes::gib(fixed), scaling: Bytes::gib(scaling) };
         let mut job = Job::traced();
         job.set(0.0, GPU, &[(Band::Context, 1024), (Band::Model, 3072)], |detail| {
             detail.steps = Some(Steps { finished: 3, since_attach: false, needs: vec![need(4, 8), need(7, 0)] });
             detail.cap = cap.map(Bytes::gib);
         });
-        read(&Fit::of(&job.history, &job.history.scene_now(), Series { process: JOB, memory: GPU }).unwrap())
+        let scene = job.history.scene_now();
+        let fit = Fit::of(&job.history, &scene, Series { process: JOB, memory: GPU }).unwrap();
+        (fit.sentence(), Fit::FACTORS.map(|factor| fit.in_use(factor).0 >> 30))
     }
 
     #[test]
     fn each_batch_has_its_own_highest_moment() {
-        assert_eq!(fit(None, |fit| Fit::FACTORS.map(|factor| fit.in_use(factor).0 >> 30)), [7, 8, 12, 20, 36]);
+        assert_eq!(fit(None).1, [7, 8, 12, 20, 36]);
     }
 
     #[test]
     fn the_limit_is_the_gpu_or_the_jobs_own_cap_with_its_context() {
-        let sentence = |cap| fit(cap, |fit| fit.sentence());
+        let sentence = |cap| fit(cap).0;
         let whole =
             "At this batch you need 12.0 GiB; about 9.5 times the batch fits in the GPU's 80.0 GiB (an estimate).";
         assert_eq!(sentence(None), whole);

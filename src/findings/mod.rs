@@ -26,6 +26,7 @@ use std::cmp::Reverse;
 
 use self::input::{Claim, RuleInput};
 pub use self::{
+    failure::Account,
     finding::{Finding, Kind, Level},
     fit::{Fit, Limit},
     growth::wants_inspection,

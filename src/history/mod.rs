@@ -215,7 +215,8 @@ impl History {
                     Memory::Gpu(index) => self.devices.get(&index).map(|device| device.load),
                     Memory::Host => None,
                 };
-                let refusal = Refusal { time, process, failure, scene: self.scene_now(), load, retried: None };
+                let retried = failure.handled.then_some(time);
+                let refusal = Refusal { time, process, failure, scene: self.scene_now(), load, retried };
                 // A framework that gives up does so right after the driver has refused it: that is one failure.
                 self.failures.retain(|earlier| {
                     earlier.process != process || earlier.retried.is_some() || time - earlier.time > Time::seconds(1)
@@ -227,13 +228,17 @@ impl History {
                     refusal.retried = Some(time);
                 }
             }
-            (MomentKind::Amended(failure, mut detail), Some(process)) => {
+            (MomentKind::Amended(failure, amended), Some(process)) => {
                 let is_same =
                     |refusal: &&mut Refusal| refusal.process == process && refusal.failure.asked == failure.asked;
                 if let Some(refusal) = self.failures.iter_mut().rfind(is_same) {
                     let series = Series { process, memory: failure.memory };
-                    (refusal.failure, detail.sample.series) = (*failure, series);
-                    refusal.scene.entry(series).or_default().detail = detail.into();
+                    refusal.failure = *failure;
+                    if let Some(usage) = refusal.scene.get_mut(&series) {
+                        let Detail { sample, owners, modules, cap, .. } = *amended;
+                        let sample = Sample { series, ..sample };
+                        usage.detail = Detail { sample, owners, modules, cap, ..(*usage.detail).clone() }.into();
+                    }
                 }
             }
             (MomentKind::Exit(exit), Some(id)) => {

@@ -300,9 +300,9 @@ fn identity_of(Place { file, line, function }: &Place) -> Fields {
     vec![("file", json!(file)), ("line", json!(line)), ("function", json!(function))]
 }
 
-/// With no line number, the name already has the function.
+/// With no line number, and at a prompt, the name already has the function.
 fn aside_of(place: &Place) -> &str {
-    if place.line == 0 { "" } else { &place.function }
+    if place.line == 0 || place.is_at_prompt() { "" } else { &place.function }
 }
 
 impl Part for LibraryCall {

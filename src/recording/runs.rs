@@ -158,7 +158,7 @@ fn failed(run: &Path) -> bool {
         Record::End(_) => ended = true,
         Record::Moment(Moment { kind, .. }) => match kind {
             MomentKind::Exit(exit) => bad_exit |= exit.oom_killed || exit.status.is_some_and(|status| status != 0),
-            MomentKind::Failure(_) => refusals += 1,
+            MomentKind::Failure(failure) => refusals += i32::from(!failure.handled),
             MomentKind::Retried => refusals -= 1,
             _ => {}
         },

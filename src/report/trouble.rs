@@ -7,6 +7,7 @@ use super::{
     words::{count, largest_parts, make_up, who},
 };
 use crate::{
+    findings::Account,
     history::{History, ProcessHistory, Refusal, Track},
     model::{
         record::Memory,
@@ -23,7 +24,7 @@ pub struct Trouble {
     pub evidence: Vec<String>,
 }
 
-/// In order of time. A request that was granted when made again is no trouble.
+/// In order of time. A request that was granted when made again, or that the framework did without, is no trouble.
 pub fn troubles(history: &History) -> Vec<Trouble> {
     let refusals = history.failures.iter().filter(|refusal| refusal.retried.is_none());
     let mut all: Vec<_> = refusals.map(|refusal| refused(history, refusal)).collect();
@@ -35,20 +36,27 @@ pub fn troubles(history: &History) -> Vec<Trouble> {
 pub fn retries(history: &History) -> Option<String> {
     let retried = history.failures.iter().filter(|refusal| refusal.retried.is_some()).count();
     let requests = count(retried, "allocation was", "allocations were");
-    (retried > 0).then(|| format!("{requests} refused at first, and granted when asked for again."))
+    (retried > 0).then(|| format!("{requests} refused at first, and then granted or done without."))
 }
 
 fn refused(history: &History, refusal: &Refusal) -> Trouble {
     let Refusal { time, process, failure, scene, load, .. } = refusal;
     let asker = history.processes.get(process).map_or_else(|| "a process".into(), |past| who(&past.process));
-    let place = failure.place.as_ref().map(|place| format!(" at {place}")).unwrap_or_default();
+    let account = Account::of(history, refusal);
     let memory = if failure.memory == Memory::Host { "the host".into() } else { failure.memory.to_string() };
     let headline = format!(
-        "Out of memory at {time}: {asker} asked for {} on {memory}{place}, and {} refused.",
-        failure.asked, failure.by
+        "Out of memory at {time}: {asker} asked for {} on {memory}{}, and {} refused. {} {}",
+        failure.asked,
+        account.whereabouts(),
+        failure.by,
+        account.state(),
+        account.remedy()
     );
     let mut evidence = Vec::new();
-    if let Some((load, used)) = load.and_then(|load| Some((load, load.used?))) {
+    if let Some(load) = load.filter(|load| load.used.is_some()) {
+        // The device's own figure is a moment old, and would not be the sum of its holders'.
+        let holders = scene.iter().filter(|(series, _)| series.memory == failure.memory);
+        let used = holders.map(|(_, usage)| usage.detail.sample.bands.total()).chain(load.unlisted).sum::<Bytes>();
         let total = history.devices.get(&load.device).and_then(|known| known.device.total);
         let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
         let unlisted = load.unlisted.filter(|&bytes| bytes >= Bytes::mib(1));

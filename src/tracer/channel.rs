@@ -159,7 +159,7 @@ pub fn send(message: Message) -> bool {
     ring().is_some_and(|ring| ring.write(Stamp { time: sys::now(), thread: sys::thread_id() }, message))
 }
 
-/// For `Message::Block`, by far the most frequent: the caller gets its own copy of the writer, with the size known.
+/// For the blocks of PyTorch's pool, by far the most frequent: the caller gets its own copy of the writer, with the size known.
 #[inline(always)]
 #[allow(clippy::inline_always, reason = "it runs for every block of the pool")]
 pub fn send_often(time: u64, message: Message) {

@@ -336,7 +336,7 @@ fn allocated(via: Via, address: Option<u64>, size: u64, ordinal: u32) {
     }
     let stack = python_stack::capture();
     let Some(address) = address else {
-        send(Message::Refused { size, ordinal, stack, by_pytorch: false });
+        send(Message::Refused { size, ordinal, stack });
         return;
     };
     let depth = if via == Via::Pooled { native_stack::SHALLOW } else { native_stack::DEEP };

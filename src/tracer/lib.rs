@@ -8,6 +8,7 @@ mod agent;
 mod allocator;
 mod arch;
 mod autocast;
+mod autograd;
 mod captures;
 mod channel;
 #[path = "../cpython/mod.rs"]
@@ -25,6 +26,7 @@ mod ioctl;
 mod late;
 mod lookup;
 mod mark;
+mod modules;
 mod native_stack;
 mod origins;
 mod parking;

@@ -11,7 +11,9 @@ use std::{
 use crate::{
     arch, channel,
     cpython::{Frame, Interpreter, MOST_FRAMES, Memory, mix},
-    lookup, python_api,
+    lookup,
+    modules::{self, Chain},
+    python_api,
     sys::{self, RTLD_DEFAULT, address},
     wire::Message,
 };
@@ -91,19 +93,44 @@ pub fn interpreter() -> Option<Interpreter> {
     PYTHON.get()?.readable
 }
 
-fn own_stack() -> Option<(u64, u64)> {
+fn own_thread() -> Option<(&'static Interpreter, Own, u64)> {
     let python = PYTHON.get()?.readable.as_ref()?;
     let thread = Some(python_api::running()?.this_thread()).filter(|&thread| thread != 0)?;
-    // SAFETY: this is the calling thread's own state.
-    Some((thread, identify(python, &unsafe { Own::new() }, thread)?))
+    // SAFETY: it is used for the calling thread's own state.
+    Some((python, unsafe { Own::new() }, thread))
 }
 
 /// Zero where there is no Python stack.
 pub fn capture() -> u64 {
-    let Some((thread, stack)) = own_stack() else { return 0 };
+    capture_with_modules().0
+}
+
+/// The ids of the stack, and of the modules that are running in it.
+pub fn capture_with_modules() -> (u64, u64) {
+    let Some((python, memory, thread)) = own_thread() else { return (0, 0) };
+    let (mut stack, mut chain) = (0, Chain::default());
+    let walked = python.walk(&memory, thread, |frame| {
+        stack = mix(stack, frame.id);
+        chain.add(python, &memory, frame);
+    });
+    let modules = match walked.filter(|()| stack != 0).map(|()| channel::has_seen(stack)) {
+        Some(true) => chain.id(python, &memory, thread),
+        // Describing it may be what shows which frames are calls of modules.
+        Some(false) if channel::once(stack, || describe(python, &memory, thread, stack)) => own_modules(),
+        _ => return (0, 0),
+    };
     LAST_THREAD.store(thread, Relaxed);
     CAPTURES.store(CAPTURES.load(Relaxed) + 1, Relaxed);
-    stack
+    modules::note_inside(thread, modules);
+    (stack, modules)
+}
+
+/// One of autograd's threads is in modules only while it runs a checkpointed part again.
+pub fn own_modules() -> u64 {
+    let Some((python, memory, thread)) = own_thread() else { return 0 };
+    let mut chain = Chain::default();
+    python.walk(&memory, thread, |frame| chain.add(python, &memory, frame));
+    chain.id(python, &memory, thread)
 }
 
 /// Autograd's threads have no frames of their own: they work for the thread that waits in `backward()`.
@@ -129,6 +156,7 @@ fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) ->
     let mut ids = Vec::with_capacity(MOST_FRAMES);
     let describe_frame = |frame: Frame| {
         python.source(memory, frame).is_some_and(|source| {
+            modules::recognize(frame, &source);
             let text = format!("{}\0{}", source.file, source.function);
             channel::send(Message::Frame { id: frame.id, line: source.line, place: text.as_bytes() })
         })

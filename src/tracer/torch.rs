@@ -9,9 +9,9 @@ use std::{
 use crate::{
     agent,
     arch::{Call, routed},
-    autocast, channel, harmless,
+    autocast, autograd, channel, harmless,
     lookup::{self, Cached},
-    native_stack, python_stack, sys,
+    modules, native_stack, python_stack, sys,
     wire::{Message, Purpose},
 };
 
@@ -40,8 +40,15 @@ fn on_autograd_thread() -> bool {
     known
 }
 
-fn stack(backward: bool) -> u64 {
-    if backward { python_stack::capture_for_backward() } else { python_stack::capture() }
+/// The ids of the stack and of the running modules, and the key of an autograd node. Each is 0 where there is none.
+fn whereabouts(backward: bool) -> [u64; 3] {
+    let (stack, modules) = if backward {
+        (python_stack::capture_for_backward(), python_stack::own_modules())
+    } else {
+        python_stack::capture_with_modules()
+    };
+    let node = if backward && modules == 0 { autograd::running_node() } else { autograd::latest_node() };
+    [stack, modules, node.unwrap_or(0)]
 }
 
 fn in_pytorch(original: &Cached, name: &CStr, caller: u64) -> u64 {
@@ -57,17 +64,21 @@ unsafe extern "C" fn on_block(call: *const Call) -> u64 {
     if let Some(ordinal) = ordinal(device) {
         harmless(|| {
             // The ring keeps the order, so a rough time will do, and it costs a quarter of an exact one.
-            let (now, taken) = (sys::roughly_now(), size as i64 > 0);
-            let backward = taken && on_autograd_thread();
-            let stack = if taken { stack(backward) } else { 0 };
-            channel::send_often(
-                now,
-                Message::Block { address, size: size as i64, allocated, ordinal, stack, backward },
-            );
-            if !taken {
+            let now = sys::roughly_now();
+            if size as i64 > 0 {
+                let backward = on_autograd_thread();
+                let [stack, modules, node] = whereabouts(backward);
+                channel::send_often(
+                    now,
+                    Message::Block { address, size, allocated, ordinal, stack, backward, modules, node },
+                );
+                if autocast::took_a_copy() {
+                    channel::send_often(now, Message::Kept { address, purpose: Purpose::AutocastCopy });
+                }
+            } else {
+                modules::look_for_return();
+                channel::send_often(now, Message::Freed { address, allocated, ordinal });
                 forget_workspace(address);
-            } else if autocast::took_a_copy() {
-                channel::send_often(now, Message::Kept { address, purpose: Purpose::AutocastCopy });
             }
             agent::tick(now);
         });
@@ -81,7 +92,11 @@ unsafe extern "C" fn on_refusal(call: *const Call) -> u64 {
     let (size, device, caller) = unsafe { (Call::argument(call, 0), Call::argument(call, 3), (*call).caller) };
     if let Some(ordinal) = ordinal(device) {
         harmless(|| {
-            channel::send(Message::Refused { size, ordinal, stack: stack(on_autograd_thread()), by_pytorch: true });
+            let backward = on_autograd_thread();
+            let [stack, modules, node] = whereabouts(backward);
+            native_stack::with_callers(native_stack::DEEP, |callers| {
+                channel::send(Message::BlockRefused { size, ordinal, stack, backward, modules, node, callers })
+            });
             agent::request();
         });
     }

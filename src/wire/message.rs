@@ -165,11 +165,20 @@ messages! {
     Unmap { address: u64, size: u64 };
     /// A copy to the device. `source` is 0 where it is surely on the host. One on a stream neither `waits` nor has a stack.
     Upload { address: u64, size: u64, source: u64, waits: bool, stack: u64 };
-    Refused { size: u64, ordinal: u32, stack: u64, by_pytorch: bool };
+    Refused { size: u64, ordinal: u32, stack: u64 };
     /// Anonymous resident memory moved by this many bytes inside a driver call, which lasted so many nanoseconds.
     HostCost { stage: Stage, change: i64, lasted: u64 };
-    /// PyTorch gave out a block, or with a negative size took it back. `allocated` is its own total.
-    Block { address: u64, size: i64, allocated: u64, ordinal: u32, stack: u64, backward: bool };
+    /// PyTorch gave out a block. `allocated` is its own total, and `modules` the id of a `Modules`, or 0.
+    /// `node` is as in `model::event::Within`.
+    Block { address: u64, size: u64, allocated: u64, ordinal: u32, stack: u64, backward: bool, modules: u64, node: u64 };
+    Freed { address: u64, allocated: u64, ordinal: u32 };
+    BlockRefused { size: u64, ordinal: u32, stack: u64, backward: bool, modules: u64, node: u64 } [callers];
+    /// Modules that are running, the innermost first, and their classes' names with a NUL after each.
+    Modules { id: u64 } [addresses] (classes);
+    /// The outermost module has returned.
+    Returned {};
+    /// Autograd's nodes are laid out in a way that is not known.
+    UnknownNodes {};
     /// The block was lent to cuBLAS.
     Workspace { address: u64 };
     /// PyTorch keeps the block for a purpose of its own.
@@ -217,6 +226,12 @@ messages! {
     Storages { role: StorageRole, borrowed: bool } [ranges] (description);
     /// Pairs of an array's address on the GPU and the stack that made it.
     Origins {} [pairs];
+    /// A module, with the addresses of its weights, their gradients and their optimizer state, which may take several
+    /// messages. `trained` is the bytes of its parameters that want a gradient. The names are the one that `parent`
+    /// has for it, a NUL, and its class's.
+    Module { address: u64, parent: u64, trained: u64 } [storages] (names);
+    /// An optimizer exists.
+    Optimizer {};
     /// A function that some thread is in, as in `Frame`.
     Running {} (place);
     /// The sums are of storages on the host: of parameters, and of page-locked ones as their pool rounds them,
@@ -230,5 +245,6 @@ impl Message<'_> {
         use Message::{Block, Exception, Frame, HostCost, Kept, Stack, Upload, Working, Workspace};
         matches!(self, Block { .. } | Workspace { .. } | Frame { .. } | Stack { .. } | Upload { .. } | HostCost { .. })
             || matches!(self, Kept { .. } | Exception { .. } | Working {})
+            || matches!(self, Self::Freed { .. } | Self::Modules { .. } | Self::Returned {})
     }
 }

@@ -147,7 +147,7 @@ struct Seen {
     /// Sizes, in MiB.
     mappings: Vec<u64>,
     buffers: Vec<u64>,
-    blocks: Vec<i64>,
+    blocks: Vec<u64>,
     objects: Vec<String>,
     marks: usize,
 }

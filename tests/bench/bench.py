@@ -2,7 +2,7 @@
 """Measures vramscope beside nvitop, gpustat, nvidia-smi and PyTorch's recorders on a real GPU, and prints the table.
 
     bench.py PATH/TO/vramscope [watching] [restless] [readings] [spikes] [steps] [start_up]
-             [inspections] [attaching] [measuring] [prompt]
+             [modules] [recording] [inspections] [attaching] [measuring] [prompt]
 
 It needs PyTorch, nvitop and gpustat, an otherwise idle GPU, and about six minutes.
 """
@@ -253,6 +253,33 @@ def steps():
     row("The tracer's own memory", host=f"{statistics.median(host) / MB:.1f} MB", GPU=f"{statistics.median(gpu):.0f} B")
 
 
+def modules():
+    """Each traced process takes turns with its modules seen and hidden."""
+    jobs, groups = [Job("steps", TRACED) for _ in range(PAIRS_A_WAVE)], []
+    for job in jobs:
+        job.ask()
+    for job in jobs:
+        orders = [("plain", "modules hidden")[:: 1 if turn % 2 else -1] for turn in range(2 * TURNS)]
+        turns = [{how: float(job.ask(f"4 {how}")) for how in order} for order in orders]
+        groups.append([turn["plain"] / turn["modules hidden"] for turn in turns])
+        job.close()
+    row("Traced step time with modules, against the same without", vramscope=more(groups))
+
+
+def recording():
+    file = Path(os.environ["XDG_STATE_HOME"], "busy.vrs")
+    job = Job("train", [*TRACED[:-1], "--record", file, "--"])
+    job.ask()
+    time.sleep(5)
+    before = file.stat().st_size
+    time.sleep(2 * WINDOW)
+    row(
+        "A busy job's recording",
+        vramscope=f"{(file.stat().st_size - before) * 3600 / (2 * WINDOW) / MB:.1f} MB an hour",
+    )
+    job.close()
+
+
 def start_up():
     def until_first_kernel(prefix):
         start, job = time.perf_counter(), Job("first_kernel", prefix)
@@ -341,6 +368,8 @@ def main():
         "readings",
         "spikes",
         "steps",
+        "modules",
+        "recording",
         "start_up",
         "inspections",
         "attaching",

@@ -8,6 +8,7 @@ import os
 import select
 import sys
 import time
+import types
 
 import torch
 
@@ -58,11 +59,21 @@ def history(stacks):
     torch.cuda.memory._record_memory_history(None)
 
 
+@contextlib.contextmanager
+def modules_hidden():
+    """The tracer knows a module's call by its function's name, so a copy under another is the same work, unseen."""
+    call = torch.nn.Module.__call__
+    torch.nn.Module.__call__ = types.FunctionType(call.__code__.replace(co_name="call"), call.__globals__)
+    yield
+    torch.nn.Module.__call__ = call
+
+
 def steps():
     """A model so small that launching its kernels takes longer than running them. Answers with seconds a step."""
     step = trainer(64, 16)
     recorders = {
         "plain": contextlib.nullcontext,
+        "modules hidden": modules_hidden,
         "python stacks": lambda: history("python"),
         "all stacks": lambda: history("all"),
         "profiler": lambda: torch.profiler.profile(profile_memory=True),

@@ -4,7 +4,7 @@ use super::{climb::Climb, judge::LEAST_RISE};
 use crate::{
     history::Track,
     model::{
-        record::{Detail, Line, Reference, ReferenceKind, References},
+        record::{Detail, Line, Place, Reference, ReferenceKind, References},
         units::{Bytes, Time},
     },
 };
@@ -31,9 +31,12 @@ pub fn growing_holder<'a>(
         named().max_by_key(|entry| gain(entry)).filter(|entry| gain(entry) >= least)
     });
     grew.or_else(|| {
-        let place = &line?.place;
+        let line = line?;
+        let is_its = |place: &Place| {
+            *place == line.place || line.is_entry_point && line.inner.iter().any(|(inner, _)| inner == place)
+        };
         let least = Bytes(rise_since(climb.from).0 / 4).max(Bytes(LEAST_RISE.0 / 4));
-        named().find(|entry| entry.place.as_ref() == Some(place) && entry.bytes >= least)
+        named().find(|entry| entry.place.as_ref().is_some_and(is_its) && entry.bytes >= least)
     })
 }
 

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::{records, scenarios::Script};
 use crate::model::{
-    event::{Agent, Callers, Driver, EventKind, GpuProcess, Role, Trace, Via},
+    event::{Agent, Callers, Driver, EventKind, GpuProcess, Role, Trace, Via, Within},
     record::{Allocator, Memory, Record},
     units::{Bytes, Time},
 };
@@ -48,7 +48,15 @@ fn any_event() -> impl Strategy<Value = EventKind> {
             6 => Trace::Map { address, size, handle: 2 << 30 },
             7 => Trace::Unmap { address, size },
             8 => Trace::Upload { address, size, source: None, waits: false, stack: 0 },
-            9 | 10 => Trace::Take { address, size, allocated: size, ordinal, stack, backward: slot > 3 },
+            9 | 10 => Trace::Take {
+                address,
+                size,
+                allocated: size,
+                ordinal,
+                stack,
+                backward: slot > 3,
+                within: Within { modules: u64::from(slot % 3), node: slot.into() },
+            },
             11 => Trace::Give { address, allocated: size, ordinal },
             12 => Trace::Workspace { address },
             13 => Trace::Agent(Agent::Role { role: Role::Gradients, addresses: vec![address] }),

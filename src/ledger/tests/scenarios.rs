@@ -6,7 +6,10 @@ use super::{in_mib, records};
 use crate::{
     ledger::Ledger,
     model::{
-        event::{Agent, Baseline, Callers, Counters, Driver, Event, EventKind, GpuProcess, Role, Trace, Via},
+        event::{
+            Agent, Baseline, Callers, Counters, Driver, Event, EventKind, GpuProcess, Operation, Role, Trace, Via,
+            Within,
+        },
         record::{Detail, Memory, Moment, MomentKind, Process, Record},
         units::{Bytes, Time},
     },
@@ -62,7 +65,15 @@ impl Script {
 
     pub fn take(&mut self, at: u64, mib: u64, allocated: u64) -> &mut Self {
         let (address, size, allocated) = (POOL + (at << 20), Bytes::mib(mib), Bytes::mib(allocated));
-        self.trace(Trace::Take { address, size, allocated, ordinal: 0, stack: 0, backward: false })
+        self.trace(Trace::Take {
+            address,
+            size,
+            allocated,
+            ordinal: 0,
+            stack: 0,
+            backward: false,
+            within: Within::default(),
+        })
     }
 
     pub fn give(&mut self, at: u64) -> &mut Self {
@@ -157,7 +168,15 @@ fn a_pool_whose_blocks_are_never_reported_is_not_called_cached() {
 #[test]
 fn a_request_granted_at_the_second_try_cancels_its_failure() {
     let mut script = Script::traced(1000);
-    script.trace(Trace::Refused { size: Bytes::mib(600), ordinal: 0, stack: 0, by_pytorch: true });
+    script.trace(Trace::Refused {
+        size: Bytes::mib(600),
+        ordinal: 0,
+        stack: 0,
+        by_pytorch: true,
+        backward: false,
+        within: Within::default(),
+        operation: Operation::default(),
+    });
     let retried = |script: &Script| {
         records(script.0.clone())
             .iter()

@@ -38,6 +38,7 @@ pub struct Account {
     pub older: Older,
     pub asleep: Asleep,
     pub library_buffers: LibraryBuffers,
+    pub cap: Option<Bytes>,
 }
 
 impl Account {
@@ -100,7 +101,7 @@ impl Account {
         self.tallies().for_each(|part| tally.absorb(part));
         let total = self.rest(|owner, bytes| tally.add(owner, SiteId::default(), bytes));
         self.pools.refine(&mut tally, &self.blocks, self.is_trusted());
-        Frozen { total, tally, serial: self.blocks.serial }
+        Frozen { total, tally, shares: self.blocks.shares.clone(), serial: self.blocks.serial }
     }
 
     /// The same bands as a detail has, without a pass over the owners: this runs for every block.
@@ -130,6 +131,7 @@ impl Account {
         let grown = Some(self.outside.held_by(&Owner::STACK) - self.first_stack)
             .filter(|&bytes| trusted && bytes > Bytes::ZERO);
         Detail {
+            cap: self.cap,
             pools: self.pools.describe(&self.blocks, sites, trusted),
             library_calls: self.library_buffers.describe(sites),
             cublas_workspaces: self.blocks.tally.held_by(&Owner::CUBLAS_WORKSPACE),

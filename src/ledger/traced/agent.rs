@@ -38,6 +38,17 @@ impl Traced {
         match message {
             Agent::Role { role, addresses } => self.take_listed_role(role, &addresses, scope),
             Agent::Step => self.guess_gradients(scope),
+            Agent::Stepped => {
+                for gpu in self.gpus.values_mut() {
+                    gpu.with_steps(|steps, blocks| steps.optimizer_stepped(blocks, &self.sites.modules));
+                    gpu.touch(scope);
+                }
+            }
+            Agent::Cap { ordinal, bytes } => {
+                if let Some(gpu) = self.gpus.get_mut(&self.device_at(ordinal, scope.machine)) {
+                    gpu.grow(scope, |account| account.cap = bytes);
+                }
+            }
             Agent::PinnedCache(bytes) => self.agent(Agent::PinnedFree(Allocator::PyTorch, bytes), scope),
             Agent::PinnedFree(allocator, bytes) => self.host.inside.pinned_caches[allocator as usize] = bytes,
             Agent::PinnedUncounted { can_be_emptied } => {

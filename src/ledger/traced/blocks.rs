@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
+    modules::{ModuleId, Shares},
     owners::{Name, Owner, PoolKind},
     sites::SiteId,
     tally::Tally,
@@ -15,6 +16,7 @@ pub struct Block {
     pub pool: PoolKind,
     pub owner: Owner,
     pub site: SiteId,
+    pub module: ModuleId,
     pub born: Time,
     /// Its place in the order of all allocations on this GPU.
     pub serial: u64,
@@ -30,7 +32,20 @@ pub struct Block {
 
 impl Block {
     pub fn new(size: Bytes, pool: PoolKind, owner: Owner, site: SiteId, born: Time) -> Self {
-        Self { size, pool, owner, site, born, serial: 0, listed: false, sent: false, uploaded: false, uploads: None }
+        let module = ModuleId::default();
+        Self {
+            size,
+            pool,
+            owner,
+            site,
+            module,
+            born,
+            serial: 0,
+            listed: false,
+            sent: false,
+            uploaded: false,
+            uploads: None,
+        }
     }
 }
 
@@ -71,6 +86,7 @@ impl Uploads {
 pub struct Blocks {
     live: BTreeMap<u64, Block>,
     pub tally: Tally,
+    pub shares: Shares,
     by_pool: [Bytes; PoolKind::COUNT],
     pub serial: u64,
 }
@@ -80,6 +96,7 @@ impl Blocks {
         self.serial += 1;
         block.serial = self.serial;
         self.tally.add(&block.owner, block.site, block.size);
+        self.shares.add(&block);
         self.by_pool[block.pool.index()] += block.size;
         if let Some(stale) = self.live.insert(address, block) {
             self.discount(&stale);
@@ -92,6 +109,7 @@ impl Blocks {
 
     fn discount(&mut self, block: &Block) {
         self.tally.remove(&block.owner, block.site, block.size);
+        self.shares.remove(block);
         self.by_pool[block.pool.index()] -= block.size;
     }
 
@@ -109,16 +127,25 @@ impl Blocks {
         self.live.get(&start)
     }
 
-    /// For its flags and uploads: size, owner and site are counted elsewhere too.
+    /// For its flags and uploads: size, owner, site and module are counted elsewhere too.
     pub fn get_mut(&mut self, start: u64) -> Option<&mut Block> {
         self.live.get_mut(&start)
     }
 
-    /// Returns the owner that it had, if that was another.
-    pub fn set_owner(&mut self, start: u64, owner: &Owner) -> Option<Owner> {
-        let block = self.live.get_mut(&start).filter(|block| block.owner != *owner)?;
-        self.tally.transfer(&block.owner, owner, block.site, block.size);
-        Some(std::mem::replace(&mut block.owner, owner.clone()))
+    /// Gives a block another owner or module. Returns it as it was, if that changes anything.
+    pub fn reassign(&mut self, start: u64, owner: Option<&Owner>, module: Option<ModuleId>) -> Option<Block> {
+        let block = self.live.get_mut(&start)?;
+        let (owner, module) = (owner.unwrap_or(&block.owner).clone(), module.unwrap_or(block.module));
+        let former = (block.owner != owner || block.module != module).then(|| Block {
+            uploads: None,
+            owner: block.owner.clone(),
+            ..*block
+        })?;
+        self.tally.transfer(&block.owner, &owner, block.site, block.size);
+        (block.owner, block.module) = (owner, module);
+        self.shares.remove(&former);
+        self.shares.add(block);
+        Some(former)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &Block)> {

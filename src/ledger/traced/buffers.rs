@@ -180,14 +180,28 @@ impl Traced {
         }
     }
 
-    pub(super) fn take(&mut self, address: u64, block: Block, allocated: Bytes, ordinal: u32, scope: &mut Scope) {
+    /// `pass` is whether it is for the backward pass, and the autograd node.
+    pub(super) fn take(
+        &mut self,
+        address: u64,
+        block: Block,
+        pass: (bool, u64),
+        allocated: Bytes,
+        ordinal: u32,
+        scope: &mut Scope,
+    ) {
         self.blocks_reported = true;
         self.granted(block.size, true, scope);
         let (device, lost) = (self.device_at(ordinal, scope.machine), self.lost.is_some());
-        self.gpu(device).grow(scope, |account| {
+        let (backward, node) = pass;
+        self.gpu(device);
+        let Some(gpu) = self.gpus.get_mut(&device) else { return };
+        gpu.with_steps(|steps, blocks| steps.begin_taking(&block, backward, node, blocks, &self.sites.modules));
+        gpu.grow(scope, |account| {
             account.add_pytorch_block(address, block);
             count_unseen(account, allocated, lost);
         });
+        gpu.log_taken(address, backward, lost);
     }
 
     pub(super) fn give(&mut self, address: u64, allocated: Bytes, ordinal: u32, scope: &mut Scope) {
@@ -199,12 +213,17 @@ impl Traced {
         }
         // A forked child frees blocks that it never had.
         let Some(gpu) = self.gpus.get_mut(&device) else { return };
-        gpu.change(scope, |account| {
-            if account.blocks.remove(address).is_none() {
+        let freed = gpu.change(scope, |account| {
+            let freed = account.blocks.remove(address);
+            if freed.is_none() {
                 account.asleep.forget(address);
             }
             count_unseen(account, allocated, lost);
+            freed
         });
+        if let Some((log, block)) = gpu.steps.log().zip(freed) {
+            log.give(&block);
+        }
     }
 
     pub(super) fn lend_to_cublas(&mut self, address: u64, scope: &mut Scope) {

@@ -3,8 +3,18 @@
 use std::ops::{Deref, DerefMut};
 
 use super::{
-    Scope, account::Account, cross_check::CrossCheck, owners::Owner, peaks::Peaks, references::Inspected,
-    releases::Releases, sites::Sites, spans::Spans,
+    Scope,
+    account::Account,
+    blocks::{Block, Blocks},
+    cross_check::CrossCheck,
+    modules::ModuleId,
+    owners::Owner,
+    peaks::Peaks,
+    references::Inspected,
+    releases::Releases,
+    sites::Sites,
+    spans::Spans,
+    steps::Steps,
 };
 use crate::{
     ledger::Urgency,
@@ -25,6 +35,9 @@ pub struct Gpu {
     pub cross_check: CrossCheck,
     pub releases: Releases,
     pub inspected: Inspected,
+    pub steps: Steps,
+    /// As of the latest change.
+    in_use: Bytes,
     /// The most by which measured claims have exceeded the total.
     overclaimed: Bytes,
     /// False while an attach is still finding out what the process has.
@@ -63,7 +76,20 @@ impl DerefMut for Change<'_> {
 impl Change<'_> {
     /// With `all_along`, the block had this owner at any peak that it lived through.
     pub fn set_owner(&mut self, start: u64, owner: &Owner, all_along: bool) {
-        let former = self.account.blocks.set_owner(start, owner).filter(|_| all_along);
+        let former = self.account.blocks.reassign(start, Some(owner), None).filter(|_| all_along);
+        self.amend_peaks(start, former);
+    }
+
+    pub fn set_module(&mut self, start: u64, module: ModuleId) {
+        let former = self.account.blocks.reassign(start, None, Some(module));
+        self.amend_peaks(start, former);
+    }
+
+    pub fn note_new_names(&mut self) {
+        self.peaks.write_again();
+    }
+
+    fn amend_peaks(&mut self, start: u64, former: Option<Block>) {
         if let Some((former, block)) = former.zip(self.account.blocks.get(start)) {
             self.peaks.amend(block, &former);
             self.spans.amend(block, &former);
@@ -73,7 +99,9 @@ impl Change<'_> {
 
 impl Gpu {
     pub fn new(index: u32, is_sampled: bool) -> Self {
-        Self { index, is_sampled, ..Self::default() }
+        let mut gpu = Self { index, is_sampled, ..Self::default() };
+        gpu.steps.since_attach = !is_sampled;
+        gpu
     }
 
     pub fn start_sampling(&mut self, scope: &mut Scope) {
@@ -101,8 +129,35 @@ impl Gpu {
         downsampler.observe(sample, scope.out);
         self.peaks.observe(&sample);
         self.spans.observe(&sample.bands);
+        self.in_use = sample.bands.in_use();
         self.releases.observe(sample.time, &self.account.blocks);
         outcome
+    }
+
+    pub fn with_steps(&mut self, work: impl FnOnce(&mut Steps, &Blocks)) {
+        work(&mut self.steps, &self.account.blocks);
+    }
+
+    /// `lost` says that other blocks are being missed.
+    pub fn log_taken(&mut self, start: u64, backward: bool, lost: bool) {
+        if let Some((log, block)) = self.steps.log().zip(self.account.blocks.get(start)) {
+            log.is_partial |= lost || !self.is_sampled;
+            log.take(start, block, backward, self.in_use);
+        }
+    }
+
+    pub fn keep_failure(&mut self, time: Time) {
+        self.peaks.failure = Some((time, self.account.frozen()));
+    }
+
+    pub fn forget_failure(&mut self) {
+        self.peaks.failure = None;
+    }
+
+    /// What was held then, by the roles and names that are known now.
+    pub fn detail_of_failure(&self, sites: &Sites, scope: &Scope) -> Option<Detail> {
+        let (time, frozen) = self.peaks.failure.as_ref()?;
+        Some(Detail { cap: self.cap, lines: Vec::new(), ..frozen.detail(*time, self.series(scope), sites) })
     }
 
     /// Something that only a detail shows has changed.
@@ -146,7 +201,9 @@ impl Gpu {
             let references = self.inspected.describe(&self.account, sites);
             // Where there are references, they say better what a release left behind.
             let release = references.is_none().then(|| self.releases.describe(&self.blocks, sites)).flatten();
-            downsampler.write_detail(Detail { references, release, ..self.detail(time, series, sites) }, scope.out);
+            let steps = self.steps.describe(&sites.modules);
+            downsampler
+                .write_detail(Detail { references, steps, release, ..self.detail(time, series, sites) }, scope.out);
             self.check_claims(scope);
         }
     }

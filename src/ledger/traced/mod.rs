@@ -11,6 +11,7 @@ mod gpu;
 mod host;
 mod labels;
 mod libraries;
+mod modules;
 mod older;
 mod own_allocator;
 pub(super) mod owners;
@@ -19,11 +20,13 @@ mod peaks;
 mod physical;
 mod pools;
 mod references;
+mod refusals;
 mod refused_above;
 mod releases;
 mod roles;
 pub(super) mod sites;
 mod spans;
+mod steps;
 mod suspicion;
 pub(super) mod tally;
 
@@ -41,13 +44,14 @@ use self::{
     older::Attaching,
     owners::{Owner, PoolKind},
     physical::Physical,
+    refusals::{Refusal, Request, Unamended},
     sites::Sites,
 };
 use super::{Machine, Urgency, downsampler::Downsampler};
 use crate::model::{
     event::{Agent, Baseline, GpuProcess, Trace},
     measured::SpanId,
-    record::{Failure, Line, Memory, Moment, MomentKind, ProcessId, Record},
+    record::{Line, Memory, Moment, MomentKind, ProcessId, Record},
     units::{Bytes, Time},
 };
 
@@ -83,13 +87,6 @@ enum Phase {
     ShuttingDown,
 }
 
-#[derive(Clone, Copy)]
-struct Refusal {
-    time: Time,
-    size: Bytes,
-    by_pytorch: bool,
-}
-
 #[derive(Default)]
 pub struct Traced {
     pub host: TracedHost,
@@ -108,6 +105,7 @@ pub struct Traced {
     refusal: Option<Refusal>,
     /// When a pool or an engine last refused a request, and its size.
     refused_above: Option<(Time, Bytes)>,
+    unamended: Option<Unamended>,
     attaching: Option<Attaching>,
     dropped: u64,
     lost: Option<BlocksBeforeDrops>,
@@ -163,36 +161,20 @@ impl Traced {
             Trace::RefusedAbove { by, size, ordinal, stack } => {
                 return self.refused_above(by, size, ordinal, stack, scope);
             }
-            Trace::Refused { size, ordinal, stack, by_pytorch } => {
-                let refusal = Refusal { time: scope.time, size, by_pytorch };
-                // A loop that keeps asking would fill the recording.
-                let repeated =
-                    |last: Refusal| last.by_pytorch == by_pytorch && scope.time - last.time < Time::millis(100);
-                if self.refusal.is_some_and(|last| last.size == size && repeated(last)) {
-                    return None;
-                }
-                self.refusal = Some(refusal);
-                return Some(MomentKind::Failure(Failure {
-                    memory: Memory::Gpu(self.device_at(ordinal, scope.machine)),
-                    asked: size,
-                    by: if by_pytorch { "PyTorch" } else { "the driver" }.to_owned(),
-                    place: self.sites.shown_line(self.sites.of(stack)),
-                    refuser: None,
-                    owner: self.sites.owner(self.sites.of(stack)).name.text().into(),
-                    ..Failure::default()
-                }));
+            Trace::Refused { size, ordinal, stack, by_pytorch, backward, within, operation } => {
+                return self.refuse(Request { size, ordinal, stack, by_pytorch, backward, within, operation }, scope);
             }
-            Trace::Take { address, size, allocated, ordinal, stack, backward } => {
+            Trace::Take { address, size, allocated, ordinal, stack, backward, within } => {
                 let site = self.sites.of(stack);
                 let owner = if backward { Owner::BACKWARD } else { self.sites.owner(site) };
-                self.take(
-                    address,
-                    Block::new(size, PoolKind::PYTORCH, owner, site, scope.time),
-                    allocated,
-                    ordinal,
-                    scope,
-                );
+                let module = self.sites.module(site, within, backward);
+                let block = Block { module, ..Block::new(size, PoolKind::PYTORCH, owner, site, scope.time) };
+                self.take(address, block, (backward, within.node), allocated, ordinal, scope);
             }
+            Trace::Modules { id, chain } => self.sites.modules.learn(id, &chain),
+            Trace::Returned => self.gpus.values_mut().for_each(|gpu| {
+                gpu.with_steps(|steps, blocks| steps.leave_modules(blocks, &self.sites.modules));
+            }),
             Trace::Give { address, allocated, ordinal } => self.give(address, allocated, ordinal, scope),
             Trace::Workspace { address } => self.lend_to_cublas(address, scope),
             Trace::HostCost { start_up, change, .. } => self.host.cost(start_up, change),
@@ -213,6 +195,7 @@ impl Traced {
                 self.place_older(&inspection, scope);
                 self.take_inspection(&inspection, scope);
                 self.finish_attaching_after_inspection(scope);
+                self.amend_failure(scope);
             }
             Trace::Agent(message) => self.agent(message, scope),
             Trace::Mark(name) => {
@@ -336,17 +319,6 @@ impl Traced {
             "drops",
             &format!("{} events came too fast and were dropped; the pool's blocks {state}", self.dropped),
         );
-    }
-
-    /// A request of at least the refused size has succeeded, from the same allocator.
-    fn granted(&mut self, size: Bytes, by_pytorch: bool, scope: &mut Scope) {
-        if self.refusal.take_if(|refusal| refusal.by_pytorch == by_pytorch && size >= refusal.size).is_some() {
-            scope.out.push(Record::Moment(Moment {
-                time: scope.time,
-                process: Some(scope.id),
-                kind: MomentKind::Retried,
-            }));
-        }
     }
 
     fn gpu(&mut self, device: u32) -> &mut Gpu {

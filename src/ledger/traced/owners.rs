@@ -37,6 +37,9 @@ impl Owner {
     pub const CUBLAS_WORKSPACE: Self = Self::new(Band::Libraries, "cuBLAS workspaces");
     pub const GRADIENTS: Self = Self::new(Band::Model, "gradients");
     pub const BUCKETS: Self = Self::new(Band::Model, "gradient buckets");
+    pub const OPTIMIZER_STATE: Self = Self::new(Band::Model, "optimizer state");
+    pub const OPTIMIZER_STEP: Self = Self::new(Band::Workspace, "optimizer step");
+    pub const GATHERED: Self = Self::new(Band::Workspace, "FSDP's buffers");
     pub const FORWARD: Self = Self::new(Band::Workspace, "forward");
     pub const BACKWARD: Self = Self::new(Band::Workspace, "backward");
     pub const ALGORITHM_SEARCH: Self = Self::new(Band::Libraries, owner::ALGORITHM_SEARCH);
@@ -61,7 +64,7 @@ impl Owner {
             Role::Parameters => Self::new(Band::Model, "parameters"),
             Role::Buffers => Self::new(Band::Model, "buffers"),
             Role::Gradients => Self::GRADIENTS,
-            Role::OptimizerState => Self::new(Band::Model, "optimizer state"),
+            Role::OptimizerState => Self::OPTIMIZER_STATE,
             Role::KvCache => Self::new(Band::Workspace, owner::KV_CACHE),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{blocks::Block, owners::Owner, sites::Sites, tally::Tally};
+use super::{blocks::Block, modules::Shares, sites::Sites, tally::Tally};
 use crate::ledger::builder::BreakdownBuilder;
 use crate::model::{
     bands::RankInUse,
@@ -15,15 +15,26 @@ use crate::model::{
 pub struct Frozen {
     pub total: Bytes,
     pub tally: Tally,
+    pub shares: Shares,
     /// Of the latest allocation.
     pub serial: u64,
 }
 
 impl Frozen {
+    pub fn amend(&mut self, block: &Block, former: &Block) {
+        self.tally.transfer(&former.owner, &block.owner, block.site, block.size);
+        self.shares.remove(former);
+        self.shares.add(block);
+    }
+
     pub fn detail(&self, time: Time, series: Series, sites: &Sites) -> Detail {
         let mut builder = BreakdownBuilder::of(self.total);
         self.tally.claim(&mut builder);
-        Detail { lines: self.tally.lines(sites), ..builder.into_detail(time, series) }
+        Detail {
+            lines: self.tally.lines(sites),
+            modules: self.shares.rows(&sites.modules),
+            ..builder.into_detail(time, series)
+        }
     }
 }
 
@@ -55,6 +66,8 @@ impl<Rank: Copy + Ord> Highest<Rank> {
 pub struct Peaks {
     total: Highest<(Bytes, Bytes)>,
     in_use: Highest<RankInUse>,
+    /// The moment of the latest failure, which is amended as the peaks are.
+    pub failure: Option<(Time, Frozen)>,
 }
 
 impl Peaks {
@@ -75,14 +88,22 @@ impl Peaks {
         }
     }
 
-    /// The block had `former` for its owner only because its role was not known yet.
-    pub fn amend(&mut self, block: &Block, former: &Owner) {
+    /// The block was `former` only because its role or its module was not known yet.
+    pub fn amend(&mut self, block: &Block, former: &Block) {
         for peak in self.all() {
             if let Some(frozen) = peak.frozen.as_mut().filter(|frozen| block.serial <= frozen.serial) {
-                Arc::make_mut(frozen).tally.transfer(former, &block.owner, block.site, block.size);
+                Arc::make_mut(frozen).amend(block, former);
                 peak.unwritten = true;
             }
         }
+        if let Some((_, frozen)) = self.failure.as_mut().filter(|(_, frozen)| block.serial <= frozen.serial) {
+            frozen.amend(block, former);
+        }
+    }
+
+    /// Modules have new names.
+    pub fn write_again(&mut self) {
+        self.all().for_each(|peak| peak.unwritten |= peak.frozen.as_ref().is_some_and(|it| !it.shares.is_empty()));
     }
 
     pub fn start_stretch(&mut self, sample: &Sample) {

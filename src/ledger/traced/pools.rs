@@ -269,6 +269,6 @@ impl Pools {
         pool.private = self.private_free(blocks).into_iter().filter(|&(_, free)| free > Bytes::ZERO).collect();
         pool.fragmented = shared.iter().map(|(_, free)| *free).sum();
         let largest = by_line(sites, shared.into_iter()).into_iter().next();
-        pool.fragmented_by = largest.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.place);
+        pool.fragmented_by = largest.filter(|line| line.bytes > Bytes::ZERO).map(|line| line.telling().clone());
     }
 }

@@ -259,7 +259,7 @@ impl<'a> Sum<'a> {
         let owner = self.by_owner.into_iter().map(|(owner, bytes)| (bytes, owner.name.text())).max();
         let shape = self.largest.1.and_then(|tag| tag.shape.as_deref()).map(String::from);
         Reference {
-            place: by_line(sites, self.by_site.into_iter()).into_iter().next().map(|line| line.place),
+            place: by_line(sites, self.by_site.into_iter()).into_iter().next().map(|line| line.telling().clone()),
             owner: owner.map(|(_, name)| name.into()).unwrap_or_default(),
             uniform: self.entry.uniform && shape.is_some(),
             shape,

@@ -1,6 +1,6 @@
 //! Which blocks are parameters, buffers, gradients and optimizer state, by an inspection or by the agent's word.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Phase, Scope, Traced,
@@ -12,6 +12,7 @@ use crate::ledger::Urgency;
 use crate::model::{
     bands::Band,
     event::{Inspection, Role},
+    record::Place,
     units::Bytes,
 };
 
@@ -22,6 +23,7 @@ impl Traced {
         if let Some(pool) = self.pinned_pool.take().filter(|_| inspection.cut_short.is_none()) {
             self.host.inside.pinned_caches[PoolKind::PYTORCH.index()] = pool - inspection.pinned;
         }
+        let renamed = self.take_modules(inspection);
         for gpu in self.gpus.values_mut() {
             let (mut inspected, now) = (std::mem::take(&mut gpu.inspected), scope.time);
             gpu.change(scope, |account| {
@@ -33,6 +35,15 @@ impl Traced {
                         storages.ranges.iter().map(|(address, _)| *address),
                         &mut self.gradient_sizes,
                     );
+                }
+                for found in &inspection.modules {
+                    for &address in &found.storages {
+                        let Some(start) = account.blocks.holding(address) else { continue };
+                        account.set_module(start, self.sites.modules.owner(found));
+                    }
+                }
+                if renamed {
+                    account.note_new_names();
                 }
                 if inspection.cut_short.is_none() {
                     withdraw_unlisted_roles(account, inspected.begun);
@@ -46,6 +57,29 @@ impl Traced {
             // At once, while the references still describe every live block.
             gpu.write(Urgency::Now, self.phase != Phase::ShuttingDown, &self.sites, scope);
         }
+    }
+
+    /// Returns whether any module has a new name.
+    fn take_modules(&mut self, inspection: &Inspection) -> bool {
+        let storages = inspection.holdings.iter().flat_map(|holding| &holding.storages);
+        let parameters = storages.filter(|storages| storages.role == Some(Role::Parameters));
+        let sizes: FxHashMap<_, _> = parameters.flat_map(|storages| storages.ranges.iter().copied()).collect();
+        let weights = |addresses: &[u64]| addresses.iter().filter_map(|address| sizes.get(address).copied()).collect();
+        // One that was cut short may have missed any of them.
+        let is_whole = inspection.cut_short.is_none();
+        let renamed = !inspection.modules.is_empty() && self.sites.modules.take_tree(&inspection.modules, weights);
+        let is_in_a_pass =
+            |place: &Place| place.function == "_wrapped_call_impl" || place.file.contains("/torch/autograd/");
+        let is_resting = is_whole && !inspection.running.iter().any(is_in_a_pass);
+        for gpu in self.gpus.values_mut() {
+            if is_whole || inspection.has_optimizer {
+                gpu.steps.note_optimizer(inspection.has_optimizer);
+            }
+            if is_resting {
+                gpu.with_steps(|steps, blocks| steps.rest(blocks, &self.sites.modules));
+            }
+        }
+        renamed
     }
 
     pub(super) fn take_listed_role(&mut self, role: Role, addresses: &[u64], scope: &mut Scope) {

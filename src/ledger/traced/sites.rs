@@ -2,10 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use super::owners::Owner;
+use super::{
+    modules::{ModuleId, Modules},
+    owners::Owner,
+};
 use crate::model::{
-    bands::Band,
-    event::{Role, StackId},
+    event::{Role, StackId, Within},
     record::Place,
     text::file_name,
 };
@@ -20,6 +22,10 @@ struct Site {
     inner: Option<Place>,
     /// The owner of a PyTorch block allocated here, until the agent knows better.
     owner: Owner,
+    /// The line only starts a package's own work, or says nothing of itself.
+    is_entry_point: bool,
+    /// Compiled code asked, with no module between.
+    is_compiled: bool,
 }
 
 pub struct Sites {
@@ -28,12 +34,20 @@ pub struct Sites {
     by_stack: FxHashMap<StackId, SiteId>,
     /// IPython's cells, by the file names that it made up for them.
     cells: FxHashMap<String, u32>,
+    pub modules: Modules,
 }
 
 impl Default for Sites {
     fn default() -> Self {
         Self {
-            all: vec![Site { line: None, inner: None, owner: Owner::TENSORS }],
+            all: vec![Site {
+                line: None,
+                inner: None,
+                owner: Owner::TENSORS,
+                is_entry_point: false,
+                is_compiled: false,
+            }],
+            modules: Modules::default(),
             by_content: FxHashMap::default(),
             by_stack: FxHashMap::default(),
             cells: FxHashMap::default(),
@@ -49,7 +63,8 @@ impl Sites {
         let telling = inside.iter().find(|frame| !frame.file.contains("/torch/") && !is_generated(frame));
         let inner = telling.or(inside.iter().find(|frame| !frame.file.starts_with('<'))).cloned();
         let (line, inner) = user.map_or((inner.clone(), None), |user| (Some(frames[user].clone()), inner));
-        let site = Site { line, inner, owner: purpose(frames) };
+        let is_entry_point = inner.is_some() && user.is_some_and(|user| is_entry_point(&frames[user], inside));
+        let site = Site { line, inner, owner: purpose(frames), is_entry_point, is_compiled: is_compiled(frames) };
         let id = *self.by_content.entry(site).or_insert_with_key(|site| {
             self.all.push(site.clone());
             SiteId(self.all.len() as u32 - 1)
@@ -75,6 +90,18 @@ impl Sites {
 
     pub fn inner(&self, site: SiteId) -> Option<&Place> {
         self.all[site.0 as usize].inner.as_ref()
+    }
+
+    /// The inner frame, where that says more than the line.
+    pub fn telling_inner(&self, site: SiteId) -> Option<&Place> {
+        self.inner(site).filter(|_| self.all[site.0 as usize].is_entry_point)
+    }
+
+    /// The module that a block from this site is for.
+    pub fn module(&mut self, site: SiteId, within: Within, backward: bool) -> ModuleId {
+        let site = &self.all[site.0 as usize];
+        let compiled = site.line.as_ref().filter(|_| site.is_compiled).map(|line| line.function.as_str());
+        self.modules.of_block(within, backward, compiled)
     }
 
     /// A line as it is shown: one in an IPython cell is in `In[3]`.
@@ -130,6 +157,28 @@ fn is_launcher_or_generated(frame: &Place, frames: &[Place]) -> bool {
     frame == outermost && is_command && frame.function == "<module>" && !is_users(called) && called.function == "main"
 }
 
+/// Whether a user's line says little of what is taken under it. `inside` are the frames that it led to.
+fn is_entry_point(line: &Place, inside: &[Place]) -> bool {
+    /// A call that goes through this many of a package's files is a program of its own.
+    const MANY_FILES: usize = 4;
+    let in_torch = |frame: &Place| frame.file.contains("/torch/");
+    let starts_a_pass = |frame: &Place| {
+        in_torch(frame) && matches!(frame.function.as_str(), "_wrapped_call_impl" | "backward" | "step")
+    };
+    let outer = &inside[inside.iter().rposition(starts_a_pass).map_or(0, |pass| pass + 1)..];
+    let mut files: Vec<_> = outer.iter().filter(|frame| !in_torch(frame)).map(|frame| &frame.file).collect();
+    files.dedup();
+    let loads = inside.last().is_some_and(|called| called.function == "from_pretrained");
+    ["<string>", "<stdin>"].contains(&line.file.as_str())
+        || !loads && files.len() >= if outer.len() < inside.len() { 1 } else { MANY_FILES }
+}
+
+fn is_compiled(frames: &[Place]) -> bool {
+    const RUNTIMES: [&str; 2] = ["/torchinductor_", "/torch/_functorch/_aot_autograd/runtime_wrappers.py"];
+    let mut inside = frames.iter().take_while(|frame| frame.function != "_wrapped_call_impl");
+    inside.any(|frame| RUNTIMES.iter().any(|runtime| frame.file.contains(runtime)))
+}
+
 /// What the innermost frame that says anything says. The model's owners are guesses until the agent confirms them.
 fn purpose(frames: &[Place]) -> Owner {
     // An engine does much else while it sets up its KV cache.
@@ -147,10 +196,12 @@ fn purpose(frames: &[Place]) -> Owner {
         } else if within("/torch/optim/") && function == "_init_group" {
             Some(Owner::of(Role::OptimizerState).guessed())
         } else if within("/torch/optim/") {
-            Some(Owner::new(Band::Workspace, "optimizer step"))
+            Some(Owner::OPTIMIZER_STEP)
         } else if depth == 0 && within("/torch/nn/parallel/") && matches!(function, "_ddp_init_helper" | "_pre_forward")
         {
             Some(Owner::BUCKETS)
+        } else if depth < 4 && within("/fsdp/") && within("/torch/distributed/") && function != "forward" {
+            Some(Owner::GATHERED)
         } else if file.ends_with("/cache_utils.py") || function.contains("kv_cache") && Some(depth) == maker {
             Some(Owner::of(Role::KvCache))
         } else if within("/torch/autograd/") && matches!(function, "backward" | "grad") {

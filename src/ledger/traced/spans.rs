@@ -73,14 +73,14 @@ impl Spans {
         }
     }
 
-    /// The block had `former` for its owner only because its role was not known yet.
-    pub fn amend(&mut self, block: &Block, former: &Owner) {
+    /// The block was `former` only because its role or its module was not known yet.
+    pub fn amend(&mut self, block: &Block, former: &Block) {
         let share = |owner: &Owner| if OWN.contains(&owner.band) { block.size } else { Bytes::ZERO };
         for span in self.0.values_mut() {
             for height in [&mut span.start, &mut span.highest, &mut span.runner_up] {
                 if let Some(frozen) = height.frozen.as_mut().filter(|frozen| block.serial <= frozen.serial) {
-                    Arc::make_mut(frozen).tally.transfer(former, &block.owner, block.site, block.size);
-                    height.own = height.own + share(&block.owner) - share(former);
+                    Arc::make_mut(frozen).amend(block, former);
+                    height.own = height.own + share(&block.owner) - share(&former.owner);
                 }
             }
             if span.runner_up.own > span.highest.own {

@@ -120,22 +120,34 @@ impl Tally {
 
 pub fn by_line(sites: &Sites, parts: impl Iterator<Item = (SiteId, Bytes)>) -> Vec<Line> {
     // A comprehension and its enclosing function are different frames on one line.
-    let mut lines = BTreeMap::<(&str, u32, &str), (&Place, Bytes, BTreeMap<&Place, Bytes>)>::new();
+    let mut lines = BTreeMap::<(&str, u32, &str), (&Place, [Bytes; 2], BTreeMap<&Place, Bytes>)>::new();
     for (site, bytes) in parts {
         let Some(place) = sites.line(site) else { continue };
-        let key = (place.file.as_str(), place.line, if place.line == 0 { place.function.as_str() } else { "" });
-        let (named, total, inner) = lines.entry(key).or_insert_with(|| (place, Bytes::ZERO, BTreeMap::new()));
+        let key = (
+            place.file.as_str(),
+            place.line,
+            if place.line == 0 || place.is_at_prompt() { place.function.as_str() } else { "" },
+        );
+        let (named, [total, entered], inner) =
+            lines.entry(key).or_insert_with(|| (place, [Bytes::ZERO; 2], BTreeMap::new()));
         *named = place.max(named);
         *total += bytes;
+        *entered += sites.telling_inner(site).map_or(Bytes::ZERO, |_| bytes);
         if let Some(frame) = sites.inner(site) {
             *inner.entry(frame).or_default() += bytes;
         }
     }
-    let line = |(place, bytes, inner): (&Place, Bytes, BTreeMap<&Place, Bytes>)| {
+    let line = |(place, [bytes, entered], inner): (&Place, [Bytes; 2], BTreeMap<&Place, Bytes>)| {
         let inner = largest(inner, MOST_INNER, |(_, bytes)| *bytes).map(|(frame, bytes)| (frame.clone(), bytes));
-        Line { place: sites.shown(place), bytes, inner: inner.collect(), ..Line::default() }
+        Line {
+            place: sites.shown(place),
+            bytes,
+            inner: inner.collect(),
+            is_entry_point: entered.0 > bytes.0 / 2,
+            ..Line::default()
+        }
     };
-    largest(lines.into_values(), MOST_LINES, |(_, bytes, _)| *bytes).map(line).collect()
+    largest(lines.into_values(), MOST_LINES, |(_, [bytes, _], _)| *bytes).map(line).collect()
 }
 
 /// Equal ones keep their order.

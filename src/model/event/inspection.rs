@@ -24,6 +24,24 @@ pub struct Inspection {
     /// For arrays of pools that report no blocks: an address on the GPU, and the stack that made the array.
     #[serde(default)]
     pub origins: Vec<(u64, StackId)>,
+    #[serde(default)]
+    pub modules: Vec<FoundModule>,
+    #[serde(default)]
+    pub has_optimizer: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FoundModule {
+    pub address: u64,
+    /// Zero for a root.
+    pub parent: u64,
+    /// As its parent has it.
+    pub name: String,
+    pub class: String,
+    /// The bytes of its own parameters that want a gradient.
+    pub trained: Bytes,
+    /// The addresses of its own weights, of their gradients and of their optimizer state.
+    pub storages: Vec<u64>,
 }
 
 /// One set of names. The fields are those of `Reference`.

@@ -68,6 +68,12 @@ pub enum Trace {
         ordinal: u32,
         stack: StackId,
         by_pytorch: bool,
+        #[serde(default)]
+        backward: bool,
+        #[serde(default)]
+        within: Within,
+        #[serde(default)]
+        operation: Operation,
     },
     /// Something above the driver, other than PyTorch, has refused a request.
     RefusedAbove {
@@ -86,7 +92,16 @@ pub enum Trace {
         ordinal: u32,
         stack: StackId,
         backward: bool,
+        #[serde(default)]
+        within: Within,
     },
+    /// Modules that were running, the outermost first: the address of each, and its class.
+    Modules {
+        id: u64,
+        chain: Vec<(u64, String)>,
+    },
+    /// The outermost module has returned.
+    Returned,
     Give {
         address: u64,
         allocated: Bytes,
@@ -154,6 +169,25 @@ pub enum Purpose {
     AlgorithmSearch,
     /// A weight, in the lower precision.
     AutocastCopy,
+}
+
+/// Where in a network a block was asked for. Each is zero where there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Within {
+    /// Names a `Trace::Modules`.
+    pub modules: u64,
+    /// The autograd node that is running, in a backward pass outside modules; or else the latest that was made.
+    /// One thread's nodes share their top 16 bits, and the rest rises.
+    pub node: u64,
+}
+
+/// What PyTorch was doing when its pool refused it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// As in `linear`.
+    pub name: Option<String>,
+    /// It wanted scratch space for one of several algorithms, and goes on to another.
+    pub can_do_without: bool,
 }
 
 /// What a process had before it was attached to.
@@ -267,6 +301,13 @@ pub enum Agent {
     },
     /// An optimizer is about to step, and there was no time to list its gradients.
     Step,
+    /// An optimizer has stepped.
+    Stepped,
+    /// The most that the job lets PyTorch's pool take.
+    Cap {
+        ordinal: u32,
+        bytes: Option<Bytes>,
+    },
     PinnedCache(Bytes),
     /// The size of PyTorch's pool of page-locked memory, where its count of the bytes in use cannot be believed.
     PinnedPool(Bytes),

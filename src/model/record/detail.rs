@@ -99,12 +99,20 @@ pub struct Place {
 }
 
 /// `train.py:12`, or `main in engine` where there is no line.
+impl Place {
+    /// A statement at Python's prompt, up to 3.12. Each is line 1, so its function has the names that it uses.
+    pub fn is_at_prompt(&self) -> bool {
+        self.file == "<stdin>" && self.function.starts_with('<') && self.function != "<module>"
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let file = file_name(&self.file);
         out.pad(&match self.line {
             0 if self.function.is_empty() => file.to_owned(),
             0 => format!("{} in {file}", self.function),
+            line if self.is_at_prompt() => format!("{file}:{line} {}", self.function),
             line => format!("{file}:{line}"),
         })
     }

@@ -144,10 +144,10 @@ pub enum MomentKind {
         text: String,
     },
     Failure(Failure),
-    /// The request of the process's latest failure was made again and granted, or the framework did without.
+    /// The request of the process's latest failure was made again and granted.
     Retried,
     Exit(Exit),
-    /// The process's latest failure and what it held then, with the names and roles that have been learnt since.
+    /// The process's latest failure again, and the owners and modules then, by the roles and names learnt since.
     Amended(Box<Failure>, Box<Detail>),
 }
 
@@ -164,6 +164,10 @@ pub struct Failure {
     /// The owner that the block would have had, if that is known.
     pub owner: String,
     pub place: Option<Place>,
+    /// The frame inside a package, where `place` is only an entry point.
+    pub inner: Option<Box<Place>>,
+    /// The framework went on without it, and the job saw no error.
+    pub handled: bool,
     /// The framework's operator, as in `linear`.
     pub operation: Option<String>,
     pub step: Option<Box<FailedStep>>,

@@ -38,13 +38,17 @@ impl ModuleUse {
         self.name.rsplit_once('.').map(|(parent, _)| parent)
     }
 
-    /// The last two named parts of its path, as in `layers.*.mlp`.
     pub fn short_name(&self) -> &str {
-        let starts = self.name.rmatch_indices('.').map(|(dot, _)| &self.name[dot + 1..]);
+        Self::shorten(&self.name)
+    }
+
+    /// The last two named parts of a path, as in `layers.*.mlp`.
+    pub fn shorten(name: &str) -> &str {
+        let starts = name.rmatch_indices('.').map(|(dot, _)| &name[dot + 1..]);
         starts
             .filter(|rest| !rest.starts_with(|first: char| first == '*' || first.is_ascii_digit()))
             .nth(1)
-            .unwrap_or(&self.name)
+            .unwrap_or(name)
     }
 }
 
@@ -87,13 +91,14 @@ pub enum Phase {
 pub struct FailedStep {
     /// From 1.
     pub number: u64,
+    pub since_attach: bool,
     pub phase: Phase,
     /// The name of the module's row.
     pub module: Option<String>,
     /// What was in use, without the refused bytes.
     pub held: Need,
-    /// A generous guess at the step's highest moment, had it gone on. It sizes advice, and is never shown.
-    pub projected: Need,
+    /// A generous guess at the step's highest moments, had it gone on. It sizes advice, and is never shown.
+    pub projected: Vec<Need>,
     /// An autograd graph was being recorded.
     pub training: bool,
     /// The repeated modules that are worth checkpointing, and about what that would save.

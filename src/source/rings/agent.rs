@@ -12,6 +12,11 @@ pub fn parse(message: &str) -> Option<Agent> {
     Some(match (word, first) {
         ("role", _) => Agent::Role { role: role(first)?, addresses: numbers(after)? },
         ("step", _) => Agent::Step,
+        ("stepped", _) => Agent::Stepped,
+        ("cap", _) => {
+            let bytes = Some(Bytes(after.parse().ok()?)).filter(|&bytes| bytes > Bytes::ZERO);
+            Agent::Cap { ordinal: first.parse().ok()?, bytes }
+        }
         ("pinned-pool", _) => Agent::PinnedPool(Bytes(first.parse().ok()?)),
         ("pinned-cache", _) => Agent::PinnedCache(Bytes(first.parse().ok()?)),
         ("pool", _) => {

@@ -6,12 +6,12 @@ use super::{
     agent,
     inspection::{Assembler, place_of},
     main_thread::MainThread,
-    refusals,
+    operation, refusals,
     symbols::{Files, Objects},
 };
 use crate::{
     model::{
-        event::{Agent, Driver, Found, Purpose, Trace, Via},
+        event::{Agent, Driver, Found, Operation, Purpose, Trace, Via, Within},
         record::Place,
         text::gpu_uuid,
         units::{Bytes, Time},
@@ -84,6 +84,11 @@ impl Decoder {
                 let (stack, callers) = (self.stack(stack, callers, files, out), self.objects.callers(callers, files));
                 out.push(Trace::Buffer { via, address, size: Bytes(size), ordinal, stack, callers });
             }
+            Message::BlockRefused { size, ordinal, stack, backward, modules, node, callers } => {
+                let (size, within) = (Bytes(size), Within { modules, node });
+                let operation = operation::of(&self.objects.exports(callers, files));
+                out.push(Trace::Refused { size, ordinal, stack, by_pytorch: true, backward, within, operation });
+            }
             Message::Agent { line } => {
                 let line = String::from_utf8_lossy(line);
                 out.push(
@@ -125,12 +130,22 @@ impl Decoder {
 
 fn plain(message: Message) -> Option<Trace> {
     Some(match message {
-        Message::Block { address, size, allocated, ordinal, stack, backward } if size > 0 => {
-            Trace::Take { address, size: Bytes(size as u64), allocated: Bytes(allocated), ordinal, stack, backward }
+        Message::Block { address, size, allocated, ordinal, stack, backward, modules, node } => {
+            let (size, allocated, within) = (Bytes(size), Bytes(allocated), Within { modules, node });
+            Trace::Take { address, size, allocated, ordinal, stack, backward, within }
         }
-        Message::Block { address, allocated, ordinal, .. } => {
-            Trace::Give { address, allocated: Bytes(allocated), ordinal }
+        Message::Freed { address, allocated, ordinal } => Trace::Give { address, allocated: Bytes(allocated), ordinal },
+        Message::Modules { id, addresses, classes } => {
+            let classes = classes.split(|&byte| byte == 0).map(|class| String::from_utf8_lossy(class).into_owned());
+            let mut chain: Vec<_> = addresses.iter().copied().zip(classes).collect();
+            chain.reverse();
+            Trace::Modules { id, chain }
         }
+        Message::Returned {} => Trace::Returned,
+        Message::UnknownNodes {} => Trace::Agent(Agent::Trouble {
+            part: "reading of autograd's nodes".into(),
+            error: "an unknown layout".into(),
+        }),
         Message::FoundAllocation { root, parent, handle, size } => {
             Trace::Found(Found::Allocation { root, parent, handle, size: Bytes(size) })
         }
@@ -154,8 +169,9 @@ fn plain(message: Message) -> Option<Trace> {
         Message::Upload { address, size, source, waits, stack } => {
             Trace::Upload { address, size: Bytes(size), source: (source != 0).then_some(source), waits, stack }
         }
-        Message::Refused { size, ordinal, stack, by_pytorch } => {
-            Trace::Refused { size: Bytes(size), ordinal, stack, by_pytorch }
+        Message::Refused { size, ordinal, stack } => {
+            let (size, within, operation) = (Bytes(size), Within::default(), Operation::default());
+            Trace::Refused { size, ordinal, stack, by_pytorch: false, backward: false, within, operation }
         }
         Message::HostCost { stage, change, lasted } => {
             Trace::HostCost { start_up: stage == Stage::StartUp, change, lasted: Time(lasted / 1_000) }

@@ -2,7 +2,7 @@
 
 use crate::{
     model::{
-        event::{Holding, Inspection, Role, Storages, Trace},
+        event::{FoundModule, Holding, Inspection, Role, Storages, Trace},
         record::{CutShort, Name, Place, ReferenceKind},
         units::Bytes,
     },
@@ -44,6 +44,21 @@ impl Assembler {
             Message::Origins { pairs } => {
                 inspection.origins.extend(pairs.as_chunks().0.iter().map(|&[address, stack]| (address, stack)));
             }
+            Message::Module { address, parent, trained, storages, names } => {
+                if inspection.modules.last().is_none_or(|last| last.address != address) {
+                    let ([name, class], trained) = (split(names).map(Option::unwrap_or_default), Bytes(trained));
+                    inspection.modules.push(FoundModule {
+                        address,
+                        parent,
+                        name,
+                        class,
+                        trained,
+                        storages: Vec::new(),
+                    });
+                }
+                inspection.modules.last_mut()?.storages.extend(storages);
+            }
+            Message::Optimizer {} => inspection.has_optimizer = true,
             Message::Running { place } => inspection.running.push(place_of(place)?),
             Message::InspectionEnd { stop, host_parameters, pinned, pinned_garbage } => {
                 inspection.pinned_garbage = Bytes(pinned_garbage);

@@ -7,6 +7,7 @@ mod inspection;
 mod library;
 mod listener;
 mod main_thread;
+mod operation;
 mod process;
 mod refusals;
 mod release;

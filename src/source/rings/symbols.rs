@@ -121,6 +121,13 @@ impl Objects {
         callers
     }
 
+    /// The mangled names of those among the functions that PyTorch's libraries export, innermost first.
+    pub fn exports(&self, addresses: &[u64], files: &mut Files) -> Vec<String> {
+        let located = addresses.iter().filter_map(|&address| self.locate(address));
+        let in_pytorch = located.filter(|(object, _)| ["libtorch_cpu.so", "libtorch_cuda.so"].contains(&&*object.name));
+        in_pytorch.filter_map(|(object, offset)| files.export_at(&object.path, offset)).collect()
+    }
+
     /// The id of the stack above the CUDA runtime, which is described the first time.
     pub fn stack(&mut self, addresses: &[u64], files: &mut Files, out: &mut Vec<Trace>) -> u64 {
         let id = hash(addresses);

@@ -30,7 +30,16 @@ fn a_message_comes_back_as_it_was_sent() {
     let memory = memory();
     let sent = [
         Message::Enter {},
-        Message::Block { address: 1 << 47, size: -512, allocated: 9, ordinal: 3, stack: u64::MAX, backward: true },
+        Message::Block {
+            address: 1 << 47,
+            size: 512,
+            allocated: 9,
+            ordinal: 3,
+            stack: u64::MAX,
+            backward: true,
+            modules: 5,
+            node: 1 << 48,
+        },
         Message::Storages {
             role: StorageRole::Gradient,
             borrowed: false,

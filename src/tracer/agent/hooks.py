@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from .link import TYPE_CHECKING, encode
-from .native import watch
+from .native import send, watch
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -21,9 +21,14 @@ def hook_steps(optimizers: Any, on_step: Callable[[Any], object], entries: tuple
         if not is_compiling():
             on_step(optimizer)
 
+    def after_step(*_: object) -> None:
+        if not is_compiling():
+            send(b"stepped")
+
     optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers.register_optimizer_step_post_hook(after_step)
     frames = torch._C._dynamo.eval_frame
-    for function in (before_step, on_step, *entries):
+    for function in (before_step, after_step, on_step, *entries):
         if hasattr(frames, "set_code_exec_strategy"):
             skip = frames._FrameAction.SKIP
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -95,6 +95,11 @@ class Layout:
         meta = where(first._cdata, lambda found: any(word(found + offset) == grad for offset in range(0, 128, 8)))
         facts["autograd.grad"] = offset_of(grad, word(first._cdata + meta))
         facts["tensor.autograd"] = meta
+        flags = word(second._cdata + meta)
+        before = [word(flags + offset) & 0xFF for offset in range(256)]
+        second.requires_grad_(False)
+        facts["autograd.wanted"] = next(at for at, was in enumerate(before) if (was, word(flags + at) & 0xFF) == (1, 0))
+        second.requires_grad_(True)
 
         product = first * second
         wrappers = [product.grad_fn, *[wrapper for wrapper, _ in product.grad_fn.next_functions]]

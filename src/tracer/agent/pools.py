@@ -98,6 +98,14 @@ def say_pinned_cache(torch: Any) -> None:
         say("pinned-cache", max(0, held - used))
 
 
+def say_caps(torch: Any) -> None:
+    """What `set_per_process_memory_fraction` allows. Asking of a device with no context would make one."""
+    if hasattr(torch._C, "_cuda_getMemoryFraction") and torch.cuda.is_initialized() and native_allocator(torch):
+        for device in filter(torch._C._cuda_hasPrimaryContext, range(torch._C._cuda_getDeviceCount())):
+            fraction = torch._C._cuda_getMemoryFraction(device)
+            say("cap", device, int(fraction * torch.cuda.get_device_properties(device).total_memory) * (fraction < 1))
+
+
 def say_counters(allocator: str, device: int, size: int, used: int) -> None:
     if counters.get((allocator, device), (0, 0)) != (size, used):
         counters[allocator, device] = (size, used)

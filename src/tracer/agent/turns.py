@@ -16,6 +16,7 @@ from .pools import (
     follow_arrays,
     hook_cupy_refusals,
     say_blocks,
+    say_caps,
     say_cupy,
     say_cupy_pinned,
     say_every_cupy,
@@ -91,6 +92,8 @@ class Agent:
             say_older()
         if uses_gpu:
             self.say_counters(say_every_cupy)
+            if (torch := loaded("torch")) is not None:
+                attempt(say_caps, torch)
             on_host = {"torch": say_pinned_cache, "cupy": say_cupy_pinned, "vllm.device_allocator.cumem": say_offloaded}
             for name, read in on_host.items():
                 if (module := loaded(name)) is not None:

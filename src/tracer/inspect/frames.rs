@@ -13,7 +13,6 @@ struct Layout {
     handled: u64,
     /// In a frame.
     globals: u64,
-    slots: u64,
     /// In a generator or a coroutine: its frame, or up to 3.10 the pointer to that.
     embedded: u64,
     /// In a code object.
@@ -21,15 +20,13 @@ struct Layout {
 }
 
 fn layout(minor: u64) -> Layout {
-    let v13 = Layout { identity: 152, handled: 120, globals: 24, slots: 72, embedded: 72, stack_size: 64 };
+    let v13 = Layout { identity: 152, handled: 120, globals: 24, embedded: 72, stack_size: 64 };
     match minor {
-        9 => Layout { identity: 176, handled: 144, globals: 48, slots: 360, embedded: 16, stack_size: 32 },
-        10 => Layout { slots: 352, ..layout(9) },
+        9 | 10 => Layout { identity: 176, handled: 144, globals: 48, embedded: 16, stack_size: 32 },
         11 => Layout { globals: 8, embedded: 80, stack_size: 68, ..v13 },
         12 => Layout { identity: 136, handled: 104, ..v13 },
-        13 => v13,
-        14 => Layout { slots: 80, ..v13 },
-        _ => Layout { identity: 176, handled: 144, ..layout(14) },
+        13 | 14 => v13,
+        _ => Layout { identity: 176, handled: 144, ..v13 },
     }
 }
 
@@ -107,8 +104,9 @@ fn frame(python: Python, memory: &Pages, Position { address, code, .. }: Positio
             (0..memory.word(tuple + 16)?.min(1 << 16)).filter_map(|index| memory.word(tuple + elements + index * 8)),
         );
     }
+    let slots = python.interpreter.slots();
     // From 3.14 the low bits are tags: 1 is a borrowed reference, and 3 an integer.
-    let slot = |index: u64| memory.pointer(address, layout.slots + index * 8).filter(|word| word & 3 != 3);
+    let slot = |index: u64| memory.pointer(address, slots + index * 8).filter(|word| word & 3 != 3);
     let local = |(index, &name)| slot(index).map(|word| Local { name, value: word & !3, borrowed: word & 1 == 1 });
 
     let (base, most) =
@@ -116,7 +114,7 @@ fn frame(python: Python, memory: &Pages, Position { address, code, .. }: Positio
     let top = match minor {
         ..11 => most,
         11..14 => memory.int(address + STACK_TOP)?.into(),
-        _ => memory.word(address + STACK_TOP)?.wrapping_sub(address + layout.slots) / 8,
+        _ => memory.word(address + STACK_TOP)?.wrapping_sub(address + slots) / 8,
     };
     let stack = (base..if (base..=most).contains(&top) { top } else { most }).filter_map(slot);
     let function = memory.pointer(address, if minor == 11 { 0 } else { 16 }).filter(|_| minor >= 11);

@@ -1,8 +1,8 @@
 //! An inspection: one read-only walk of the Python heap and of the autograd graphs behind it, which says what
 //! names keep each storage on a GPU alive. It runs with the GIL held, from start to end.
 //!
-//! In order: `heap` numbers the objects; `tensors` adds PyTorch's C++ half, and `roles` says what the storages
-//! are; `roots` finds where names begin; `subgraph` keeps what leads to a storage; `naming` names its edges;
+//! In order: `heap` numbers the objects; `tensors` adds PyTorch's C++ half; `roles` and `modules` say what the
+//! storages are; `roots` finds where names begin; `subgraph` keeps what leads to a storage; `naming` names its edges;
 //! `unseen` finds holders that it lacks; `holders` gives each storage its set of names; and `report` sends them.
 
 mod arrays;
@@ -12,6 +12,7 @@ mod graph;
 mod heap;
 mod holders;
 mod limits;
+mod modules;
 mod names;
 mod naming;
 pub mod nodes;
@@ -33,6 +34,7 @@ use self::{
     graph::{Graph, Link},
     heap::Heap,
     limits::{Limits, Map},
+    modules::Modules,
     naming::Naming,
     objects::{Object, Python},
     pages::Pages,
@@ -125,9 +127,16 @@ impl Walk<'_> {
         }
         tensors.expand(&heap, &torch, &mut graph, limits)?;
         arrays::add(arrays, &heap, tensors, &mut graph);
-        let mut roles = Roles { python, heap: &heap, torch: &torch, classes, tensors, limits };
-        let parents = roles.assign(&notable)?;
-        settings.scripted.iter().try_for_each(|&(_, tensor, role)| roles.give_to_tensor(tensor, role, 0))?;
+        let mut roles =
+            Roles { python, heap: &heap, torch: &torch, classes, tensors, limits, modules: Modules::default() };
+        roles.assign(&notable)?;
+        for &(module, tensor, role) in &settings.scripted {
+            roles.give_to_tensor(tensor, role, heap.number_of(module).and_then(|module| heap.object(module)), 0)?;
+        }
+        let tree = roles.modules;
+        if !tensors.storages.is_empty() {
+            tree.send(python, &notable, &tensors.storages, limits)?;
+        }
         numbered?;
         if tensors.storages.is_empty() {
             return Ok(Ok(()));
@@ -140,7 +149,7 @@ impl Walk<'_> {
         let mut subgraph = Subgraph::leading_to(&tensors.storages, &graph, &heap, classes, limits)?;
         drop(graph);
         let mut names = Naming::new(python, &heap, &memory, &roots).run(&mut subgraph, limits)?;
-        let Audit { unseen, modules } = Audit::of(&subgraph, tensors, &roots, &parents);
+        let Audit { unseen, modules } = Audit::of(&subgraph, tensors, &roots, &tree.parents);
         let found = holders::find(&subgraph, &unseen, &heap, &roots, &mut names, limits)?;
         let is_garbage = |&(index, _): &(usize, _)| found.sets[found.of[index]].is_collectable();
         self.pinned_garbage =

@@ -179,7 +179,7 @@ fn send_storages<'a>(
 }
 
 /// Leaves half of the ring to the job's own events, and waits for the collector if need be.
-fn send(message: Message, limits: &Limits) -> Result<(), Stop> {
+pub fn send(message: Message, limits: &Limits) -> Result<(), Stop> {
     while channel::ring().is_some_and(|ring| !ring.has_room()) {
         limits.check()?;
         sys::sleep(500_000);

@@ -3,7 +3,8 @@
 use super::{
     classes::{Class, Classes},
     heap::Heap,
-    limits::{Limits, Map},
+    limits::Limits,
+    modules::Modules,
     objects::{Flag, Object, Python, members},
     tensors::Tensors,
     torch::Torch,
@@ -21,64 +22,92 @@ pub struct Roles<'a, 'b> {
     pub classes: &'a mut Classes<'b>,
     pub tensors: &'a mut Tensors,
     pub limits: &'a Limits,
+    pub modules: Modules,
 }
 
 impl Roles<'_, '_> {
-    /// Returns the module that each submodule belongs to.
-    pub fn assign(&mut self, objects: &[(Object, Class)]) -> Result<Map<Object, Object>, Stop> {
-        let (python, mut parents) = (self.python, Map::default());
-        for &(object, class) in objects {
-            if class == Class::Parameter {
-                self.give(object, StorageRole::Parameter, 0)?;
-            }
-            let attributes = (class.is_module() || class == Class::Optimizer).then(|| python.attributes(object));
-            for (name, value) in attributes.into_iter().flatten() {
-                self.limits.step()?;
-                let is_kv_cache = |name: Object| python.ascii(name).is_some_and(|name| KV_CACHE_NAMES.contains(&name));
-                match (class, python.ascii(name).unwrap_or_default()) {
-                    (Class::Optimizer, "state") => self.give(value, StorageRole::OptimizerState, 0)?,
-                    (Class::Optimizer, "param_groups") => {
-                        let mut lists = value.elements().filter_map(|group| python.item(group, "params"));
-                        lists.try_for_each(|list| self.give(list, StorageRole::Parameter, 0))?;
-                    }
-                    (Class::Optimizer, _) => {}
-                    (_, "_parameters" | "_flat_param") => self.give(value, StorageRole::Parameter, 0)?,
-                    (_, "_buffers") => python.items(value).try_for_each(|(name, buffer)| {
-                        self.give(buffer, if is_kv_cache(name) { StorageRole::KvCache } else { StorageRole::Buffer }, 0)
-                    })?,
-                    (_, "_modules") => parents.extend(python.items(value).map(|(_, child)| (child, object))),
-                    _ if is_kv_cache(name) => self.give(value, StorageRole::KvCache, 0)?,
-                    _ => {}
-                }
+    pub fn assign(&mut self, objects: &[(Object, Class)]) -> Result<(), Stop> {
+        let python = self.python;
+        let of = |wanted: fn(Class) -> bool| objects.iter().filter(move |(_, class)| wanted(*class)).map(|(it, _)| *it);
+        for module in of(Class::is_module) {
+            self.limits.step()?;
+            let children = python.attributes(module).find(|&(name, _)| python.ascii(name) == Some("_modules"));
+            for (name, child) in children.into_iter().flat_map(|(_, children)| python.items(children)) {
+                self.modules.adopt(module, name, child);
             }
         }
-        Ok(parents)
+        of(Class::is_module).try_for_each(|module| self.assign_in_module(module))?;
+        of(|class| class == Class::Parameter).try_for_each(|it| self.give(it, StorageRole::Parameter, None, 0))?;
+        of(|class| class == Class::Optimizer).try_for_each(|optimizer| self.assign_in_optimizer(optimizer))
+    }
+
+    fn assign_in_module(&mut self, module: Object) -> Result<(), Stop> {
+        let (python, owner) = (self.python, Some(module));
+        let is_kv_cache = |name: Object| python.ascii(name).is_some_and(|name| KV_CACHE_NAMES.contains(&name));
+        python.attributes(module).try_for_each(|(name, value)| match python.ascii(name).unwrap_or_default() {
+            "_parameters" | "_flat_param" => self.give(value, StorageRole::Parameter, owner, 0),
+            "_buffers" => python.items(value).try_for_each(|(name, buffer)| {
+                self.give(buffer, if is_kv_cache(name) { StorageRole::KvCache } else { StorageRole::Buffer }, owner, 0)
+            }),
+            _ if is_kv_cache(name) => self.give(value, StorageRole::KvCache, owner, 0),
+            _ => self.limits.step(),
+        })
+    }
+
+    fn assign_in_optimizer(&mut self, optimizer: Object) -> Result<(), Stop> {
+        let python = self.python;
+        python.attributes(optimizer).try_for_each(|(name, value)| match python.ascii(name).unwrap_or_default() {
+            "state" => python.items(value).try_for_each(|(weight, state)| {
+                let weight = self.classes.of(weight).is_tensor().then(|| self.torch.tensor_in(weight.address()));
+                let module = weight.flatten().and_then(|weight| self.modules.owner_of(weight));
+                self.give(state, StorageRole::OptimizerState, module, 1)
+            }),
+            "param_groups" => {
+                let mut lists = value.elements().filter_map(|group| python.item(group, "params"));
+                lists.try_for_each(|list| self.give(list, StorageRole::Parameter, None, 0))
+            }
+            _ => self.limits.step(),
+        })
     }
 
     /// To a tensor, or to those in a container.
-    fn give(&mut self, object: Object, role: StorageRole, depth: u32) -> Result<(), Stop> {
+    fn give(&mut self, object: Object, role: StorageRole, module: Option<Object>, depth: u32) -> Result<(), Stop> {
         self.limits.step()?;
         let python = self.python;
         match self.classes.of(object) {
             _ if depth > DEEPEST => Ok(()),
             class if class.is_tensor() => {
-                self.torch.tensor_in(object.address()).map_or(Ok(()), |tensor| self.give_to_tensor(tensor, role, depth))
+                let tensor = self.torch.tensor_in(object.address());
+                tensor.map_or(Ok(()), |tensor| self.give_to_tensor(tensor, role, module, depth))
             }
             _ if object.is(Flag::Dict) => {
-                python.items(object).try_for_each(|(_, value)| self.give(value, role, depth + 1))
+                python.items(object).try_for_each(|(_, value)| self.give(value, role, module, depth + 1))
             }
-            _ => object.elements().try_for_each(|element| self.give(element, role, depth + 1)),
+            _ => object.elements().try_for_each(|element| self.give(element, role, module, depth + 1)),
         }
     }
 
-    pub fn give_to_tensor(&mut self, tensor: u64, role: StorageRole, depth: u32) -> Result<(), Stop> {
+    pub fn give_to_tensor(
+        &mut self,
+        tensor: u64,
+        role: StorageRole,
+        module: Option<Object>,
+        depth: u32,
+    ) -> Result<(), Stop> {
+        let (module, is_new) = self.modules.own(tensor, module);
         if let Some(grad) = self.torch.grad_of(tensor).filter(|_| role == StorageRole::Parameter) {
-            self.give_to_tensor(grad, StorageRole::Gradient, depth)?;
+            self.give_to_tensor(grad, StorageRole::Gradient, module, depth)?;
         }
         let storage = self.torch.storage_of(tensor);
         if let Some(&index) = storage.and_then(|storage| self.tensors.storage_index.get(&storage)) {
             let storage = &mut self.tensors.storages[index];
             storage.role = storage.role.max(role);
+            if let Some(module) = module.filter(|_| is_new && !storage.pinned) {
+                self.modules.hold(index, module);
+                if role == StorageRole::Parameter && self.torch.wants_grad(tensor) {
+                    self.modules.train(module, self.torch.bytes_of(tensor));
+                }
+            }
         } else if storage.and_then(|storage| self.torch.storage(storage)).is_none()
             && let Some(wrapper) = self.tensors.vertices.get(&tensor).and_then(|&vertex| self.heap.object(vertex))
         {
@@ -86,7 +115,7 @@ impl Roles<'_, '_> {
             let attributes = self.python.attributes(wrapper).map(|(_, value)| value);
             for inner in attributes.chain(members(wrapper).map(|member| member.value)) {
                 if self.classes.of(inner).is_tensor() {
-                    self.give(inner, role, depth + 1)?;
+                    self.give(inner, role, module, depth + 1)?;
                 }
             }
         }

@@ -128,6 +128,12 @@ impl<'a> Torch<'a> {
         self.follow(self.follow(tensor, "tensor.autograd")?, "autograd.grad").filter(|&grad| self.is_tensor(grad))
     }
 
+    /// For a leaf.
+    pub fn wants_grad(&self, tensor: u64) -> bool {
+        let flag = self.follow(tensor, "tensor.autograd").and_then(|meta| self.place(meta, "autograd.wanted"));
+        flag.and_then(|flag| self.memory.byte(flag)) == Some(1)
+    }
+
     /// Whether it holds nothing but its storage.
     pub fn is_plain(&self, tensor: u64) -> bool {
         self.follow(tensor, "tensor.autograd").is_none() && self.storage_of(tensor).is_some()

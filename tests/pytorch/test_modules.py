@@ -1,0 +1,125 @@
+"""Memory by module, steps, the batch that would fit, and a step that fails."""
+
+import re
+
+import pytest
+from conftest import TORCH, MiB
+
+
+def modules(usage):
+    return {module["name"]: module for module in usage["modules"]}
+
+
+def test_activations_weights_gradients_and_state_go_to_their_modules(run):
+    job = run("""
+        from networks import *
+        model = Stack().cuda()
+        adam = torch.optim.Adam(model.parameters())
+        loss = model(torch.ones(8192, 1024, device="cuda")).sum()
+        mark("forward")
+        loss.backward()
+        adam.step()
+        mark("stepped")
+    """)
+    forward, stepped = modules(job.at("forward").gpu), modules(job.at("stepped").gpu)
+    feed = "Stack.layers.*.feed"
+    assert [forward[name]["workspace"] // MiB for name in (feed, f"{feed}.act", "Stack.layers.*.mix")] == [
+        1120,
+        512,
+        128,
+    ]
+    assert [stepped[feed][key] // MiB for key in ("weights", "gradients", "optimizer")] == [128, 128, 256]
+    assert (stepped[feed]["count"], stepped[feed]["class"], stepped["Stack"]["model"]) == (4, "Feed", 576 * MiB)
+    assert (job.at("forward").gpu["steps"], job.at("stepped").gpu["steps"]) == (None, 1)
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_the_backward_pass_is_in_the_modules_whose_nodes_run(run, reentrant):
+    job = run(f"""
+        from networks import *
+        model = Stack(reentrant={reentrant}).cuda()
+        train(model, None, (8192, 1024), steps=1)
+        mark("done")
+    """)
+    peak = job.at("done").gpu["at_peak_in_use"]
+    named = modules(peak)
+    assert any(owner["name"] == "backward" and owner["bytes"] >= 128 * MiB for owner in peak["owners"])
+    # Only the input, the loss and their gradients are outside.
+    assert peak["bands"]["workspace"] - named["Stack"]["workspace"] <= 97 * MiB
+    assert named["Stack.layers.*.feed"]["workspace"] >= (1024 if reentrant is None else 384) * MiB
+    assert all(name.startswith("Stack") for name in named)
+
+
+def test_a_wrapper_takes_no_place_in_a_name_and_a_passing_module_is_named_by_its_class(run):
+    job = run("""
+        from networks import *
+        class Scored(Stack):
+            def forward(self, rows):
+                return torch.nn.Softmax(1)(super().forward(rows))
+        model = torch.nn.DataParallel(Scored(2).cuda())
+        scores = model(torch.ones(8192, 1024, device="cuda"))
+        mark("scored")
+    """)
+    named = modules(job.at("scored").gpu)
+    assert (named["Scored.Softmax"]["workspace"], named["Scored.layers.*"]["model"]) == (32 * MiB, 72 * MiB)
+
+
+CASES = {
+    "adam": ("Stack()", "torch.optim.Adam(model.parameters())", (2048, 1024), False),
+    "autocast": ("Stack()", "torch.optim.Adam(model.parameters())", (2048, 1024), True),
+    "checkpoints": ("Stack(8, False)", "torch.optim.SGD(model.parameters(), 0.1)", (4096, 1024), False),
+    "no optimizer": ("Stack()", "None", (1024, 1024), False),
+    "convolutions": ("convolutions()", "torch.optim.SGD(model.parameters(), 0.1, 0.9)", (16, 3, 96, 96), False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_small_batch_foretells_four_times_that(run, case):
+    model, optimizer, shape, autocast = CASES[case]
+    job = run(f"""
+        from networks import *
+        model, shape = {model}.cuda(), {shape}
+        optimizer = {optimizer}
+        small = train(model, optimizer, shape, autocast={autocast})
+        mark("small")
+        print(small, train(model, optimizer, (4 * shape[0], *shape[1:]), autocast={autocast}))
+    """)
+    gpu = job.at("small").gpu
+    outside = gpu["total"] - job.at("small").truth["reserved"]
+    foretold = {at["factor"]: at["in_use"] - outside for at in gpu["fit"]["at"]}
+    small, large = map(int, job.job.stdout.split())
+    assert gpu["steps"] == 3
+    assert (foretold[1], foretold[4]) == (pytest.approx(small, rel=0.02), pytest.approx(large, rel=0.05))
+
+
+def test_without_an_optimizer_each_return_of_the_model_is_a_step(run):
+    job = run("""
+        from networks import *
+        model, rows = Stack(1).cuda(), torch.ones(4096, 1024, device="cuda")
+        with torch.no_grad():
+            for _ in range(7):
+                model(rows)
+        mark("served")
+    """)
+    assert job.at("served").gpu["steps"] == 7
+
+
+FAILING = """
+    from networks import *
+    torch.cuda.set_per_process_memory_fraction(4 / 80)
+    model = Stack(12).cuda()
+    train(model, torch.optim.Adam(model.parameters()), ({rows}, 1024))
+"""
+
+
+def test_a_failure_names_its_step_and_module_and_its_first_advice_makes_it_fit(run):
+    job = run(FAILING.format(rows=16384), status=1)
+    (failure,) = job.report["failures"]
+    assert (failure["step"], failure["phase"]) == (1, "forward")
+    assert failure["module"].startswith("Stack.layers.*.") and failure["operation"] in ("linear", "gelu")
+    told = " ".join(job.job.stderr.split())
+    assert "needs at least" in told and "checkpoint" in told
+    assert "own cap" in told or TORCH < (2, 6)
+    parts = int(re.search(r"Use 1/(\d+) of the batch", told)[1])
+    assert parts <= 16
+    assert not run(FAILING.format(rows=16384 // parts)).report["failures"]

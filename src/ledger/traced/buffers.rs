@@ -86,7 +86,7 @@ impl Traced {
         let pool = if via == Via::Pooled { PoolKind::ASYNC } else { PoolKind::Direct };
         if self.gpu(device).asleep.has_segments() {
             let lender = (user != User::Framework(PoolKind::PYTORCH)).then_some(pool);
-            if self.gpu(device).change(scope, |account| account.wake(address, size, lender)) && lender.is_some() {
+            if self.gpu(device).change(scope, |account| account.wake(address, size, via, lender)) && lender.is_some() {
                 return;
             }
         }

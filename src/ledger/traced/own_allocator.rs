@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{account::Account, blocks::Block, owners::PoolKind, pools::Segment};
-use crate::model::units::Bytes;
+use crate::model::{event::Via, record::Keeper, units::Bytes};
 
 /// The segments that have no memory behind them, and their blocks.
 #[derive(Default)]
@@ -63,7 +63,9 @@ impl Account {
     pub fn put_to_sleep(&mut self, address: u64, size: Bytes) {
         let live = self.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool == PoolKind::PYTORCH);
         let starts: Vec<_> = live.map(|(start, ..)| start).collect();
-        if !starts.is_empty() {
+        // An empty segment may be going to sleep too. If it is being freed, `wake` will find no mapping just like it.
+        let is_own = self.pools.segment_at(address).is_some_and(|it| self.pools.keeper_of(address, *it) == Some(Keeper::MemPool));
+        if !starts.is_empty() || is_own {
             self.asleep.add_segment(address, size);
         }
         for start in starts {
@@ -71,19 +73,20 @@ impl Account {
         }
     }
 
-    /// There is memory in this range again. Returns whether it has blocks, and so is a segment.
-    pub fn wake(&mut self, address: u64, size: Bytes, lender: Option<PoolKind>) -> bool {
+    /// There is memory in this range again. Returns whether it is a segment that slept.
+    pub fn wake(&mut self, address: u64, size: Bytes, via: Via, lender: Option<PoolKind>) -> bool {
+        let is_same = via == Via::Handle && self.asleep.segments.get(&address) == Some(&size);
         let end = address.saturating_add(size.0);
         self.asleep.segments.retain(|&start, length| start >= end || start.saturating_add(length.0) <= address);
         let woken: Vec<_> = self.asleep.blocks.extract_if(address..end, |_, _| true).collect();
-        let has_blocks = !woken.is_empty();
-        if let Some(lender) = lender.filter(|_| has_blocks) {
+        let slept = is_same || !woken.is_empty();
+        if let Some(lender) = lender.filter(|_| slept) {
             self.borrow(address, size, lender);
         }
         for (start, block) in woken {
             self.asleep.bytes -= block.size;
             self.blocks.insert(start, block);
         }
-        has_blocks
+        slept
     }
 }

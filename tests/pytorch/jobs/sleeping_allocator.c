@@ -1,0 +1,29 @@
+// An allocator for a MemPool that can unmap its segments under live tensors and map them again, as an engine's does.
+#include <stddef.h>
+#include <stdint.h>
+
+int cuMemAddressReserve(), cuMemAddressFree(), cuMemCreate(), cuMemMap(), cuMemUnmap(), cuMemRelease();
+
+static struct segment { uint64_t address, size, handle; } segments[64];
+static int count;
+
+static void map(struct segment *it) {
+    cuMemCreate(&it->handle, it->size, (int[8]){1, 0, 1, 0}, 0ul);
+    cuMemMap(it->address, it->size, 0ul, it->handle, 0ul);
+}
+
+static void unmap(struct segment *it) { cuMemUnmap(it->address, it->size), cuMemRelease(it->handle); }
+
+uint64_t take(size_t size) {
+    struct segment *it = &segments[count++];
+    cuMemAddressReserve(&it->address, it->size = size, 0ul, 0ul, 0ul);
+    return map(it), it->address;
+}
+
+void give(uint64_t address) {
+    for (int i = count; i--;)
+        if (segments[i].address == address) unmap(&segments[i]), segments[i] = segments[--count];
+}
+
+void go_to_sleep(void) { for (int i = 0; i < count; i++) unmap(&segments[i]); }
+void wake_up(void) { for (int i = 0; i < count; i++) map(&segments[i]); }

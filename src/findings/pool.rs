@@ -34,8 +34,10 @@ pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
     } else {
         format!("{figure} is free in {names} pool, kept for reuse.")
     };
-    let remedy = if let Some(needed) = needed_by_a_loop(input, bytes) {
-        format!("None while the loop runs: it takes this again at every step, and needs {needed} at its highest.")
+    // An arena's use is estimated from its requests, so its rise and fall is no evidence.
+    let is_measured = pools().all(|pool| !matches!(pool.allocator.row().usage, Usage::Arena | Usage::Queue));
+    let remedy = if let Some(needed) = needed_by_a_loop(input, bytes).filter(|_| is_measured) {
+        format!("None while the loop runs: it takes this again at every step, and the process then needs {needed}.")
     } else {
         let calls: Vec<_> = pools().filter_map(|pool| release_call(input, pool)).collect();
         let returns = match (estimated, input.life.process.traced) {

@@ -27,7 +27,7 @@ struct Hook {
 }
 
 static THROW: Hook = Hook {
-    objects: &[b"onnxruntime_pybind11", b"libonnxruntime.so"],
+    objects: &[b"onnxruntime_pybind11", b"libonnxruntime.so", b"libjax_common.", b"xla_extension.", b"_jax."],
     symbol: c"__cxa_throw",
     stub: vramscope_throw,
     original: AtomicU64::new(0),
@@ -130,15 +130,15 @@ routed!(vramscope_cudnn_set_attribute, on_set_attribute);
 routed!(vramscope_cudnn_execute, on_execute);
 
 unsafe extern "C" fn on_throw(call: *const Call) -> u64 {
-    /// It starts with a `std::exception`.
-    const CLASS: &CStr = c"N11onnxruntime20OnnxRuntimeExceptionE";
+    /// Each starts with a `std::exception`.
+    const CLASSES: [&CStr; 2] = [c"N11onnxruntime20OnnxRuntimeExceptionE", c"N3xla15XlaRuntimeErrorE"];
     /// In the table of virtual functions, after the two destructors.
     const WHAT: usize = 2;
     type What = unsafe extern "C" fn(u64) -> *const c_char;
     // SAFETY: the function takes the exception and its `std::type_info`, whose second word is the class's name.
     harmless(|| unsafe {
         let (exception, class) = (Call::argument(call, 0), Call::argument(call, 1) as *const *const c_char);
-        if CStr::from_ptr(*class.add(1)) == CLASS {
+        if CLASSES.contains(&CStr::from_ptr(*class.add(1))) {
             let what = *(*(exception as *const *const What)).add(WHAT);
             driver::note_exception(CStr::from_ptr(what(exception)).to_bytes());
         }

@@ -59,7 +59,7 @@ def test_a_loop_is_told_what_it_needs_and_an_idle_cache_how_to_return(run):
     """)
     looping, idle = (job.at(name).finding("allocator-cache") for name in ("looping", "idle"))
     assert looping["bytes"] == idle["bytes"] == 512 * MiB
-    assert "needs 576 MiB" in looping["remedy"] and "empty_cache" not in looping["remedy"]
+    assert "needs 1.1 GiB" in looping["remedy"] and "empty_cache" not in looping["remedy"]
     assert "empty_cache() returns it" in idle["remedy"]
 
 

@@ -64,7 +64,10 @@ impl Account {
         let live = self.blocks.overlapping(address, size).filter(|(_, block, _)| block.pool == PoolKind::PYTORCH);
         let starts: Vec<_> = live.map(|(start, ..)| start).collect();
         // An empty segment may be going to sleep too. If it is being freed, `wake` will find no mapping just like it.
-        let is_own = self.pools.segment_at(address).is_some_and(|it| self.pools.keeper_of(address, *it) == Some(Keeper::MemPool));
+        let is_own = self
+            .pools
+            .segment_at(address)
+            .is_some_and(|it| self.pools.keeper_of(address, *it) == Some(Keeper::MemPool));
         if !starts.is_empty() || is_own {
             self.asleep.add_segment(address, size);
         }

@@ -168,9 +168,12 @@ fn is_entry_point(line: &Place, inside: &[Place]) -> bool {
     let outer = &inside[inside.iter().rposition(starts_a_pass).map_or(0, |pass| pass + 1)..];
     let mut files: Vec<_> = outer.iter().filter(|frame| !in_torch(frame)).map(|frame| &frame.file).collect();
     files.dedup();
-    let loads = inside.last().is_some_and(|called| called.function == "from_pretrained");
-    ["<string>", "<stdin>"].contains(&line.file.as_str())
-        || !loads && files.len() >= if outer.len() < inside.len() { 1 } else { MANY_FILES }
+    // An import and the loading of a model say what they are for.
+    let loads = inside
+        .last()
+        .is_some_and(|called| called.function == "from_pretrained" || called.file.starts_with("<frozen importlib"));
+    let is_typed = ["<string>", "<stdin>"].contains(&line.file.as_str());
+    !loads && (is_typed || files.len() >= if outer.len() < inside.len() { 1 } else { MANY_FILES })
 }
 
 fn is_compiled(frames: &[Place]) -> bool {

@@ -205,7 +205,9 @@ impl Collector {
                     ));
                     continue;
                 }
-                requests::Request::BeginSpan { pid } | requests::Request::EndSpan { pid, .. } => {
+                requests::Request::BeginSpan { pid }
+                | requests::Request::EndSpan { pid, .. }
+                | requests::Request::DiscountSpan { pid, .. } => {
                     self.rings.announce_soon(pid);
                     self.measures.ask(caller);
                     continue;

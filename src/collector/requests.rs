@@ -20,7 +20,13 @@ use nix::{
 use serde::{Deserialize, Serialize};
 
 use super::control::Channel;
-use crate::wire::RING_FILE_PREFIX;
+use crate::{
+    model::{
+        measured::SpanId,
+        units::{Bytes, Time},
+    },
+    wire::RING_FILE_PREFIX,
+};
 
 /// A collector answers well within this, if only to say that the job does not.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -48,7 +54,14 @@ pub enum Request {
     },
     EndSpan {
         pid: u32,
-        span: crate::model::measured::SpanId,
+        span: SpanId,
+    },
+    /// The host memory that has just been taken, in this much time, was a cost of first use.
+    DiscountSpan {
+        pid: u32,
+        span: SpanId,
+        bytes: Bytes,
+        lasted: Time,
     },
     /// From the whole job.
     Detach,

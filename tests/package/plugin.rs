@@ -68,6 +68,28 @@ fn a_leak_is_named_and_garbage_neither_counts_nor_hides_one() {
 }
 
 #[test]
+fn an_import_is_a_cost_of_first_use_and_hides_no_peak() {
+    let rig = Rig::with(0);
+    if !rig.has("pytest") {
+        return;
+    }
+    for module in ["heavy.py", "heavier.py"] {
+        rig.write(module, "import json; table = b'x' * (100 * MiB); time.sleep(0.1)");
+    }
+    let source = "
+        pytestmark = mark.limit_host_memory('20 MiB')
+        def test_import(): import heavy
+        def test_peak_then_import():
+            held = b'x' * (60 * MiB); time.sleep(0.3); del held
+            import heavier
+    ";
+    assert_has(
+        &pytest(&rig, &[], source),
+        &["test_import PASSED", "test_peak_then_import FAILED", "the test needed 6"],
+    );
+}
+
+#[test]
 fn a_limit_that_cannot_be_checked_skips_and_a_bad_one_fails() {
     let rig = Rig::with(0);
     if !rig.has("pytest") {

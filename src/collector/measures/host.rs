@@ -18,8 +18,12 @@ pub struct HostSpan {
     peak: Bytes,
     /// Each reading of `own` that was higher than all before it, so that the latest can be taken back.
     climb: Vec<(Time, Bytes)>,
-    /// When the latest call of the driver's that moved the heap ended.
-    driver_call: Option<Time>,
+    /// Costs of first use that the ledger does not know of.
+    discounted: Bytes,
+    /// When the latest cost of first use ended.
+    discounted_until: Option<Time>,
+    /// The high-water mark just after that. A rise from here is the span's own.
+    high_water: Option<Bytes>,
     /// The most that each line has had over what it had at the start.
     lines: BTreeMap<Place, Bytes>,
 }
@@ -32,15 +36,30 @@ fn own(status: Status, facts: &HostFacts) -> Bytes {
 impl HostSpan {
     pub fn begin(first: Status, at_start: HostFacts) -> Self {
         let climb = vec![(Time::ZERO, own(first, &at_start))];
-        Self { first, at_start, peak: first.resident, climb, driver_call: None, lines: BTreeMap::new() }
+        Self {
+            first,
+            at_start,
+            peak: first.resident,
+            climb,
+            discounted: Bytes::ZERO,
+            discounted_until: None,
+            high_water: Some(first.high_water),
+            lines: BTreeMap::new(),
+        }
+    }
+
+    fn own(&self, status: Status, facts: &HostFacts) -> Bytes {
+        own(status, facts) - self.discounted
     }
 
     pub fn observe(&mut self, readings: &[(Time, Status)], facts: &HostFacts) {
         for &(time, status) in readings {
             self.peak = self.peak.max(status.resident);
-            let is_highest = self.climb.last().is_none_or(|&(_, highest)| own(status, facts) > highest);
-            if is_highest && Some(time) > self.driver_call {
-                self.climb.push((time, own(status, facts)));
+            if Some(time) > self.discounted_until {
+                self.high_water.get_or_insert(status.high_water);
+                if self.climb.last().is_none_or(|&(_, highest)| self.own(status, facts) > highest) {
+                    self.climb.push((time, self.own(status, facts)));
+                }
             }
         }
         for (place, bytes) in self.growth(facts) {
@@ -49,9 +68,10 @@ impl HostSpan {
         }
     }
 
-    /// The driver says what a call cost only at its end, so the readings since it began have that cost in them.
-    pub fn discount_call(&mut self, began: Time, ended: Time) {
-        self.driver_call = Some(ended);
+    /// A cost of first use is known only at its end, so the readings since it began have that cost in them.
+    pub fn discount(&mut self, bytes: Bytes, began: Time, ended: Time) {
+        self.discounted += bytes;
+        (self.discounted_until, self.high_water) = (Some(ended), None);
         self.climb.truncate(self.climb.partition_point(|&(time, _)| time < began).max(1));
     }
 
@@ -66,9 +86,9 @@ impl HostSpan {
         // A mark that has risen is the exact peak, however brief that was.
         if last.high_water > self.first.high_water {
             self.peak = self.peak.max(last.high_water);
-            if self.driver_call.is_none() {
-                highest = highest.max(own(Status { resident: last.high_water, ..last }, facts));
-            }
+        }
+        if self.high_water.is_some_and(|before| last.high_water > before) {
+            highest = highest.max(self.own(Status { resident: last.high_water, ..last }, facts));
         }
         // What is cached is known only from time to time, so its changes would be noise here.
         let cached = self.at_start.cached.min(self.first.resident).min(last.resident);
@@ -80,7 +100,7 @@ impl HostSpan {
                 peak: self.peak - cached,
                 end: last.resident - cached,
             },
-            own: Course { start: own(self.first, &self.at_start), peak: highest, end: own(last, facts) },
+            own: Course { start: own(self.first, &self.at_start), peak: highest, end: self.own(last, facts) },
             grown_at_end: with_lines(self.growth(facts), last.resident - self.first.resident),
             grown_at_peak: with_lines(self.lines, self.peak - self.first.resident),
             caveat: None,
@@ -119,10 +139,10 @@ mod tests {
     }
 
     #[test]
-    fn what_a_driver_call_and_its_files_take_is_not_the_spans_own_even_while_it_runs() {
+    fn what_a_discounted_until_and_its_files_take_is_not_the_spans_own_even_while_it_runs() {
         let mut span = HostSpan::begin(status(100, 30, 100), HostFacts::default());
         span.observe(&[(Time(5), status(140, 30, 140)), (Time(20), status(700, 230, 700))], &HostFacts::default());
-        span.discount_call(Time(10), Time(25));
+        span.discount(Bytes::ZERO, Time(10), Time(25));
         let after = HostFacts { drivers: Bytes::mib(100), ..HostFacts::default() };
         let measured = span.end(Time(30), status(410, 230, 700), &after);
         assert_eq!((rise(measured.in_use), rise(measured.own)), (600, 40));

@@ -17,7 +17,10 @@ use self::host::HostSpan;
 use super::requests::{Caller, Request};
 use crate::{
     ledger::Ledger,
-    model::{measured::SpanId, units::Time},
+    model::{
+        measured::SpanId,
+        units::{Bytes, Time},
+    },
     os::clock::Clock,
     report,
     source::host::status::{self, Poller},
@@ -74,6 +77,12 @@ impl Measures {
                 _ if caller.heard > drained => None,
                 Request::BeginSpan { pid } => self.begin(pid, ledger),
                 Request::EndSpan { pid, span } => Some(self.end(pid, span, ledger)),
+                Request::DiscountSpan { pid, span, bytes, lasted } => {
+                    let now = self.clock.now();
+                    let began = now - Time(caller.heard.elapsed().as_micros() as u64) - lasted;
+                    self.open.get_mut(&(pid, span)).into_iter().for_each(|span| span.discount(bytes, began, now));
+                    Some(Answer::default())
+                }
                 _ => continue,
             };
             let overdue = "its memory has not been listed: the driver is busy, or the process is not traced";
@@ -85,9 +94,9 @@ impl Measures {
         self.poller.iter().for_each(|poller| poller.follow(&self.open.keys().map(|&(pid, _)| pid).collect()));
     }
 
-    /// A call of the driver's, which moved the process's heap, has just ended.
+    /// A call of the driver's, which moved the process's heap, has just ended. The ledger has its cost.
     pub fn note_driver_call(&mut self, pid: u32, began: Time, ended: Time) {
-        self.spans_of(pid).for_each(|span| span.discount_call(began, ended));
+        self.spans_of(pid).for_each(|span| span.discount(Bytes::ZERO, began, ended));
     }
 
     pub fn forget(&mut self, pid: u32) {

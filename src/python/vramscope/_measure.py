@@ -66,6 +66,13 @@ class Measurement:
         if self._then is not None:
             self._then(self)
 
+    def _discount(self, size: int, seconds: float) -> None:
+        """The host memory that was taken in the last `seconds` is a cost of first use."""
+        if self._open is not None:
+            # If the collector is gone, the end of the measurement says so.
+            with contextlib.suppress(Error):
+                self._open[0].ask("DiscountSpan", span=self._open[2], bytes=size, lasted=int(seconds * 1e6))
+
     @contextlib.contextmanager
     def _one_call(self) -> Iterator[None]:
         """Calls can overlap, by recursion or on threads, so each has a measurement of its own."""

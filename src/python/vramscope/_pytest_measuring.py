@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from . import _locals
+from . import _imports, _locals
 from ._collector import attached
 from ._limits import Limit
 from ._measure import Measurement
@@ -53,12 +53,15 @@ class Measuring:
             return (yield)
         self.clear_up(limits)
         on_leaks, on_peaks = ([limit for limit in limits if limit.is_on_leaks == kind] for kind in (True, False))
-        wants_names = any(not limit.is_on_host for limit in on_peaks)
         # The first ends while the test still has its variables, and the second once they are gone.
         needs, leaves = Measurement(), Measurement()
         try:
             with self.measuring(leaves):
-                with self.measuring(needs), _locals.kept_after(getattr(item, "obj", None) if wants_names else None):
+                with self.measuring(needs), contextlib.ExitStack() as aids:
+                    if self.measures_all or any(limit.is_on_host for limit in on_peaks):
+                        aids.enter_context(_imports.reported(needs._discount))
+                    if not all(limit.is_on_host for limit in on_peaks):
+                        aids.enter_context(_locals.kept_after(getattr(item, "obj", None)))
                     outcome = yield
                 breaches = [text for limit in on_peaks for text in limit.breaches(needs)]
                 _locals.drop()
@@ -154,4 +157,8 @@ def _table(rows: dict[str, dict[str, Any]]) -> list[str]:
         lines.append(f"{gpu}{show(row['host_needed']):>13}  {test}")
     lines += [f"({len(ranked) - MOST_LISTED} more needed less)"] if len(ranked) > MOST_LISTED else []
     lines += [f"Note: {problem}." for problem in sorted({row["problem"] for row in rows.values() if row["problem"]})]
-    return [*lines, "The context and libraries are left out."] if rows else ["No test was run."]
+    return (
+        [*lines, "Costs of first use are left out: the context, libraries and imports."]
+        if rows
+        else ["No test was run."]
+    )

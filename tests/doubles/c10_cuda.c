@@ -1,11 +1,16 @@
 /* A stand-in for PyTorch's libc10_cuda.so: an allocator with the same shape in memory, and no GPU behind it.
- * -DGAP=N moves the counters N words further into each device's allocator, as another release might. */
+ * -DGAP=N moves the counters N words further into each device's allocator, as another release might.
+ * -DBETWEEN=N puts N words after the reserved bytes, where PyTorch 2.13 has a hash map. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 
 #ifndef GAP
 #define GAP 0
+#endif
+
+#ifndef BETWEEN
+#define BETWEEN 0
 #endif
 
 typedef struct { int64_t current, peak, allocated, freed; } Stat;
@@ -15,8 +20,16 @@ enum { ALLOCATION, SEGMENT, ACTIVE, SPLIT, ALLOCATED_BYTES, RESERVED_BYTES, ACTI
 typedef struct {
     pthread_mutex_t lock;
     int64_t gap[GAP];
-    Stat stats[ARRAYS][3];
+    Stat first[ACTIVE_BYTES][3];
+    void *between[BETWEEN];
+    Stat later[ARRAYS - ACTIVE_BYTES][3];
+    /* The rest of a real allocator. */
+    int64_t rest[32];
 } Device;
+
+static Stat *stats(Device *device, int array) {
+    return array < ACTIVE_BYTES ? device->first[array] : device->later[array - ACTIVE_BYTES];
+}
 
 typedef struct { Device **begin, **end, **capacity; } Vector;
 
@@ -34,6 +47,9 @@ static Vector make(int count) {
     /* Side by side, so that a search that reads too far meets a neighbour's counters. */
     Device *block = calloc(count + 1, sizeof *block);
     for (int i = 0; i < count; i++) devices[i] = &block[i];
+#if BETWEEN
+    for (int i = 0; i < count; i++) block[i].between[0] = block;
+#endif
     return (Vector){devices, devices + count, devices + count};
 }
 
@@ -57,14 +73,14 @@ void standin_set(int ordinal, int allocated, int reserved, int split) {
     int64_t mib = 1 << 20;
     int64_t values[ARRAYS] = {allocated > 0,  reserved > 0,    allocated > 0, split > 0,      allocated * mib,
                               reserved * mib, allocated * mib, split * mib,   allocated * mib};
-    for (int array = 0; array < ARRAYS; array++) move(native.devices.begin[ordinal]->stats[array], values[array]);
+    for (int array = 0; array < ARRAYS; array++) move(stats(native.devices.begin[ordinal], array), values[array]);
 }
 
 /* As torch.cuda.reset_accumulated_memory_stats does. */
 void standin_reset_accumulated(int ordinal) {
     for (int array = 0; array < ARRAYS; array++)
         for (int type = ALL; type <= LARGE; type++) {
-            Stat *stat = &native.devices.begin[ordinal]->stats[array][type];
+            Stat *stat = &stats(native.devices.begin[ordinal], array)[type];
             stat->allocated = stat->freed = 0;
         }
 }

@@ -1,7 +1,8 @@
 //! Finds the allocator's counters by their shape, since their offsets change between releases.
 //!
 //! An exported pointer leads to an object that holds a vector of per-device allocators. Each of those starts with a
-//! lock, then arrays of `{current, peak, allocated, freed}` for all, small and large blocks.
+//! lock, then arrays of `{current, peak, allocated, freed}` for all, small and large blocks. From about 2.13 on, a hash map
+//! lies between two of them.
 
 use std::{
     fs::{self, File},
@@ -22,16 +23,20 @@ use crate::{
 const SYMBOL: &[u8] = b"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// In 8-byte words, as all sizes here are.
 const ARRAY: usize = 12;
-const ARRAYS: usize = 8;
+/// The arrays up to the reserved bytes, which follow each other with no gap.
+const FIRST_ARRAYS: usize = 6;
+/// What may lie before the next two, the active bytes and the free bytes in split segments.
+const LONGEST_GAP: usize = ARRAY - 1;
+const COUNTERS: usize = (FIRST_ARRAYS + 2) * ARRAY + LONGEST_GAP;
 const ALLOCATIONS: usize = 0;
 const ALLOCATED_BYTES: usize = 4;
 const RESERVED_BYTES: usize = 5;
-const ACTIVE_BYTES: usize = 6;
-const INACTIVE_SPLIT_BYTES: usize = 7;
 const AFTER_THE_LOCK: usize = size_of::<libc::pthread_mutex_t>() / 8;
 const OBJECT_SEARCHED: usize = 8192;
 /// The counters start within this. It is less than their own size, so a search cannot stray into the next device's.
 const DEVICE_SEARCHED: usize = 64;
+/// Where the counters are not found, this much is searched for any one array of them.
+const STRAYS_SEARCHED: usize = 512;
 const MOST_DEVICES: u64 = 128;
 /// Bounds the work on an object that is not what we expect.
 const MOST_CANDIDATES: usize = 64;
@@ -40,6 +45,7 @@ const MOST_CANDIDATES: usize = 64;
 pub struct Stats {
     pub allocated: Bytes,
     pub reserved: Bytes,
+    /// `None` if the later arrays were caught mid-update, or are not where we look.
     pub fragmented: Option<Bytes>,
     /// It has held memory at some time.
     pub used: bool,
@@ -51,8 +57,35 @@ pub enum Reading {
     Gone,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absent {
+    /// It is no PyTorch job, has allocated nothing yet, or may not be read.
+    NoCounters,
+    UnknownLayout,
+}
+
 /// The address of each CUDA ordinal's counters.
-pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
+pub fn find(pid: u32, memory: &File) -> Result<Vec<u64>, Absent> {
+    let vectors = vectors_in_allocator(pid, memory).ok_or(Absent::NoCounters)?;
+    let search = |anywhere: bool| {
+        let offset = |device| offset_of_counters(memory, device, anywhere);
+        // A busy job may be caught mid-update, so two looks must agree.
+        let agreed = |&device: &u64| offset(device).filter(|&found| offset(device) == Some(found));
+        vectors.iter().find_map(|devices| {
+            let offset = devices.iter().find_map(agreed)?;
+            Some(devices.iter().map(|device| device + offset).collect())
+        })
+    };
+    // The place that every known release uses comes first.
+    [false, false, false, true].into_iter().find_map(search).ok_or_else(|| {
+        let counts_bytes = |array: &[u64]| current(array).is_some_and(is_size_of_a_pool);
+        let has_strays = |&device: &u64| words(memory, device, STRAYS_SEARCHED).windows(ARRAY).any(counts_bytes);
+        if vectors.iter().flatten().any(has_strays) { Absent::UnknownLayout } else { Absent::NoCounters }
+    })
+}
+
+/// Its vectors of pointers. One of them is of the devices' allocators.
+fn vectors_in_allocator(pid: u32, memory: &File) -> Option<Vec<Vec<u64>>> {
     let objects: Vec<_> = mapping::all(pid).filter(|mapping| mapping.offset == 0 && !mapping.path.is_empty()).collect();
     let library = objects.iter().find(|mapping| file_name(&mapping.path).starts_with("libc10_cuda"))?;
     let pointer_in = |object: &Mapping| words(memory, symbol_address(pid, object)?, 1).pop().filter(|&word| word != 0);
@@ -68,31 +101,23 @@ pub fn find(pid: u32, memory: &File) -> Option<Vec<u64>> {
         (plausible && (8..=8 * MOST_DEVICES).contains(&length)).then_some((vector[0], length as usize / 8))
     });
     let vectors = vectors.take(MOST_CANDIDATES).map(|(start, count)| words(memory, start, count));
-    let vectors: Vec<_> = vectors.filter(|devices| devices.iter().copied().all(is_pointer)).collect();
-    let search = |anywhere: bool| {
-        let offset = |device| offset_of_counters(memory, device, anywhere);
-        // A busy job may be caught mid-update, so two looks must agree.
-        let agreed = |&device: &u64| offset(device).filter(|&found| offset(device) == Some(found));
-        vectors.iter().find_map(|devices| {
-            let offset = devices.iter().find_map(agreed)?;
-            Some(devices.iter().map(|device| device + offset).collect())
-        })
-    };
-    // The place that every known release uses comes first.
-    [false, false, false, true].into_iter().find_map(search)
+    Some(vectors.filter(|devices| devices.iter().copied().all(is_pointer)).collect())
 }
 
 pub fn read(memory: &File, address: u64) -> Reading {
+    let mut best = Reading::Torn;
     for _ in 0..3 {
-        let mut bytes = [[0; 8]; ARRAY * ARRAYS];
+        let mut bytes = [[0; 8]; COUNTERS];
         if memory.read_exact_at(bytes.as_flattened_mut(), address).is_err() {
             return Reading::Gone;
         }
-        if let Some(stats) = stats(&bytes.map(u64::from_ne_bytes)) {
-            return Reading::Sound(stats);
+        match stats(&bytes.map(u64::from_ne_bytes)) {
+            Some(whole) if whole.fragmented.is_some() => return Reading::Sound(whole),
+            Some(part) => best = Reading::Sound(part),
+            None => {}
         }
     }
-    Reading::Torn
+    best
 }
 
 fn symbol_address(pid: u32, mapping: &Mapping) -> Option<u64> {
@@ -106,8 +131,8 @@ fn symbol_address(pid: u32, mapping: &Mapping) -> Option<u64> {
 }
 
 fn offset_of_counters(memory: &File, device: u64, anywhere: bool) -> Option<u64> {
-    let words = words(memory, device, DEVICE_SEARCHED + ARRAY * ARRAYS);
-    let fits = |index: usize| words.get(index..index + ARRAY * ARRAYS).and_then(stats).is_some_and(|stats| stats.used);
+    let words = words(memory, device, DEVICE_SEARCHED + COUNTERS);
+    let fits = |index: usize| words.get(index..index + COUNTERS).and_then(stats).is_some_and(|stats| stats.used);
     let index = if anywhere {
         // A pool that has freed nothing, read one word early, looks like one that has freed everything.
         (0..DEVICE_SEARCHED).find(|&index| fits(index)).filter(|&index| !fits(index + 1))
@@ -122,19 +147,35 @@ fn offset_of_counters(memory: &File, device: u64, anywhere: bool) -> Option<u64>
 /// `current = allocated - freed` is not among them: `reset_accumulated_memory_stats` breaks it.
 fn stats(words: &[u64]) -> Option<Stats> {
     let array = |index: usize| &words[index * ARRAY..][..ARRAY];
-    let adds_up =
-        |index| [0, 2, 3].iter().all(|&at| array(index)[at] == array(index)[at + 4].wrapping_add(array(index)[at + 8]));
-    let current = |index| Some(array(index)[0]).filter(|&now| adds_up(index) && now <= array(index)[1]).map(Bytes);
-    let (allocated, reserved) = (current(ALLOCATED_BYTES)?, current(RESERVED_BYTES)?);
-    if !(0..ALLOCATED_BYTES).all(adds_up) || allocated > reserved || !reserved.0.is_multiple_of(512) {
+    let (allocated, reserved) = (current(array(ALLOCATED_BYTES))?, current(array(RESERVED_BYTES))?);
+    if !(0..ALLOCATED_BYTES).map(array).all(adds_up) || allocated > reserved || !reserved.0.is_multiple_of(512) {
         return None;
     }
+    let fragmented = words[FIRST_ARRAYS * ARRAY..].windows(2 * ARRAY).find_map(|arrays| {
+        let (active, split) = arrays.split_at(ARRAY);
+        // A block becomes active as it is allocated, so the two have been given the same bytes.
+        let is_active = active[2] == array(ALLOCATED_BYTES)[2];
+        let (active, split) = (current(active).filter(|_| is_active)?, current(split)?);
+        (allocated <= active && active + split <= reserved).then_some(split)
+    });
     let ever = |index| array(index)[1].max(array(index)[2]);
-    let fragmented = current(ACTIVE_BYTES).zip(current(INACTIVE_SPLIT_BYTES));
-    let fragmented = fragmented.filter(|&(active, fragmented)| allocated <= active && active + fragmented <= reserved);
     // Even the smallest segment is larger than this.
     let used = ever(RESERVED_BYTES) >= 1 << 20 && ever(ALLOCATIONS) > 0;
-    Some(Stats { allocated, reserved, fragmented: fragmented.map(|(_, fragmented)| fragmented), used })
+    Some(Stats { allocated, reserved, fragmented, used })
+}
+
+/// All blocks are the small ones and the large ones, in every figure but the peak.
+fn adds_up(array: &[u64]) -> bool {
+    [0, 2, 3].iter().all(|&at| array[at] == array[at + 4].wrapping_add(array[at + 8]))
+}
+
+fn current(array: &[u64]) -> Option<Bytes> {
+    (adds_up(array) && array[0] <= array[1]).then_some(Bytes(array[0]))
+}
+
+/// Pointers are larger.
+fn is_size_of_a_pool(size: Bytes) -> bool {
+    (Bytes::mib(2)..Bytes::gib(1024)).contains(&size) && size.0.is_multiple_of(Bytes::mib(2).0)
 }
 
 fn is_pointer(word: u64) -> bool {

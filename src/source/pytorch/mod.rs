@@ -6,7 +6,7 @@ mod ordinals;
 use std::{collections::BTreeMap, fs::File};
 
 use self::layout::{Reading, Stats};
-pub use self::ordinals::Placing;
+pub use self::{layout::Absent, ordinals::Placing};
 use crate::model::{
     event::Counters,
     units::{Bytes, Time},
@@ -24,6 +24,7 @@ pub struct Pools {
     ordinals: Vec<(u64, Option<Stats>)>,
     unused_due: Time,
     torn: u32,
+    has_been_whole: bool,
     /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
     matched: (BTreeMap<usize, u32>, Vec<u32>),
     /// Readings from `read_counters` that have not been sent yet, by ordinal.
@@ -37,15 +38,15 @@ impl Stats {
 }
 
 impl Pools {
-    /// `None` if it is no PyTorch job, has allocated nothing yet, or may not be read.
-    pub fn find(pid: u32) -> Option<Self> {
-        let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
+    pub fn find(pid: u32) -> Result<Self, Absent> {
+        let memory = File::open(format!("/proc/{pid}/mem")).or(Err(Absent::NoCounters))?;
         let ordinals = layout::find(pid, &memory)?.into_iter().map(|address| (address, None)).collect();
-        Some(Self {
+        Ok(Self {
             memory,
             ordinals,
             unused_due: Time::ZERO,
             torn: 0,
+            has_been_whole: false,
             matched: Default::default(),
             buffered: Vec::new(),
         })
@@ -66,8 +67,14 @@ impl Pools {
                 Reading::Gone => return false,
             }
         }
+        self.has_been_whole |= self.ordinals.iter().any(|(_, last)| last.is_some_and(|it| it.fragmented.is_some()));
         self.torn = if torn { self.torn + 1 } else { 0 };
         self.torn < MOST_TORN
+    }
+
+    /// Whether the later counters have never made sense, though the first ones do.
+    pub fn has_unknown_layout(&self) -> bool {
+        !self.has_been_whole && self.ordinals.iter().any(|(_, last)| last.is_some())
     }
 
     /// The cheapest reading: buffers changes inside the pools. False if a full `refresh` is needed, as after a resize.
@@ -119,7 +126,7 @@ mod tests {
 
     /// Sets the allocated and the reserved MiB, each for all blocks and for large ones.
     fn set(memory: &File, allocated: u64, reserved: u64) {
-        let mut words = [0_u64; 96];
+        let mut words = [0_u64; 108];
         for (array, value) in [(0, 1), (4, allocated << 20), (5, reserved << 20)] {
             for word in [0, 1, 8, 9] {
                 words[array * 12 + word] = value;
@@ -132,8 +139,15 @@ mod tests {
     fn glances_keep_each_change_inside_a_pool_and_stop_when_it_is_resized() {
         let job = tempfile::tempfile().unwrap();
         let (memory, matched) = (job.try_clone().unwrap(), ([(0, 3)].into(), vec![3]));
-        let mut pools =
-            Pools { memory, ordinals: vec![(0, None)], unused_due: Time::ZERO, torn: 0, matched, buffered: Vec::new() };
+        let mut pools = Pools {
+            memory,
+            ordinals: vec![(0, None)],
+            unused_due: Time::ZERO,
+            torn: 0,
+            has_been_whole: false,
+            matched,
+            buffered: Vec::new(),
+        };
         set(&job, 100, 800);
         assert!(pools.refresh(Time::ZERO));
         for (millis, allocated) in [(10, 700), (20, 700), (30, 100)] {

@@ -15,7 +15,7 @@ use crate::{
     os::lock::try_lock,
     source::{
         host::resident::has_memory,
-        pytorch::{Placing, Pools},
+        pytorch::{Absent, Placing, Pools},
     },
 };
 
@@ -62,6 +62,20 @@ pub fn search_newcomers(watch: &Watch, device: u32, gpu_processes: &[GpuProcess]
 pub fn search(watch: &Watch, pid: u32) {
     find(watch, pid);
     read(watch, pid);
+    explain(watch);
+}
+
+/// Keeps up a notice for as long as a watched job has counters that are not understood.
+pub fn explain(watch: &Watch) {
+    let is_unknown = |entry: &Entry| entry.counter_search.unknown_layout && entry.reason != Reason::Followed;
+    let table = watch.table();
+    let text = if table.entries.values().any(is_unknown) {
+        "A job's PyTorch lays out its counters in a way that this vramscope does not know, so its pool is unattributed, \
+         or lacks allocator-cache and fragmentation. Upgrade vramscope, or trace the job with `vramscope run`."
+    } else {
+        ""
+    };
+    watch.sink.notice("counters", text);
 }
 
 fn find(watch: &Watch, pid: u32) {
@@ -69,7 +83,8 @@ fn find(watch: &Watch, pid: u32) {
     if let Some(Entry { counter_search, .. }) =
         watch.table().entries.get_mut(&pid).filter(|entry| !entry.counter_search.is_found())
     {
-        counter_search.pools = pools.map(|pools| Arc::new(Mutex::new(pools)));
+        counter_search.unknown_layout = matches!(pools, Err(Absent::UnknownLayout));
+        counter_search.pools = pools.ok().map(|pools| Arc::new(Mutex::new(pools)));
         counter_search.pause = (counter_search.pause + counter_search.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         counter_search.search_due = watch.clock.now() + counter_search.pause;
     }
@@ -94,6 +109,7 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     if !counter_search.has(&shared) {
         return false;
     }
+    counter_search.unknown_layout = there && pools.has_unknown_layout();
     let counters = if there && *reason != Reason::Followed {
         pools.counters(&Placing {
             held,

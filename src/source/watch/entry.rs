@@ -147,6 +147,8 @@ pub struct CounterSearch {
     pub sent: Vec<Counters>,
     pub search_due: Time,
     pub pause: Time,
+    /// It has counters, but some or all are not laid out in a way that we know.
+    pub unknown_layout: bool,
 }
 
 impl CounterSearch {

@@ -111,6 +111,7 @@ pub fn run(watch: &Arc<Watch>) {
         for pid in to_search {
             counters::search(watch, pid);
         }
+        counters::explain(watch);
         // Before the surveys of single processes, which would use up the share that the whole family's needs.
         families.update(watch);
         survey_newcomers(watch, now);

@@ -61,6 +61,7 @@ impl Driver {
             (Call::Lock, 600) => bail!("its work on the GPU did not pause within {} s", LOCK_LIMIT.as_secs()),
             (Call::GetState, 3) => bail!("it has not started CUDA"),
             (_, 2) => " (out of memory)",
+            (_, 34) => " (the libcuda.so.1 that loads is the toolkit's stub)",
             (_, 304) => " (a call to the operating system failed)",
             (_, 401) => " (not in the right state)",
             (_, 801) => " (not supported)",

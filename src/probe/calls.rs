@@ -1,6 +1,6 @@
 //! For each library: make a handle, do one small real piece of work with it, and destroy it.
 //!
-//! Only a child runs this. cudarc is no help here: it cannot load a library from a given file.
+//! Only a child runs this.
 
 use std::{ffi::c_int, path::Path};
 

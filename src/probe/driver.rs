@@ -1,67 +1,108 @@
-//! The few driver calls that the probe makes, through cudarc, as safe functions.
+//! The few driver calls that the probe makes, as safe functions.
 
-use std::{ffi::CStr, ptr};
+use std::{
+    ffi::{CStr, c_char, c_void},
+    ptr,
+    sync::LazyLock,
+};
 
-use anyhow::{Context, bail, ensure};
-use cudarc::driver::sys as cu;
+use anyhow::{Context, anyhow, bail};
+use libloading::Library;
 
 use crate::model::text::gpu_uuid;
 
-/// cudarc panics on a missing symbol, so each that this file calls is looked for first.
-const SYMBOLS: [&str; 13] = [
-    "cuInit",
-    "cuGetErrorName",
-    "cuDeviceGetCount",
-    "cuDeviceGet",
-    "cuDeviceGetUuid",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxCreate_v2",
-    "cuCtxDestroy_v2",
-    "cuCtxSetCurrent",
-    "cuCtxSynchronize",
-    "cuMemAlloc_v2",
-    "cuMemsetD32_v2",
-];
+/// What every function of the toolkit's stub returns.
+const STUB_LIBRARY: u32 = 34;
+
+type RawContext = *mut c_void;
+
+/// Declares `Calls`, which has a field for each of these functions. All return a status.
+macro_rules! calls {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case, reason = "the driver's own names")]
+        #[allow(clippy::struct_field_names, reason = "the same")]
+        struct Calls {
+            $($name: unsafe extern "C" fn($($argument),*) -> u32,)*
+        }
+
+        impl Calls {
+            fn of(library: &'static Library) -> Result<Self, String> {
+                let missing = |name| format!("this libcuda.so.1 has no {name}; the probe needs driver 450 or later");
+                // SAFETY: each has the signature that the driver's header gives it, and the library is never unloaded.
+                unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| missing(stringify!($name)))?,)* }) }
+            }
+        }
+    };
+}
+
+calls! {
+    cuInit(u32);
+    cuGetErrorName(u32, *mut *const c_char);
+    cuDeviceGetCount(*mut i32);
+    cuDeviceGet(*mut i32, i32);
+    cuDeviceGetUuid(*mut [u8; 16], i32);
+    cuDevicePrimaryCtxRetain(*mut RawContext, i32);
+    cuDevicePrimaryCtxRelease_v2(i32);
+    cuCtxCreate_v2(*mut RawContext, u32, i32);
+    cuCtxDestroy_v2(RawContext);
+    cuCtxSetCurrent(RawContext);
+    cuCtxSynchronize();
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemsetD32_v2(u64, u32, usize);
+}
+
+/// Loads it by the name that jobs use. Plain `libcuda.so` is for the linker, and is often the toolkit's stub.
+static CALLS: LazyLock<Result<Calls, String>> = LazyLock::new(|| {
+    // SAFETY: loading the driver runs only its own initialisers.
+    let library = unsafe { Library::new("libcuda.so.1") }.or(Err("the CUDA driver, libcuda.so.1, is not there"))?;
+    let library = Box::leak(Box::new(library));
+    // SAFETY: that is its signature, the pointer is to a temporary, and it may be called before `cuInit`.
+    let status =
+        unsafe { library.get::<unsafe extern "C" fn(&mut i32) -> u32>("cuDriverGetVersion").map(|it| it(&mut 0)) };
+    if status.is_ok_and(|status| status == STUB_LIBRARY) {
+        return Err(
+            "the libcuda.so.1 that loads is the toolkit's stub; take its `stubs` folder out of LD_LIBRARY_PATH".into(),
+        );
+    }
+    Calls::of(library)
+});
 
 /// Proof that the driver is loaded, complete and started.
 #[derive(Clone, Copy)]
-pub struct Driver(());
+pub struct Driver(&'static Calls);
 
 /// A device in CUDA's numbering, which is not NVML's.
 #[derive(Clone, Copy)]
 pub struct Device {
     pub ordinal: i32,
-    handle: cu::CUdevice,
+    handle: i32,
+    cu: &'static Calls,
 }
 
 /// A context, given back on drop.
 pub struct CudaContext {
-    raw: cu::CUcontext,
-    primary_of: Option<cu::CUdevice>,
+    raw: RawContext,
+    primary_of: Option<i32>,
+    cu: &'static Calls,
 }
 
 impl Driver {
     pub fn check() -> anyhow::Result<()> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        let present = unsafe { cu::is_culib_present() };
-        ensure!(present, "the CUDA driver, libcuda.so.1, is not there");
-        for name in SYMBOLS {
-            // SAFETY: the library is present, and the address is not used.
-            let found = unsafe { cu::culib().get::<*const ()>(name.as_bytes()) }.is_ok();
-            ensure!(found, "this libcuda.so.1 has no {name}; the probe needs driver 450 or later");
-        }
-        Ok(())
+        Self::calls().map(drop)
+    }
+
+    fn calls() -> anyhow::Result<&'static Calls> {
+        CALLS.as_ref().map_err(|why| anyhow!("{why}"))
     }
 
     pub fn start() -> anyhow::Result<Self> {
-        Self::check().context("cannot probe (`vramscope doctor` says what to do)")?;
-        // SAFETY: the symbol was checked, and 0 is the only valid flag.
-        done("cuInit", unsafe { cu::cuInit(0) }).with_context(|| match visible() {
+        let cu = Self::calls().context("cannot probe (`vramscope doctor` says what to do)")?;
+        // SAFETY: 0 is the only valid flag.
+        done(cu, "cuInit", unsafe { (cu.cuInit)(0) }).with_context(|| match visible() {
             Some(setting) => format!("CUDA does not start, with {setting}"),
             None => "CUDA does not start (`vramscope doctor` may say why)".into(),
         })?;
-        Ok(Self(()))
+        Ok(Self(cu))
     }
 
     /// In CUDA's order, spelt as NVML spells them.
@@ -77,19 +118,18 @@ impl Driver {
         }
     }
 
-    #[expect(clippy::unused_self, reason = "holding a Driver is what makes the calls sound")]
     fn devices(self) -> Vec<(String, Device)> {
-        let mut count = 0;
+        let (cu, mut count) = (self.0, 0);
         // SAFETY: the driver is started and the pointer is to a local. On failure the count stays 0.
-        unsafe { cu::cuDeviceGetCount(&raw mut count) };
+        unsafe { (cu.cuDeviceGetCount)(&raw mut count) };
         let describe = |ordinal| {
-            let (mut handle, mut uuid) = (0, cu::CUuuid { bytes: [0; 16] });
+            let (mut handle, mut uuid) = (0, [0; 16]);
             // SAFETY: as above.
             unsafe {
-                done("cuDeviceGet", cu::cuDeviceGet(&raw mut handle, ordinal)).ok()?;
-                done("cuDeviceGetUuid", cu::cuDeviceGetUuid(&raw mut uuid, handle)).ok()?;
+                done(cu, "cuDeviceGet", (cu.cuDeviceGet)(&raw mut handle, ordinal)).ok()?;
+                done(cu, "cuDeviceGetUuid", (cu.cuDeviceGetUuid)(&raw mut uuid, handle)).ok()?;
             }
-            Some((gpu_uuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])), Device { ordinal, handle }))
+            Some((gpu_uuid(uuid), Device { ordinal, handle, cu }))
         };
         (0..count).filter_map(describe).collect()
     }
@@ -98,38 +138,39 @@ impl Driver {
 impl Device {
     /// The context that the CUDA runtime, and so every framework, uses.
     pub fn primary_context(self) -> anyhow::Result<CudaContext> {
-        let mut raw = ptr::null_mut();
+        let (cu, mut raw) = (self.cu, ptr::null_mut());
         // SAFETY: the handle came from the started driver, and the pointer is to a local.
-        done("cuDevicePrimaryCtxRetain", unsafe { cu::cuDevicePrimaryCtxRetain(&raw mut raw, self.handle) })?;
-        Ok(CudaContext { raw, primary_of: Some(self.handle) })
+        done(cu, "cuDevicePrimaryCtxRetain", unsafe { (cu.cuDevicePrimaryCtxRetain)(&raw mut raw, self.handle) })?;
+        Ok(CudaContext { raw, primary_of: Some(self.handle), cu })
     }
 
     pub fn further_context(self) -> anyhow::Result<CudaContext> {
-        let mut raw = ptr::null_mut();
+        let (cu, mut raw) = (self.cu, ptr::null_mut());
         // SAFETY: as for the primary context.
-        done("cuCtxCreate", unsafe { cu::cuCtxCreate_v2(&raw mut raw, 0, self.handle) })?;
-        Ok(CudaContext { raw, primary_of: None })
+        done(cu, "cuCtxCreate", unsafe { (cu.cuCtxCreate_v2)(&raw mut raw, 0, self.handle) })?;
+        Ok(CudaContext { raw, primary_of: None, cu })
     }
 }
 
 impl CudaContext {
     /// Makes this the thread's context, and waits for its work.
     pub fn enter(&self) -> anyhow::Result<()> {
+        let cu = self.cu;
         // SAFETY: the context lives until `self` drops.
         unsafe {
-            done("cuCtxSetCurrent", cu::cuCtxSetCurrent(self.raw))?;
-            done("cuCtxSynchronize", cu::cuCtxSynchronize())
+            done(cu, "cuCtxSetCurrent", (cu.cuCtxSetCurrent)(self.raw))?;
+            done(cu, "cuCtxSynchronize", (cu.cuCtxSynchronize)())
         }
     }
 
     /// The address of zeroed GPU memory that lasts as long as the context.
     pub fn zeroed(&self, bytes: usize) -> anyhow::Result<u64> {
         self.enter()?;
-        let mut address = 0;
+        let (cu, mut address) = (self.cu, 0);
         // SAFETY: the context is current, and the words set are those just allocated.
         unsafe {
-            done("cuMemAlloc", cu::cuMemAlloc_v2(&raw mut address, bytes))?;
-            done("cuMemsetD32", cu::cuMemsetD32_v2(address, 0, bytes / 4))?;
+            done(cu, "cuMemAlloc", (cu.cuMemAlloc_v2)(&raw mut address, bytes))?;
+            done(cu, "cuMemsetD32", (cu.cuMemsetD32_v2)(address, 0, bytes / 4))?;
         }
         Ok(address)
     }
@@ -137,27 +178,28 @@ impl CudaContext {
 
 impl Drop for CudaContext {
     fn drop(&mut self) {
+        let cu = self.cu;
         // SAFETY: gives back, once, what was retained or made. A failure shows in the figures that follow.
         unsafe {
             match self.primary_of {
-                Some(device) => cu::cuDevicePrimaryCtxRelease_v2(device),
-                None => cu::cuCtxDestroy_v2(self.raw),
+                Some(device) => (cu.cuDevicePrimaryCtxRelease_v2)(device),
+                None => (cu.cuCtxDestroy_v2)(self.raw),
             };
         }
     }
 }
 
-fn done(call: &str, status: cu::CUresult) -> anyhow::Result<()> {
-    if status as u32 == 0 {
+fn done(cu: &Calls, call: &str, status: u32) -> anyhow::Result<()> {
+    if status == 0 {
         return Ok(());
     }
     let mut name = ptr::null();
-    // SAFETY: the symbol was checked. The driver leaves null, or the address of a static string.
+    // SAFETY: the driver leaves null, or the address of a static string.
     let name = unsafe {
-        cu::cuGetErrorName(status, &raw mut name);
+        (cu.cuGetErrorName)(status, &raw mut name);
         (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
     };
-    bail!("{call} gave {}", name.unwrap_or_else(|| format!("error {}", status as u32)))
+    bail!("{call} gave {}", name.unwrap_or_else(|| format!("error {status}")))
 }
 
 fn visible() -> Option<String> {

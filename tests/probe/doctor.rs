@@ -33,6 +33,17 @@ fn a_healthy_machine_passes_once_it_is_probed() {
 }
 
 #[test]
+fn the_toolkits_stub_in_the_drivers_place_is_named() {
+    let machine = Machine::new(&[Gpu::default()]);
+    fs::rename(machine.sandbox.path("lib/libcuda.so"), machine.sandbox.path("lib/libcuda.so.1")).unwrap();
+    let cuda = check(&machine.sandbox, "CUDA");
+    assert_eq!(cuda["level"], "warn");
+    for said in [cuda.to_string(), crate::refusal(&mut machine.quick_probe())] {
+        assert_says(&said, "the toolkit's stub; take its `stubs` folder out of LD_LIBRARY_PATH");
+    }
+}
+
+#[test]
 fn each_way_that_a_driver_fails_has_its_own_fix() {
     assert_says(check(&Sandbox::new(), "driver")["fix"].as_str().unwrap(), "install the NVIDIA driver");
     let sandbox = Sandbox::with_gpus(&[Gpu::default()]);

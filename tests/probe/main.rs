@@ -7,7 +7,7 @@ mod logs;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::{fs, process::Command};
 
 use serde_json::Value;
 use support::{Gpu, Sandbox, compile, succeeded};
@@ -32,8 +32,9 @@ struct Machine {
 impl Machine {
     fn new(gpus: &[Gpu]) -> Self {
         let sandbox = Sandbox::with_gpus(gpus);
-        let driver = sandbox.install("cuda_driver.c", "libcuda.so.1", &[]);
-        symlink(driver, sandbox.path("lib/libcuda.so")).unwrap();
+        sandbox.install("cuda_driver.c", "libcuda.so.1", &[]);
+        // As with the toolkit's stubs on the loader's path.
+        sandbox.install("cuda_stub.c", "libcuda.so", &[]);
         let devices: Vec<_> =
             (0..gpus.len() as u32).rev().map(|index| format!("{index}={}", Gpu::uuid(index))).collect();
         Self { sandbox, devices: devices.join(" ") }

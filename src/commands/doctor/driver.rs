@@ -59,8 +59,8 @@ fn ask() -> (Vec<Check>, Vec<GpuProcess>) {
     checks.push(match probe::driver_loads() {
         Ok(()) => Check::ok("CUDA", "libcuda.so.1 loads"),
         Err(error) => {
-            let fix =
-                "install the driver's compute package; in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility";
+            let fix = "have the driver's own libcuda.so.1 load: install its compute package; in a container, set \
+                       NVIDIA_DRIVER_CAPABILITIES=compute,utility";
             Check::warn("CUDA", error.to_string(), "`vramscope probe`", fix)
         }
     });

@@ -63,6 +63,18 @@ fn unknown(parts: &[Part]) -> Vec<&'static str> {
     parts.iter().filter(|part| part.bytes.is_none()).map(|part| part.name).chain(NEVER_LOGGED).collect()
 }
 
+/// Those of an execution context's two parts that the log gives.
+fn parts_of_context(engine: &Engine) -> Option<Bytes> {
+    [engine.persistent, engine.activation].into_iter().flatten().reduce(|sum, bytes| sum + bytes)
+}
+
+/// Both parts in one rounded figure, where that says more than those that the log gives.
+fn whole_context(engine: &Engine) -> Option<Bytes> {
+    let lacks_a_part = engine.persistent.is_none() || engine.activation.is_none();
+    let least = parts_of_context(engine).unwrap_or_default() + Bytes::mib(1);
+    engine.context_created.filter(|&created| lacks_a_part && created >= least)
+}
+
 fn row(name: &str, bytes: Option<Bytes>, mark: &str, remark: &str) -> String {
     // In MiB however large, as in `nvidia-smi` and the log, which it will be compared with.
     let size = |it: Bytes| if it < Bytes::mib(10) { it.to_string() } else { format!("{:.0} MiB", it.as_mib()) };
@@ -98,12 +110,21 @@ impl Explanation<'_> {
             [Engine { deserialized: Some(_), .. }] => "from what loading the engine took",
             _ => "from the engine's size",
         };
-        let mut parts = vec![
-            logged("weights", sum(|engine| engine.weights.or(engine.deserialized).or(engine.engine)), weights_from),
-            each_context("persistent", sum(|engine| engine.persistent)),
-            each_context("activation", sum(|engine| engine.activation)),
-            probed("CUDA context", self.overhead.map(|overhead| overhead.context)),
-        ];
+        let mut parts = vec![logged(
+            "weights",
+            sum(|engine| engine.weights.or(engine.deserialized).or(engine.engine)),
+            weights_from,
+        )];
+        let whole = sum(|engine| whole_context(engine).or(parts_of_context(engine)));
+        if whole.is_some() && engines.iter().any(|engine| whole_context(engine).is_some()) {
+            let part = each_context("contexts", whole);
+            let how = format!("{} from what creating one took", part.how).trim_start().to_owned();
+            parts.push(Part { how, ..part });
+        } else {
+            parts.push(each_context("persistent", sum(|engine| engine.persistent)));
+            parts.push(each_context("activation", sum(|engine| engine.activation)));
+        }
+        parts.push(probed("CUDA context", self.overhead.map(|overhead| overhead.context)));
         parts.extend(engines.iter().any(|engine| engine.uses.cublas).then(|| library("cuBLAS")));
         parts.extend(engines.iter().any(|engine| engine.uses.cudnn).then(|| library("cuDNN")));
         parts

@@ -7,6 +7,7 @@ use crate::model::units::Bytes;
 pub enum Message {
     Loaded(Bytes),
     Deserialized(Bytes),
+    ContextCreated(Bytes),
     Weights(Bytes),
     Persistent(Bytes),
     ContextPersistent(Bytes),
@@ -36,7 +37,7 @@ pub enum Rule {
     Plain(Message),
 }
 
-pub const RULES: [(&str, Rule); 26] = [
+pub const RULES: [(&str, Rule); 27] = [
     ("Loaded engine size:", Rule::Size(Message::Loaded)),
     ("Total Weights Memory:", Rule::Size(Message::Weights)),
     ("Total Device Persistent Memory:", Rule::Size(Message::Persistent)),
@@ -51,6 +52,7 @@ pub const RULES: [(&str, Rule); 26] = [
     ("Max Scratch Memory:", Rule::Size(Message::Scratch)),
     ("Peak memory usage of TRT CPU/GPU memory allocators:", Rule::GpuMib(Message::BuilderPeak)),
     ("TensorRT-managed allocation in engine deserialization:", Rule::GpuMib(Message::Deserialized)),
+    ("TensorRT-managed allocation in IExecutionContext creation:", Rule::GpuMib(Message::ContextCreated)),
     ("Peak memory usage during Engine building", Rule::Plain(Message::HostPeak)),
     ("Engine generation completed", Rule::Plain(Message::Generated)),
     ("Builder end", Rule::Plain(Message::BuildEnd)),

@@ -48,6 +48,9 @@ pub struct Engine {
     /// What loading it took on the GPU, in whole MiB: the best figure for weights where there is no total.
     #[serde(skip)]
     pub deserialized: Option<Bytes>,
+    /// What creating an execution context took on the GPU, in whole MiB. At level INFO it may be the only figure for one.
+    #[serde(skip)]
+    pub context_created: Option<Bytes>,
     #[serde(skip)]
     pub uses: Uses,
 }
@@ -122,6 +125,9 @@ impl Reader {
             M::Deserialized(size) if self.stage == Stage::Loaded && size > Bytes::ZERO => {
                 self.engine.deserialized = Some(size);
             }
+            M::ContextCreated(size) if self.stage == Stage::Loaded && size > Bytes::ZERO => {
+                self.engine.context_created = Some(size);
+            }
             M::BuilderPeak(size) => {
                 self.engine.builder_peak = Some(size);
                 self.advance(Stage::Generated, Stage::Built);
@@ -135,7 +141,7 @@ impl Reader {
             M::EngineFile(file) => self.log.engine_file = Some(file),
             M::Unreadable => self.log.unreadable += 1,
             M::EndsInFigure => self.log.ends_in_figure = true,
-            M::Activation(..) | M::Deserialized(_) | M::BuildEnd | M::Signature => {}
+            M::Activation(..) | M::Deserialized(_) | M::ContextCreated(_) | M::BuildEnd | M::Signature => {}
         }
     }
 

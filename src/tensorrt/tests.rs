@@ -39,6 +39,25 @@ fn a_build_and_its_load_are_one_engine() {
     assert_eq!(json!(log(BUILD_AND_LOAD).engines), wanted);
 }
 
+#[test]
+fn what_creating_a_context_took_stands_in_for_the_parts_that_are_not_logged() {
+    let expected = |more: &str, created: u32| {
+        let log = log(format!(
+            "[TRT] Loaded engine size: 10 MiB\n{more}\n[TRT] [MemUsageChange] TensorRT-managed allocation in \
+             IExecutionContext creation: CPU +0, GPU +{created}, now: CPU 0, GPU 77 (MiB)\n"
+        ));
+        let json = json!(Explanation { log: &log, contexts: 2, overhead: None }.json());
+        let expected = &json["expected"][0];
+        (expected["total"].as_u64().unwrap() >> 20, expected["unknown"].to_string().contains("activation"))
+    };
+    let activation = "Allocated device scratch memory of size 62914560";
+    assert_eq!(expected("", 67), (10 + 2 * 67, false));
+    assert_eq!(expected(activation, 67), (10 + 2 * 67, false));
+    assert_eq!(expected(&format!("{activation}\nTotal per-runner device memory is 0"), 67), (10 + 2 * 60, false));
+    // A context that is given its block by the program takes next to nothing as it is created.
+    assert_eq!([expected(activation, 1), expected("", 0)], [(10 + 2 * 60, false), (10, true)]);
+}
+
 /// `expected.json` in that folder gives each log's name and its `engines`, as `report --json` has them.
 #[test]
 #[ignore = "needs a folder of real logs, named by TEST_TENSORRT_LOGS"]

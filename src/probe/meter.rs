@@ -8,12 +8,9 @@ use serde::Serialize;
 
 use crate::{
     model::{event::GpuProcess, units::Bytes},
-    source::{
-        gpu::{
-            Figures, Quirks,
-            calls::{self, List},
-        },
-        in_pid_namespace,
+    source::gpu::{
+        Figures, Quirks,
+        calls::{self, List},
     },
 };
 
@@ -89,7 +86,7 @@ impl Meter {
 
     /// The compute processes on the device, where the driver lists them.
     pub fn gpu_processes(&self) -> Option<Vec<GpuProcess>> {
-        calls::processes(&self.device, List::Compute, Quirks::of(&self.gpu.driver, in_pid_namespace())).ok()
+        calls::processes(&self.device, List::Compute, Quirks::here(&self.gpu.driver)).ok()
     }
 
     pub fn is_exclusive(&self) -> bool {

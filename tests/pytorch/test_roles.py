@@ -1,7 +1,7 @@
 """The tracer and its agent give PyTorch's blocks the right owners."""
 
 import pytest
-from conftest import MiB
+from conftest import TORCH, MiB
 
 TRAINING = """
     model = torch.nn.Sequential(torch.nn.Linear(2048, 4096, bias=False), torch.nn.Linear(4096, 1024, bias=False)).cuda()
@@ -41,3 +41,18 @@ def test_a_freed_tensor_is_cached_until_the_cache_is_emptied(run):
     assert [(band["workspace"], band["cached"]) for band in bands] == [(256 * MiB, 0), (0, 256 * MiB), (0, 0)]
     lines = [(line["line"], line["bytes"]) for line in job.at("held").gpu["lines"] if line["file"].endswith("job.py")]
     assert (2, 256 * MiB) in lines
+
+
+def test_cublas_workspaces_are_a_finding_only_where_pytorch_keeps_them(run):
+    finished = run("""
+        x = torch.ones(512, 512, device="cuda")
+        x @ x
+        mark("used")
+        torch._C._cuda_clearCublasWorkspaces()
+        mark("cleared")
+    """)
+    used, cleared = finished.at("used"), finished.at("cleared")
+    kept = used.truth["allocated"] - cleared.truth["allocated"]
+    assert (kept == 0) == (TORCH >= (2, 16))
+    assert (used.finding("cublas-workspace") or {"bytes": 0})["bytes"] == kept
+    assert cleared.finding("cublas-workspace") is None

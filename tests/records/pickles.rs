@@ -54,9 +54,14 @@ fn what_a_snapshot_cannot_see_is_not_shown_as_nothing() {
 #[test]
 fn every_protocol_reads_alike() {
     let sandbox = made_up("for protocol in range(6): save(f'{protocol}', protocol=protocol)");
+    fs::write(
+        sandbox.path("crlf"),
+        fs::read(sandbox.path("0")).unwrap().split(|&byte| byte == b'\n').collect::<Vec<_>>().join(&b"\r\n"[..]),
+    )
+    .unwrap();
     let figures = |file: &str| sandbox.json(&["report", "--json", file])["processes"][0]["gpu"].clone();
-    for protocol in 0..6 {
-        assert_eq!(figures(&protocol.to_string()), figures("a.pickle"), "{protocol}");
+    for file in ["0", "1", "2", "3", "4", "5", "crlf"] {
+        assert_eq!(figures(file), figures("a.pickle"), "{file}");
     }
 }
 

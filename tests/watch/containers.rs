@@ -60,6 +60,19 @@ fn a_hosts_pid_is_not_put_down_to_its_namesake_in_the_container() {
 }
 
 #[test]
+fn under_gvisor_the_sandboxs_pid_is_put_down_to_nobody_on_any_driver() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default().holding(1, GIB)]);
+    let Some(mut container) = container(&sandbox) else { return };
+    sandbox.install("cuda_driver.c", "libcuda.so.1", &[]);
+    container.run("ctypes.CDLL('libcuda.so.1')");
+    assert_eq!(held(&container.run("answer = once()"), 1), Some(1024));
+    std::fs::write(sandbox.path("version"), "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016\n").unwrap();
+    let report = container.run("sh('mount --bind version /proc/version'); answer = once()");
+    assert_eq!((held(&report, 1), mib(&report["devices"][0]["unlisted"])), (None, Some(1024)));
+    assert_notices(&report, "under gVisor");
+}
+
+#[test]
 fn the_zero_that_some_drivers_give_in_a_container_is_no_figure() {
     let sandbox = Sandbox::with_gpus(&[]);
     sandbox.set_driver("550.90.07", 0);

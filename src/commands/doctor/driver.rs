@@ -106,7 +106,7 @@ fn device(meter: &Meter) -> Check {
 
 fn per_process(gpu_processes: Option<&[GpuProcess]>, in_use: bool) -> Check {
     let (name, lost) = ("per-process", "each watched process's GPU total and bands");
-    let fix = "WSL and unified-memory boards have none; in a container, use `--pid=host` or driver 565 or later";
+    let fix = "WSL and Jetson boards have none; in a container, use `--pid=host` or driver 565 or later";
     let has_figure = |gpu_process: &GpuProcess| gpu_process.bytes.is_some_and(|bytes| bytes > Bytes::ZERO);
     match gpu_processes {
         None => Check::warn(name, "the driver does not list processes", lost, fix),

@@ -9,7 +9,6 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 
 use self::calls::List;
 pub use self::{calls::Figures, quirks::Quirks};
-use super::in_pid_namespace;
 use crate::model::{event::GpuProcess, record::Device, units::Bytes};
 
 /// Opens every GPU. The error is a sentence on why there are none.
@@ -22,7 +21,7 @@ pub fn open() -> Result<Vec<Gpu>, String> {
     // Never shut down: a thread may be stuck inside the library for good.
     let nvml: &'static Nvml = Box::leak(Box::new(nvml));
     let driver = nvml.sys_driver_version().unwrap_or_default();
-    let quirks = Quirks::of(&driver, in_pid_namespace());
+    let quirks = Quirks::here(&driver);
     let gpu = |index| Gpu {
         nvml,
         quirks,

@@ -1,6 +1,8 @@
 //! Names the container and the Slurm job that a process runs in.
 
-use super::{environment::Environment, read_text};
+use super::{environment::Environment, proc_text, read_text, stat};
+
+const DEEPEST_TREE: usize = 64;
 
 /// Its name where we may learn that, or else its short id. `membership` is the text of `/proc/PID/cgroup`.
 pub fn name(pid: u32, membership: &str, environment: &Environment) -> Option<String> {
@@ -21,10 +23,25 @@ pub fn name(pid: u32, membership: &str, environment: &Environment) -> Option<Str
     Some(pod().or_else(docker).or_else(podman).unwrap_or_else(|| id[..12].to_owned()))
 }
 
-pub fn slurm_job(membership: &str, environment: &Environment) -> Option<String> {
+/// Another user's environment cannot be read, but the cgroup can.
+pub fn slurm_job(pid: u32, membership: &str, environment: &Environment) -> Option<String> {
     let in_cgroup =
         || parts(membership).find_map(|part| part.strip_prefix("job_")).filter(|_| membership.contains("slurm"));
-    environment.get("SLURM_JOB_ID").or_else(in_cgroup).map(str::to_owned)
+    environment.get("SLURM_JOB_ID").or_else(in_cgroup).map(str::to_owned).or_else(|| {
+        // From Slurm 26.05 on, the cgroup is named for the job's unique id, the SLUID, and not for its number.
+        let sluid = parts(membership).skip_while(|part| !part.ends_with("slurmstepd.scope")).nth(1)?;
+        (sluid.starts_with('s') && sluid != "system").then(|| job_of_step_daemon(pid).unwrap_or_else(|| sluid.into()))
+    })
+}
+
+/// The ancestor that started the step has the title `slurmstepd: [JOB.STEP]`.
+fn job_of_step_daemon(pid: u32) -> Option<String> {
+    let ancestors = std::iter::successors(Some(pid), |&pid| Some(stat(pid)?.ppid as u32));
+    ancestors.take(DEEPEST_TREE).find_map(|pid| {
+        let title = proc_text(pid, "cmdline")?;
+        let (job, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
+        job.parse::<u32>().is_ok().then(|| job.into())
+    })
 }
 
 /// Every runtime names the cgroup for the id: `docker-ID.scope`, `/docker/ID`, `cri-containerd-ID.scope`.
@@ -40,6 +57,12 @@ fn parts(membership: &str) -> impl DoubleEndedIterator<Item = &str> {
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        io::{BufRead, BufReader},
+        os::unix::process::CommandExt,
+        process::{Command, Stdio},
+    };
+
     use super::*;
 
     #[test]
@@ -57,9 +80,28 @@ mod tests {
     }
 
     #[test]
+    fn a_job_whose_cgroup_has_an_opaque_name_is_known_from_its_step_daemon() {
+        let (unreadable, membership) =
+            (Environment(String::new()), "0::/system.slice/n1_slurmstepd.scope/s5K1KKYAYG5D00/step_0\n");
+        let script = "sleep 60 & echo $!; read line; kill $!";
+        let mut daemon = Command::new("sh");
+        daemon.arg0("slurmstepd: [812.batch]").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut daemon = daemon.spawn().unwrap();
+        let task = BufReader::new(daemon.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+        let found = slurm_job(task, membership, &unreadable);
+        daemon.wait().unwrap();
+        assert_eq!(found.as_deref(), Some("812"));
+        assert_eq!(slurm_job(0, membership, &unreadable).as_deref(), Some("s5K1KKYAYG5D00"));
+        assert_eq!(slurm_job(0, "0::/system.slice/slurmstepd.scope/system\n", &unreadable), None);
+    }
+
+    #[test]
     fn another_users_slurm_job_is_known_from_its_cgroup() {
         let unreadable = Environment(String::new());
-        assert_eq!(slurm_job("0::/system.slice/slurmstepd.scope/job_77/step_0\n", &unreadable).as_deref(), Some("77"));
-        assert_eq!(slurm_job("0::/job_queue\n", &unreadable), None);
+        assert_eq!(
+            slurm_job(0, "0::/system.slice/slurmstepd.scope/job_77/step_0\n", &unreadable).as_deref(),
+            Some("77")
+        );
+        assert_eq!(slurm_job(0, "0::/job_queue\n", &unreadable), None);
     }
 }

@@ -79,7 +79,7 @@ pub fn describe(pid: u32) -> Option<Identity> {
         notebook: environment.notebook(&command),
         command,
         container: container::name(pid, &membership, &environment),
-        slurm_job: container::slurm_job(&membership, &environment),
+        slurm_job: container::slurm_job(pid, &membership, &environment),
         rank: environment.rank(),
         host_limit: cgroup.as_ref().and_then(Cgroup::limit),
         host_total: machine::total_memory(),

@@ -57,6 +57,11 @@ pub fn in_pid_namespace() -> bool {
     fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link.as_os_str() != "pid:[4026531836]")
 }
 
+/// Whether the kernel is gVisor's, which gives this made-up date for its build in every release.
+pub fn in_gvisor() -> bool {
+    read_text("/proc/version", 1024).is_some_and(|version| version.contains("Sun Jan 10 15:06:54 PST 2016"))
+}
+
 pub fn stat(pid: u32) -> Option<Stat> {
     Stat::from_read(proc_text(pid, "stat")?.as_bytes()).ok()
 }

@@ -103,7 +103,7 @@ impl<R: Read> Input<R> {
         let length = read.map_err(|error| self.failed(error))? as u64;
         self.position += length;
         match self.argument.strip_suffix(b"\n") {
-            Some(line) => Ok(line),
+            Some(line) => Ok(line.strip_suffix(b"\r").unwrap_or(line)),
             None if length == LONGEST_ARGUMENT.0 => Err(too_long()),
             None => Err(self.failed(ErrorKind::UnexpectedEof.into())),
         }

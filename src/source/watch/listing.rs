@@ -186,6 +186,7 @@ impl Listing {
                     None => {
                         before.filter(|before| matches!(before, Verdict::Missing(_))).unwrap_or(Verdict::Missing(now))
                     }
+                    Some(_) if self.gpu.quirks.sandboxed => Verdict::Namesake,
                     Some(_) if self.gpu.quirks.foreign_pids && !mapping::uses_a_gpu(pid) => Verdict::Namesake,
                     Some(identity) if shown || watch.filter.takes(&identity.process) => {
                         watch.table().admit(identity, Reason::Chosen, &watch.sink);
@@ -222,12 +223,14 @@ impl Listing {
         let index = self.gpu.device.index;
         let figures = gpu_processes.iter().any(|gpu_process| gpu_process.bytes.is_none()).then(|| {
             format!(
-                "GPU {index} gives no memory figure for some processes, as under WSL, on unified-memory boards \
+                "GPU {index} gives no memory figure for some processes, as under WSL, on Jetson boards \
                  and in containers on drivers up to 560."
             )
         });
         self.notice(watch, "figures", &figures.unwrap_or_default());
-        let why = if self.gpu.quirks.foreign_pids {
+        let why = if self.gpu.quirks.sandboxed {
+            "under gVisor the driver sees the whole sandbox as one. `vramscope run` measures a job from inside"
+        } else if self.gpu.quirks.foreign_pids {
             "this driver reports the host's PIDs. Start the container with `--pid=host`, or upgrade the driver"
         } else {
             "they are in another container, hidden by `hidepid`, or dead with a child still alive. Try as root on the host"

@@ -38,16 +38,19 @@ fn cached_is_exact_and_the_findings_tell_what_would_come_back() {
 
 #[test]
 fn a_pool_is_found_untouched_emptied_or_with_its_statistics_reset() {
-    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
-    let mut job = torch(&sandbox, 1, &[], &[]);
-    sandbox.hold(0, job.pid(), 2700 * MIB);
-    for (code, expected) in [
-        ("pool(0, 1024, 1024, 0)", (1024, 0)),
-        ("pool(0, 0, 0, 0)", (0, 0)),
-        ("pool(0, 600, 800, 0); c10.standin_reset_accumulated(0); pool(0, 100, 800, 0)", (100, 700)),
-    ] {
-        job.run(code);
-        assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [expected], "{code}");
+    // The second layout is PyTorch 2.16's.
+    for flags in [&[][..], &["-DGAP=3", "-DBETWEEN=4"]] {
+        let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+        let mut job = torch(&sandbox, 1, &[], flags);
+        sandbox.hold(0, job.pid(), 2700 * MIB);
+        for (code, expected) in [
+            ("pool(0, 1024, 1024, 0)", (1024, 0)),
+            ("pool(0, 0, 0, 0)", (0, 0)),
+            ("pool(0, 600, 800, 0); c10.standin_reset_accumulated(0); pool(0, 100, 800, 0)", (100, 700)),
+        ] {
+            job.run(code);
+            assert_eq!(pools(&once(&sandbox, &[]), job.pid()), [expected], "{flags:?}: {code}");
+        }
     }
 }
 

@@ -32,6 +32,8 @@ const ALLOCATIONS: usize = 0;
 const ALLOCATED_BYTES: usize = 4;
 const RESERVED_BYTES: usize = 5;
 const AFTER_THE_LOCK: usize = size_of::<libc::pthread_mutex_t>() / 8;
+/// Where known releases have the counters: 2.1 to 2.11, and 2.16.
+const KNOWN_PLACES: [usize; 2] = [AFTER_THE_LOCK, AFTER_THE_LOCK + 3];
 const OBJECT_SEARCHED: usize = 8192;
 /// The counters start within this. It is less than their own size, so a search cannot stray into the next device's.
 const DEVICE_SEARCHED: usize = 64;
@@ -76,7 +78,7 @@ pub fn find(pid: u32, memory: &File) -> Result<Vec<u64>, Absent> {
             Some(devices.iter().map(|device| device + offset).collect())
         })
     };
-    // The place that every known release uses comes first.
+    // The places that known releases use come first.
     [false, false, false, true].into_iter().find_map(search).ok_or_else(|| {
         let counts_bytes = |array: &[u64]| current(array).is_some_and(is_size_of_a_pool);
         let has_strays = |&device: &u64| words(memory, device, STRAYS_SEARCHED).windows(ARRAY).any(counts_bytes);
@@ -137,7 +139,7 @@ fn offset_of_counters(memory: &File, device: u64, anywhere: bool) -> Option<u64>
         // A pool that has freed nothing, read one word early, looks like one that has freed everything.
         (0..DEVICE_SEARCHED).find(|&index| fits(index)).filter(|&index| !fits(index + 1))
     } else {
-        fits(AFTER_THE_LOCK).then_some(AFTER_THE_LOCK)
+        KNOWN_PLACES.into_iter().find(|&index| fits(index))
     };
     index.map(|index| 8 * index as u64)
 }

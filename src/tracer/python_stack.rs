@@ -107,54 +107,70 @@ pub fn capture() -> u64 {
 
 /// The ids of the stack, and of the modules that are running in it.
 pub fn capture_with_modules() -> (u64, u64) {
-    let Some((python, memory, thread)) = own_thread() else { return (0, 0) };
-    let (mut stack, mut chain) = (0, Chain::default());
-    let walked = python.walk(&memory, thread, |frame| {
-        stack = mix(stack, frame.id);
-        chain.add(python, &memory, frame);
-    });
-    let modules = match walked.filter(|()| stack != 0).map(|()| channel::has_seen(stack)) {
-        Some(true) => chain.id(python, &memory, thread),
-        // Describing it may be what shows which frames are calls of modules.
-        Some(false) if channel::once(stack, || describe(python, &memory, thread, stack)) => own_modules(),
-        _ => return (0, 0),
-    };
+    let Some((thread, stack, modules)) = own_stack(0) else { return (0, 0) };
     LAST_THREAD.store(thread, Relaxed);
     CAPTURES.store(CAPTURES.load(Relaxed) + 1, Relaxed);
     modules::note_inside(thread, modules);
     (stack, modules)
 }
 
-/// One of autograd's threads is in modules only while it runs a checkpointed part again.
-pub fn own_modules() -> u64 {
-    let Some((python, memory, thread)) = own_thread() else { return 0 };
-    let mut chain = Chain::default();
-    python.walk(&memory, thread, |frame| chain.add(python, &memory, frame));
-    chain.id(python, &memory, thread)
-}
-
-/// Autograd's threads have no frames of their own: they work for the thread that waits in `backward()`.
-pub fn capture_for_backward() -> u64 {
+/// Autograd's threads work for the thread that waits in `backward()`. They have frames of their own, which go inside
+/// that one's, only in a hook, a function written in Python, or a checkpointed part that is run again.
+pub fn capture_for_backward() -> (u64, u64) {
     thread_local!(static CALLER: Cell<(u64, u64)> = const { Cell::new((0, 0)) });
     let captures = CAPTURES.load(Relaxed);
     if CALLER.get().0 != captures {
-        let python = PYTHON.get().and_then(|python| python.readable.as_ref());
-        let stack = python.and_then(|python| identify(python, &Checked(sys::process_id()), LAST_THREAD.load(Relaxed)));
-        CALLER.set((captures, stack.unwrap_or(0)));
+        CALLER.set((captures, callers_stack().unwrap_or(0)));
     }
-    CALLER.get().1
+    let caller = CALLER.get().1;
+    own_stack(caller).map_or((caller, 0), |(_, stack, modules)| (stack, modules))
 }
 
-fn identify(python: &Interpreter, memory: &impl Memory, thread: u64) -> Option<u64> {
-    let mut id = 0;
-    python.walk(memory, thread, |frame| id = mix(id, frame.id))?;
-    (id != 0 && channel::once(id, || describe(python, memory, thread, id))).then_some(id)
+/// The calling thread's state, and the ids of its stack and its modules. `outer` is the id of the caller's stack, or 0.
+#[inline]
+fn own_stack(outer: u64) -> Option<(u64, u64, u64)> {
+    let (python, memory, thread) = own_thread()?;
+    let walk = || {
+        let (mut id, mut chain) = (outer, Chain::default());
+        python.walk(&memory, thread, |frame| {
+            id = mix(id, frame.id);
+            chain.add(python, &memory, frame);
+        })?;
+        (id != outer).then_some((id, chain))
+    };
+    let (id, mut chain) = walk()?;
+    if !channel::has_seen(id) {
+        let describe = || {
+            let mut frames = Vec::with_capacity(MOST_FRAMES);
+            describe_frames(python, &memory, thread, &mut frames)
+                && (outer == 0 || describe_callers_frames(python, &mut frames))
+                && channel::send(Message::Stack { id, frames: &frames })
+        };
+        channel::once(id, describe).then_some(())?;
+        // Describing it may be what has shown which frames are calls of modules.
+        chain = walk()?.1;
+    }
+    Some((thread, id, chain.id(python, &memory, thread)))
 }
 
+fn callers_stack() -> Option<u64> {
+    let (python, mut id) = (interpreter()?, 0);
+    python.walk(&Checked(sys::process_id()), LAST_THREAD.load(Relaxed), |frame| id = mix(id, frame.id))?;
+    let describe = || {
+        let mut frames = Vec::with_capacity(MOST_FRAMES);
+        describe_callers_frames(&python, &mut frames) && channel::send(Message::Stack { id, frames: &frames })
+    };
+    (id != 0 && channel::once(id, describe)).then_some(id)
+}
+
+fn describe_callers_frames(python: &Interpreter, ids: &mut Vec<u64>) -> bool {
+    describe_frames(python, &Checked(sys::process_id()), LAST_THREAD.load(Relaxed), ids)
+}
+
+/// Adds the ids of a thread's frames, up to the most that a stack has. Returns whether the collector knows them all.
 #[cold]
-fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) -> bool {
-    let mut ids = Vec::with_capacity(MOST_FRAMES);
-    let describe_frame = |frame: Frame| {
+fn describe_frames(python: &Interpreter, memory: &impl Memory, thread: u64, ids: &mut Vec<u64>) -> bool {
+    let describe = |frame: Frame| {
         python.source(memory, frame).is_some_and(|source| {
             modules::recognize(frame, &source);
             let text = format!("{}\0{}", source.file, source.function);
@@ -162,9 +178,9 @@ fn describe(python: &Interpreter, memory: &impl Memory, thread: u64, id: u64) ->
         })
     };
     let mut whole = true;
-    python.walk(memory, thread, |frame| {
-        whole &= channel::once(frame.id, || describe_frame(frame));
+    python.walk_up_to(MOST_FRAMES - ids.len(), memory, thread, |frame| {
+        whole &= channel::once(frame.id, || describe(frame));
         ids.push(frame.id);
     });
-    whole && channel::send(Message::Stack { id, frames: &ids })
+    whole
 }

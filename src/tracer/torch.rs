@@ -42,11 +42,8 @@ fn on_autograd_thread() -> bool {
 
 /// The ids of the stack and of the running modules, and the key of an autograd node. Each is 0 where there is none.
 fn whereabouts(backward: bool) -> [u64; 3] {
-    let (stack, modules) = if backward {
-        (python_stack::capture_for_backward(), python_stack::own_modules())
-    } else {
-        python_stack::capture_with_modules()
-    };
+    let (stack, modules) =
+        if backward { python_stack::capture_for_backward() } else { python_stack::capture_with_modules() };
     let node = if backward && modules == 0 { autograd::running_node() } else { autograd::latest_node() };
     [stack, modules, node.unwrap_or(0)]
 }

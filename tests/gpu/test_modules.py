@@ -6,6 +6,8 @@ import pytest
 from conftest import MiB, Run
 
 LAYERS = """
+    import torch
+
     class Layer(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -77,6 +79,7 @@ def test_a_compiled_model_is_one_unit_with_its_weights_by_module(run):
 
 
 @pytest.mark.job("""
+    import torch
     from transformers import ResNetConfig, ResNetForImageClassification
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).cuda()
     sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

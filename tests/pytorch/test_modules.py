@@ -64,6 +64,71 @@ def test_a_wrapper_takes_no_place_in_a_name_and_a_passing_module_is_named_by_its
     assert (named["Scored.Softmax"]["workspace"], named["Scored.layers.*"]["model"]) == (32 * MiB, 72 * MiB)
 
 
+SHARDINGS = {
+    "fsdp": "model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=wrap.ModuleWrapPolicy([Layer]))",
+    "fully_shard": "[fsdp.fully_shard(module) for module in (*model.layers, model)]",
+}
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="no fully_shard")
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_a_rank_of_two_has_half_of_each_module_and_its_gathered_weights_do_not_grow_with_the_batch(run, sharding):
+    job = run(f"""
+        from networks import *
+        from torch.distributed import fsdp
+        from torch.distributed.fsdp import wrap
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        model = Stack().cuda()
+        {SHARDINGS[sharding]}
+        adam = torch.optim.Adam(model.parameters())
+        train(model, adam, (1024, 1024))
+        mark("small")
+        print(train(model, adam, (4096, 1024)))
+    """)
+    gpu = job.at("small").gpu
+    layers = modules(gpu)[("FSDP" if sharding == "fully_shard" else "") + "Stack.layers.*"]
+    assert (layers["count"], layers["weights"], layers["optimizer"]) == (4, 72 * MiB, 144 * MiB)
+    foretold = gpu["fit"]["at"][-1]["in_use"] - (gpu["total"] - job.at("small").truth["reserved"])
+    assert foretold == pytest.approx(int(job.job.stdout), rel=0.1)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="Dynamo needs an older Python")
+def test_compiled_code_is_one_unit_forward_and_backward(run):
+    job = run("""
+        from networks import *
+        model = Stack(2).cuda()
+        model.layers[0].compile(backend="aot_eager")
+        model.layers[1].compile(backend="aot_eager")
+        train(model, None, (8192, 1024), steps=2)
+        mark("done")
+    """)
+    peak = job.at("done").gpu["at_peak_in_use"]
+    layers, feed = (modules(peak)[name] for name in ("Stack.layers.*", "Stack.layers.*.feed"))
+    assert layers["compiled"] and layers["workspace"] >= peak["bands"]["workspace"] - 97 * MiB
+    assert (feed["compiled"], feed["weights"], feed["workspace"]) == (False, 64 * MiB, 0)
+
+
+def test_tokens_that_go_on_from_a_prompt_do_not_hide_what_the_prompt_needed(run):
+    job = run("""
+        from networks import *
+        def make_kv_cache(old):
+            return torch.cat([old, old[:1]])
+        class Cached(Stack):
+            def forward(self, rows, cache):
+                rows = super().forward(rows)
+                cache[0] = make_kv_cache(cache[0] if cache[0] is not None else rows)
+                return rows
+        model, cache = Cached(1).cuda(), [None]
+        with torch.no_grad():
+            for length in (16384, 1, 1, 1, 1, 1, 1):
+                model(torch.ones(length, 1024, device="cuda"), cache)
+        mark("generated")
+    """)
+    gpu = job.at("generated").gpu
+    assert gpu["steps"] == 7 and gpu["fit"]["at"][2]["in_use"] == pytest.approx(gpu["peak_in_use"], rel=0.02)
+
+
 CASES = {
     "adam": ("Stack()", "torch.optim.Adam(model.parameters())", (2048, 1024), False),
     "autocast": ("Stack()", "torch.optim.Adam(model.parameters())", (2048, 1024), True),

@@ -166,7 +166,8 @@ impl Traced {
             }
             Trace::Take { address, size, allocated, ordinal, stack, backward, within } => {
                 let site = self.sites.of(stack);
-                let owner = if backward { Owner::BACKWARD } else { self.sites.owner(site) };
+                let owner = Some(self.sites.owner(site)).filter(|owner| !backward || *owner == Owner::GATHERED);
+                let owner = owner.unwrap_or(Owner::BACKWARD);
                 let module = self.sites.module(site, within, backward);
                 let block = Block { module, ..Block::new(size, PoolKind::PYTORCH, owner, site, scope.time) };
                 self.take(address, block, (backward, within.node), allocated, ordinal, scope);

@@ -93,7 +93,9 @@ impl Traced {
 
     /// What the backward pass has left alive at a step, in the size of a known gradient, is taken for one.
     pub(super) fn guess_gradients(&mut self, scope: &mut Scope) {
-        let likely = |block: &Block| block.owner == Owner::BACKWARD && self.gradient_sizes.contains(&block.size);
+        let likely = |block: &Block| {
+            [Owner::BACKWARD, Owner::GATHERED].contains(&block.owner) && self.gradient_sizes.contains(&block.size)
+        };
         for gpu in self.gpus.values_mut() {
             gpu.change(scope, |account| {
                 for start in account.blocks.starts_of(likely) {

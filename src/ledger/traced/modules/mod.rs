@@ -83,8 +83,12 @@ impl Modules {
     pub fn learn(&mut self, id: u64, chain: &[(u64, String)]) {
         self.called
             .extend(chain.iter().map(|&(address, _)| address).take(MOST_MODULES - self.called.len().min(MOST_MODULES)));
+        // What TorchDynamo makes of a module is a module too, but the memory is the original's.
+        let graph = chain.iter().skip(1).position(|(_, class)| class == "GraphModule");
+        let own = &chain[..graph.map_or(chain.len(), |graph| graph + 1)];
         let innermost =
-            chain.iter().fold(ModuleId::default(), |caller, (address, class)| self.find(caller, *address, class));
+            own.iter().fold(ModuleId::default(), |caller, (address, class)| self.find(caller, *address, class));
+        self.all[innermost.0 as usize].compiled |= graph.is_some();
         if self.by_chain.len() < 2 * MOST_MODULES {
             self.by_chain.insert(id, innermost);
         }

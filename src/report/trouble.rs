@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 
 use super::{
     view::{ProcessView, views},
-    words::{count, largest_parts, make_up, who},
+    words::{count, largest_of, make_up, who},
 };
 use crate::{
     findings::Account,
     history::{History, ProcessHistory, Refusal, Track},
     model::{
+        breakdown::{LINES, MODULES, OWNERS, REFERENCES},
         record::Memory,
         units::{Bytes, Time},
     },
@@ -109,7 +110,10 @@ fn largest_processes(
         let sample = &detail.sample;
         sentences.push(format!("{} held {}: {}.", who(view.process), sample.bands.total(), make_up(sample)));
         if is_troubled(view) {
-            sentences.extend(largest_parts(detail, 3));
+            // Names from before the job ran on would be mostly "not inspected yet".
+            let is_fresh = detail.references.as_ref().is_some_and(|references| !references.ran_on);
+            let breakdowns = [OWNERS, MODULES, LINES].into_iter().chain(is_fresh.then_some(REFERENCES));
+            sentences.extend(breakdowns.filter_map(|breakdown| largest_of(&breakdown, detail, 3)));
         }
     }
     if !rest.is_empty() {

@@ -90,7 +90,7 @@ impl<'a> Account<'a> {
         let short = short.filter(|&(short, _)| short > Bytes::ZERO);
         let short = short.map(|(short, limit)| format!("That is {short} more than was left of {}. ", limit.words()));
         let others = match first_few(self.others().iter().map(|(bytes, pid)| format!("PID {pid} {}", bytes.0)), ", ") {
-            none if none.is_empty() => none,
+            none if none.is_empty() || self.limit.is_some_and(|limit| limit.is_cap) => String::new(),
             some => format!("; others: {some}"),
         };
         let least = self.step.filter(|step| step.number == 1 && !step.since_attach).map(|_| {

@@ -206,7 +206,7 @@ impl Collector {
                     continue;
                 }
                 requests::Request::BeginSpan { pid }
-                | requests::Request::EndSpan { pid, .. }
+                | requests::Request::ReadSpan { pid, .. }
                 | requests::Request::DiscountSpan { pid, .. } => {
                     self.rings.announce_soon(pid);
                     self.measures.ask(caller);

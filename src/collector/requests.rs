@@ -52,9 +52,10 @@ pub enum Request {
     BeginSpan {
         pid: u32,
     },
-    EndSpan {
+    ReadSpan {
         pid: u32,
         span: SpanId,
+        end: bool,
     },
     /// The host memory that has just been taken, in this much time, was a cost of first use.
     DiscountSpan {

@@ -23,10 +23,14 @@ impl Ledger {
         self.processes.get_mut(&pid).and_then(|it| it.traced.as_mut()).is_some_and(|traced| traced.begin_span(id))
     }
 
+    pub fn end_span(&mut self, pid: u32, id: SpanId) {
+        self.processes.get_mut(&pid).and_then(|it| it.traced.as_mut()).into_iter().for_each(|it| it.end_span(id));
+    }
+
     /// A process that has not used any of the machine's GPUs has zeros for the first.
-    pub fn end_span(&mut self, pid: u32, id: SpanId, time: Time) -> Option<Vec<Measured>> {
-        let process = self.processes.get_mut(&pid)?;
-        let mut gpus = process.traced.as_mut()?.end_span(id, process.id, time)?;
+    pub fn read_span(&self, pid: u32, id: SpanId, time: Time) -> Option<Vec<Measured>> {
+        let process = self.processes.get(&pid)?;
+        let mut gpus = process.traced.as_ref()?.read_span(id, process.id, time)?;
         let unused = self.machine.0.keys().next().filter(|_| gpus.is_empty());
         gpus.extend(unused.map(|&device| Measured { memory: Memory::Gpu(device), ..Measured::default() }));
         Some(gpus)

@@ -27,6 +27,8 @@ pub struct Measured {
     pub in_use: Course,
     /// In use, less what the context and libraries hold. It has a peak of its own.
     pub own: Course,
+    /// How much of the peak of `own` may be a cost of first use all the same.
+    pub unsure: Bytes,
     /// What had grown since the start, at the peak of `own` and at the end.
     pub grown_at_peak: Detail,
     pub grown_at_end: Detail,

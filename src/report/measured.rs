@@ -16,6 +16,7 @@ pub fn measured_json(measured: &Measured) -> Value {
         "peak": measured.peak,
         "in_use": measured.in_use,
         "own": measured.own,
+        "unsure": measured.unsure,
         "at_peak": breakdowns(&measured.grown_at_peak),
         "at_end": breakdowns(&measured.grown_at_end),
         "caveat": measured.caveat,

@@ -125,18 +125,20 @@ def test_what_pytorch_cannot_see_is_counted_as_nvml_counts_it(job):
 def test_cupy_and_numba_from_before_the_attach(job):
     pytest.importorskip("cupy")
     source = """
-        import cupy, numba.cuda
+        import cupy, gc, numba.cuda
         def spike(): cupy.empty(512 * MiB, "u1"); return cupy.empty(64 * MiB, "u1")
         def array():
             numba.cuda.device_array(256 * MiB, "u1")
+            gc.collect()
             numba.cuda.current_context().deallocations.clear()
         spike(), array()
         with vramscope.measure() as m, vramscope.measure():
             kept = spike()
         assert (m.gpu.needed, m.gpu.kept, m.gpu.peak) == (512 * MiB, 64 * MiB, gpu_used()), m
+        before = gpu_used()
         with vramscope.measure() as m:
             array()
-        assert (m.gpu.needed, m.gpu.kept) == (256 * MiB, 0), m
+        assert (m.gpu.needed, m.gpu.kept) == (256 * MiB, gpu_used() - before), m
     """
     job(source)
 

@@ -94,4 +94,5 @@ def test_markers_leave_out_first_use_and_a_failure_says_where_and_who(job):
     """
     said = job(source, "-m", "pytest", "-p", "vramscope.pytest_plugin", "-p", "no:cacheprovider", status=1)
     assert "2 failed, 1 passed" in said and "the test needed 6.0 MiB" in said, said
+    assert "Needed, by module: 640 MiB Net 320 MiB Net.0 Linear 256 MiB Net.1 ReLU" in said, said
     assert "MiB test_job.py:2 forward" in said and "MiB loss (autograd)" in said, said

@@ -80,7 +80,7 @@ impl HostSpan {
         facts.lines.iter().map(|it| (it.place.clone(), it.bytes - before(&it.place).unwrap_or_default())).collect()
     }
 
-    pub fn end(mut self, now: Time, last: Status, facts: &HostFacts) -> Measured {
+    pub fn read(&mut self, now: Time, last: Status, facts: &HostFacts) -> Measured {
         self.observe(&[(now, last)], facts);
         let mut highest = self.climb.last().map(|&(_, bytes)| bytes).unwrap_or_default();
         // A mark that has risen is the exact peak, however brief that was.
@@ -92,7 +92,13 @@ impl HostSpan {
         }
         // What is cached is known only from time to time, so its changes would be noise here.
         let cached = self.at_start.cached.min(self.first.resident).min(last.resident);
+        let own = Course { start: own(self.first, &self.at_start), peak: highest, end: self.own(last, facts) };
+        // As it starts and loads kernels, a library also fills tables of its own, which look like any other heap.
+        // For cuBLAS, cuDNN and cuFFT on an H200 they came to less than this.
+        let first_use = (last.files - self.first.files) + (facts.drivers - self.at_start.drivers);
+        let unsure = (facts.drivers > self.at_start.drivers).then(|| Bytes(first_use.0 / 2) + Bytes::mib(32));
         Measured {
+            unsure: unsure.unwrap_or_default(),
             memory: Memory::Host,
             peak: self.peak,
             in_use: Course {
@@ -100,9 +106,9 @@ impl HostSpan {
                 peak: self.peak - cached,
                 end: last.resident - cached,
             },
-            own: Course { start: own(self.first, &self.at_start), peak: highest, end: self.own(last, facts) },
+            own,
             grown_at_end: with_lines(self.growth(facts), last.resident - self.first.resident),
-            grown_at_peak: with_lines(self.lines, self.peak - self.first.resident),
+            grown_at_peak: with_lines(self.lines.clone(), self.peak - self.first.resident),
             caveat: None,
         }
     }
@@ -133,8 +139,9 @@ mod tests {
         for (before, after, needed) in [(150, 400, 300), (900, 900, 20)] {
             let mut span = HostSpan::begin(status(100, 30, before), HostFacts::default());
             span.observe(&[(Time(5), status(120, 30, before))], &HostFacts::default());
-            let measured = span.end(Time(9), status(100, 30, after), &HostFacts::default());
+            let measured = span.read(Time(9), status(100, 30, after), &HostFacts::default());
             assert_eq!((rise(measured.in_use), rise(measured.own)), (needed, needed));
+            assert_eq!(measured.unsure, Bytes::ZERO);
         }
     }
 
@@ -144,7 +151,8 @@ mod tests {
         span.observe(&[(Time(5), status(140, 30, 140)), (Time(20), status(700, 230, 700))], &HostFacts::default());
         span.discount(Bytes::ZERO, Time(10), Time(25));
         let after = HostFacts { drivers: Bytes::mib(100), ..HostFacts::default() };
-        let measured = span.end(Time(30), status(410, 230, 700), &after);
+        let measured = span.read(Time(30), status(410, 230, 700), &after);
         assert_eq!((rise(measured.in_use), rise(measured.own)), (600, 40));
+        assert_eq!(measured.unsure, Bytes::mib(182));
     }
 }

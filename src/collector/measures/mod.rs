@@ -76,7 +76,14 @@ impl Measures {
             let answer = match caller.request {
                 _ if caller.heard > drained => None,
                 Request::BeginSpan { pid } => self.begin(pid, ledger),
-                Request::EndSpan { pid, span } => Some(self.end(pid, span, ledger)),
+                Request::ReadSpan { pid, span, end } => {
+                    let answer = self.read(pid, span, ledger);
+                    if end {
+                        self.open.remove(&(pid, span));
+                        ledger.end_span(pid, span);
+                    }
+                    Some(answer)
+                }
                 Request::DiscountSpan { pid, span, bytes, lasted } => {
                     let now = self.clock.now();
                     let began = now - Time(caller.heard.elapsed().as_micros() as u64) - lasted;
@@ -126,10 +133,10 @@ impl Measures {
         })
     }
 
-    fn end(&mut self, pid: u32, id: SpanId, ledger: &mut Ledger) -> Answer {
+    fn read(&mut self, pid: u32, id: SpanId, ledger: &Ledger) -> Answer {
         let now = self.clock.now();
-        let (host, gpus) = (self.open.remove(&(pid, id)), ledger.end_span(pid, id, now));
-        let host = host.and_then(|span| Some(span.end(now, status::read(pid)?, &ledger.host_facts(pid)?)));
+        let (host, gpus) = (self.open.get_mut(&(pid, id)), ledger.read_span(pid, id, now));
+        let host = host.and_then(|span| Some(span.read(now, status::read(pid)?, &ledger.host_facts(pid)?)));
         let Some((gpus, host)) = gpus.zip(host) else {
             return Answer::failure("the process was detached from while it was being measured");
         };

@@ -100,16 +100,26 @@ impl Traced {
         self.attaching.is_none()
     }
 
-    /// One for each GPU that the process has used. `None` if the span was begun by an earlier program.
-    pub fn end_span(&mut self, id: SpanId, process: ProcessId, time: Time) -> Option<Vec<Measured>> {
-        let has_dropped = self.spans.remove(&id)? != self.dropped;
-        let measured = self.gpus.values_mut().filter_map(|gpu| {
-            let span = gpu.spans.0.remove(&id)?;
+    pub fn end_span(&mut self, id: SpanId) {
+        self.spans.remove(&id);
+        self.gpus.values_mut().for_each(|gpu| drop(gpu.spans.0.remove(&id)));
+    }
+
+    /// So far, for each GPU that the process has used. `None` if the span was begun by an earlier program.
+    pub fn read_span(&self, id: SpanId, process: ProcessId, time: Time) -> Option<Vec<Measured>> {
+        let has_dropped = *self.spans.get(&id)? != self.dropped;
+        let measured = self.gpus.values().filter_map(|gpu| {
+            let span = gpu.spans.0.get(&id)?;
             let series = Series { process, memory: Memory::Gpu(gpu.index) };
             let (bands, now) = (gpu.sample(time, series).bands, gpu.frozen());
             let grown = |then: &Frozen| {
-                let tally = then.tally.growth_since(&span.start.frozen.as_ref()?.tally);
-                Some(Frozen { total: tally.total(), tally, ..then.clone() }.detail(time, series, &self.sites))
+                let start = span.start.frozen.as_ref()?;
+                let (tally, shares) = (then.tally.growth_since(&start.tally), then.shares.growth_since(&start.shares));
+                Some(Frozen { total: tally.total(), tally, shares, ..Frozen::default() }.detail(
+                    time,
+                    series,
+                    &self.sites,
+                ))
             };
             let caveat = match () {
                 () if has_dropped => Some("events came too fast and some were dropped, so a peak may be missing"),
@@ -127,6 +137,7 @@ impl Traced {
                 grown_at_peak: grown(span.highest.frozen.as_deref().unwrap_or(&now))?,
                 grown_at_end: grown(&now)?,
                 caveat,
+                unsure: Bytes::ZERO,
             })
         });
         Some(measured.collect())

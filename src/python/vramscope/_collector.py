@@ -33,7 +33,7 @@ class Collector:
         finally:
             line.close()
 
-    def ask(self, request: str, **fields: int) -> Any:
+    def ask(self, request: str, **fields: int | bool) -> Any:
         """One of the requests in src/collector/requests.rs. The caller lets go of Python's lock while it waits."""
         line, received = _socket.socket(_socket.AF_UNIX), b""
         try:

@@ -61,6 +61,8 @@ class Figures:
     caveat: str | None = None
     # The caveat is only that the peak may have been higher.
     misses_only_peaks: bool = field(default=False, repr=False)
+    # How much of `at_peak` may be a cost of first use all the same.
+    unsure: int = field(default=0, repr=False)
     at_peak: Growth = field(default=Growth(), repr=False)
     at_end: Growth = field(default=Growth(), repr=False)
 
@@ -86,7 +88,11 @@ def read(answer: dict[str, Any]) -> Figures:
     in_use, own = answer["in_use"], answer["own"]
 
     def growth(size: int, parts: dict[str, Any]) -> Growth:
-        return Growth(size, tuple(map(_part, parts["modules"])), tuple(map(_part, parts["lines"])))
+        modules = list(map(_part, parts["modules"]))
+        # A container whose one child has it all says nothing.
+        passed_on = {(it.name.rpartition(".")[0], it.bytes) for it in modules}
+        telling = [it for it in modules if "." not in it.name or (it.name, it.bytes) not in passed_on]
+        return Growth(size, tuple(telling), tuple(map(_part, parts["lines"])))
 
     return Figures(
         peak=answer["peak"],
@@ -95,13 +101,15 @@ def read(answer: dict[str, Any]) -> Figures:
         kept=in_use["end"] - in_use["start"],
         device=answer["device"],
         caveat=answer["caveat"],
+        unsure=answer["unsure"],
         at_peak=growth(own["peak"] - own["start"], answer["at_peak"]),
         at_end=growth(own["end"] - own["start"], answer["at_end"]),
     )
 
 
 def _part(part: dict[str, Any]) -> Part:
-    name, aside, place = part["name"], "" if part["aside"] == "<module>" else part["aside"], part["place"]
+    name, place = part["name"], part["place"]
+    aside = "" if part["aside"] in ("<module>", name.rpartition(".")[2]) else part["aside"]
     if place is None:
         return Part(name, part["bytes"], aside)
     # The collector learns a cell's number only when the cell has ended.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from ._commands import inspect
 from ._figures import MOST_ROWS, Figures, Growth
@@ -31,16 +32,35 @@ class Limit:
     def growth(self, figures: Figures) -> Growth:
         return figures.at_end if self.is_on_leaks else figures.at_peak
 
-    def why_unchecked(self, measurement: Measurement) -> str | None:
-        memories = self.memories(measurement)
-        caveats = [it.caveat for it in memories if it.caveat and not (self.is_on_leaks and it.misses_only_peaks)]
-        reason = next(iter(caveats), None) if memories else measurement.problem or "no NVIDIA GPU was found"
-        return reason and f"{self.marker} could not be checked: {reason}"
+    def is_over(self, figures: Figures) -> bool:
+        """Surely so."""
+        is_sure = not figures.caveat or figures.misses_only_peaks
+        return is_sure and self.growth(figures).bytes - figures.unsure > self.bytes
 
-    def breaches(self, measurement: Measurement) -> list[str]:
-        """A paragraph for each memory that is surely over the limit."""
-        sure = [it for it in self.memories(measurement) if not it.caveat or it.misses_only_peaks]
-        return [self.explain(it) for it in sure if self.growth(it).bytes > self.bytes]
+    def doubt(self, figures: Figures) -> str | None:
+        """Why figures that are not surely over the limit may not be under it."""
+        if figures.caveat and not (self.is_on_leaks and figures.misses_only_peaks):
+            return figures.caveat
+        if (size := self.growth(figures).bytes) > self.bytes:
+            return f"the test needed {show(size)}, but CUDA's libraries started up in it; use them first in a fixture"
+        return None
+
+    def check(self, measurement: Measurement) -> tuple[list[str], list[str]]:
+        """A paragraph for each memory that is over the limit, and the reasons why it could not be checked."""
+        memories = self.memories(measurement)
+        doubts = [self.doubt(it) for it in memories] or [measurement.problem or "no NVIDIA GPU was found"]
+        reasons = [f"{self.marker} could not be checked: {doubt}" for doubt in doubts if doubt]
+        over = [it for it in memories if self.is_over(it)]
+        if self.is_on_host or not over:
+            return list(map(self.explain, over)), reasons
+        try:
+            found = inspect()._entries
+        except Error as error:
+            return [f"{self.explain(it)}\nWho holds it is not known: {error}" for it in over], reasons
+        # The inspection has given the modules their names.
+        measurement._read()
+        named = [measurement.gpus.get(it.device or 0, it) for it in over]
+        return ["\n".join([self.explain(it), *self.holders(it, found)]) for it in named], reasons
 
     def explain(self, figures: Figures) -> str:
         growth, verb = self.growth(figures), "kept" if self.is_on_leaks else "needed"
@@ -50,16 +70,13 @@ class Limit:
         where = "the host" if self.is_on_host else figures.name
         rows = [f"{self.marker}: the test {verb} {sizes[0]} on {where}, and the limit is {sizes[1]}."]
         rows += growth.tables(verb.capitalize(), figures.sign)
-        return "\n".join(rows if self.is_on_host else rows + self.holders(figures))
+        return "\n".join(rows)
 
-    def holders(self, figures: Figures) -> list[str]:
+    def holders(self, figures: Figures, found: list[tuple[int, Any]]) -> list[str]:
         """The names that hold memory from the lines that have grown, or else the largest names."""
         if figures.at_end.bytes <= 0:
             return ["No name held any of it by the end of the test."]
-        try:
-            entries = [entry for device, entry in inspect()._entries if device == figures.device]
-        except Error as error:
-            return [f"Who holds it is not known: {error}"]
+        entries = [entry for device, entry in found if device == figures.device]
         places = {part.place for part in figures.at_end.lines}
         its_own = [it for it in entries if it["place"] and (it["place"]["file"], it["place"]["line"]) in places]
         whose = "memory from these lines" if its_own else "this process's memory"

@@ -51,20 +51,32 @@ class Measurement:
     def __exit__(self, *_: object) -> None:
         if self._open is None:
             return
-        (collector, pools, span, pid), self._open = self._open, None
+        is_ours = self._open[3] == os.getpid()
+        try:
+            self._read(end=True)
+        finally:
+            self._open = None
+        # The work is done, and is worth more than its figures.
+        if is_ours and self.problem:
+            warnings.warn(f"there are no figures: {self.problem}", RuntimeWarning, stacklevel=2)
+        if is_ours and self._then is not None:
+            self._then(self)
+
+    def _read(self, *, end: bool = False) -> None:
+        """Takes the figures so far."""
+        if self._open is None:
+            return
+        collector, pools, span, pid = self._open
         if pid != os.getpid():
             return self._set([], "the measurement belongs to the process that this one was forked from")
+        if end:
+            pools.stop_following()
+        pools.count_if_loaded()
         try:
-            pools.close()
-            *gpus, host = map(read, collector.ask("EndSpan", span=span)["measured"])
-        except Error as error:
-            # The work is done, and is worth more than its figures.
-            self._set([], str(error))
-            warnings.warn(f"there are no figures: {error}", RuntimeWarning, stacklevel=2)
-        else:
+            *gpus, host = map(read, collector.ask("ReadSpan", span=span, end=end)["measured"])
             self._set([*pools.correct(gpus), host])
-        if self._then is not None:
-            self._then(self)
+        except Error as error:
+            self._set([], str(error))
 
     def _discount(self, size: int, seconds: float) -> None:
         """The host memory that was taken in the last `seconds` is a cost of first use."""

@@ -34,11 +34,10 @@ class Pools:
             # CuPy keeps a thread's hooks by name, and wants each name once.
             self.hooks.enter_context(type("Hook", (base,), {"name": f"vramscope {id(self)}", **moments})())
 
-    def close(self) -> None:
+    def stop_following(self) -> None:
         # A generator can end on another thread than it began on, and that has no such hook.
         with contextlib.suppress(KeyError):
             self.hooks.close()
-        self.count_if_loaded()
 
     def correct(self, gpus: list[Figures]) -> list[Figures]:
         """JAX's counters were read only now and then, but it keeps the peak of its life."""

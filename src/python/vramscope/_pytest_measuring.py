@@ -52,32 +52,45 @@ class Measuring:
         if not limits and not self.measures_all:
             return (yield)
         self.clear_up(limits)
-        on_leaks, on_peaks = ([limit for limit in limits if limit.is_on_leaks == kind] for kind in (True, False))
-        # The first ends while the test still has its variables, and the second once they are gone.
-        needs, leaves = Measurement(), Measurement()
+        measurement, row = Measurement(), _row(Measurement())
         try:
-            with self.measuring(leaves):
-                with self.measuring(needs), contextlib.ExitStack() as aids:
-                    if self.measures_all or any(limit.is_on_host for limit in on_peaks):
-                        aids.enter_context(_imports.reported(needs._discount))
-                    if not all(limit.is_on_host for limit in on_peaks):
-                        aids.enter_context(_locals.kept_after(getattr(item, "obj", None)))
-                    outcome = yield
-                breaches = [text for limit in on_peaks for text in limit.breaches(needs)]
+            with self.measuring(measurement):
+                try:
+                    with self.aids(item, limits, measurement):
+                        outcome = yield
+                finally:
+                    measurement._read()
+                    row = _row(measurement)
+                # The host's first, since an inspection takes some host memory.
+                on_peaks = sorted((it for it in limits if not it.is_on_leaks), key=lambda it: not it.is_on_host)
+                results = [limit.check(measurement) for limit in on_peaks]
                 _locals.drop()
-                if on_leaks:
+                for limit in (it for it in limits if it.is_on_leaks):
                     gc.collect()
+                    measurement._read()
+                    results.append(limit.check(measurement))
         finally:
             _locals.drop()
-            self.may_have_garbage = any(gpu.at_end.bytes > 0 for gpu in leaves.gpus.values())
+            row["gpu_kept"] = max((gpu.at_end.bytes for gpu in measurement.gpus.values()), default=None)
+            self.may_have_garbage = (row["gpu_kept"] or 0) > 0
             if self.measures_all:
-                self.rows[item.nodeid] = _row(needs, leaves)
-        if breaches := breaches + [text for limit in on_leaks for text in limit.breaches(leaves)]:
+                self.rows[item.nodeid] = row
+        if breaches := [text for texts, _ in results for text in texts]:
             pytest.fail("\n\n".join(breaches), pytrace=False)
-        reasons = [limit.why_unchecked(leaves if limit.is_on_leaks else needs) for limit in limits]
-        if any(reasons):
-            raise pytest.skip.Exception("; ".join(filter(None, reasons)), _use_item_location=True)
+        if reasons := [reason for _, reasons in results for reason in reasons]:
+            raise pytest.skip.Exception("; ".join(reasons), _use_item_location=True)
         return outcome
+
+    @contextlib.contextmanager
+    def aids(self, item: pytest.Item, limits: list[Limit], measurement: Measurement) -> Iterator[None]:
+        """Each touches the interpreter, and so is used only where its figure is wanted."""
+        markers = [limit.marker for limit in limits]
+        with contextlib.ExitStack() as aids:
+            if self.measures_all or "limit_host_memory" in markers:
+                aids.enter_context(_imports.reported(measurement._discount))
+            if "limit_gpu_memory" in markers:
+                aids.enter_context(_locals.kept_after(getattr(item, "obj", None)))
+            yield
 
     def clear_up(self, limits: list[Limit]) -> None:
         """Whatever an earlier test left to be freed must go now. Freed during this one, it would hide as much."""
@@ -136,14 +149,13 @@ def _limits(item: pytest.Item) -> list[Limit]:
     return limits
 
 
-def _row(needs: Measurement, leaves: Measurement) -> dict[str, Any]:
+def _row(measurement: Measurement) -> dict[str, Any]:
     """The figures that the markers are held against."""
-    gpus, host = needs.gpus.values(), needs.host
+    gpus, host = measurement.gpus.values(), measurement.host
     return {
         "gpu_needed": max((gpu.at_peak.bytes for gpu in gpus), default=None),
-        "gpu_kept": max((gpu.at_end.bytes for gpu in leaves.gpus.values()), default=None),
         "host_needed": host.at_peak.bytes if host else None,
-        "problem": needs.problem or next((gpu.caveat for gpu in gpus if gpu.caveat), None),
+        "problem": measurement.problem or next((gpu.caveat for gpu in gpus if gpu.caveat), None),
     }
 
 

@@ -65,6 +65,19 @@ impl Shares {
         }
     }
 
+    /// What each module has gained, as activations. Bytes that have only changed their role are no gain.
+    pub fn growth_since(&self, before: &Self) -> Self {
+        let mut growth = FxHashMap::<_, Bytes>::default();
+        for (&(id, _), &bytes) in &self.0 {
+            *growth.entry((id, Share::Activations)).or_default() += bytes;
+        }
+        for (&(id, _), &bytes) in &before.0 {
+            growth.entry((id, Share::Activations)).and_modify(|gain| *gain -= bytes);
+        }
+        growth.retain(|_, gain| *gain > Bytes::ZERO);
+        Self(growth)
+    }
+
     /// Each row after its parent, and the largest first among siblings. `None` where no module holds anything.
     pub fn rows(&self, modules: &Modules) -> Option<Vec<ModuleUse>> {
         let mut rows = BTreeMap::<&str, ModuleUse>::new();

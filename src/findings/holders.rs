@@ -81,6 +81,7 @@ impl<'a> Holder<'a> {
         let undroppable = reference.names.iter().find_map(remedy::instead_of_dropping);
         let (remedy, can_be_freed) = match reference.kind {
             ReferenceKind::Uninspected => (None, false),
+            _ if let Some(advice) = remedy::for_frameworks_caches(reference) => (Some(advice.into()), false),
             ReferenceKind::Native => (Some("No Python name frees it".into()), false),
             // These two have no name that could have changed.
             ReferenceKind::Garbage => (Some(steps), true),

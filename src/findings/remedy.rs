@@ -1,7 +1,7 @@
 //! The Python statements that free an entry of an inspection. Every output takes them from here.
 
 use crate::model::{
-    pools::Usage,
+    pools::{POOLS, Usage},
     record::{Detail, Name, Reference, ReferenceKind},
 };
 
@@ -54,6 +54,16 @@ pub fn instead_of_dropping(name: &Name) -> Option<String> {
         }
         _ => return None,
     })
+}
+
+/// The advice for an entry that only a framework's own caches lead to.
+pub fn for_frameworks_caches(reference: &Reference) -> Option<&'static str> {
+    let names = || reference.names.iter().chain(&reference.also);
+    names().next()?;
+    let holds_it = |(start, _): &(&str, &str)| {
+        names().all(|name| name.kind == ReferenceKind::Cache && name.expression.starts_with(start))
+    };
+    POOLS.iter().filter_map(|row| row.caches).find(holds_it).map(|(_, advice)| advice)
 }
 
 fn ends_in_index(expression: &str) -> bool {

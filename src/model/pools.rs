@@ -31,6 +31,8 @@ pub struct PoolRow {
     pub limit: Variable,
     /// For a framework that pools page-locked memory too: the owner of the free part, and the call that returns it.
     pub pinned: Option<(&'static str, &'static str)>,
+    /// For a framework whose compiler's caches can hold arrays: how their names start, and what to do about them.
+    pub caches: Option<(&'static str, &'static str)>,
     /// How a process keeps to one GPU, as an imperative.
     pub choose_device: Option<&'static str>,
 }
@@ -100,7 +102,7 @@ pub const POOLS: [PoolRow; 6] = [
         usage: Usage::Counters(Growth::OnDemand),
         release: Some("cupy.get_default_memory_pool().free_all_blocks()"),
         release_action: Some(Action::EmptyCuPy),
-        refusals: &["Out of memory allocating "],
+        refusals: &["CuPy has no memory under its limit for "],
         limit: Variable(&["the pool's limit (set_limit, or CUPY_GPU_MEMORY_LIMIT)"]),
         pinned: Some(("pinned cache of CuPy", "cupy.get_default_pinned_memory_pool().free_all_blocks()")),
         choose_device: Some("Call cupy.cuda.Device(N).use() before any other CUDA call"),
@@ -117,6 +119,10 @@ pub const POOLS: [PoolRow; 6] = [
         preallocation_switch: Some("XLA_PYTHON_CLIENT_PREALLOCATE=false"),
         refusals: &["Out of memory while trying to allocate "],
         limit: Variable(&["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"]),
+        caches: Some((
+            "jax.",
+            "jit's caches keep every static argument: pass arrays as traced ones. jax.clear_caches() should free it now",
+        )),
         choose_device: Some("Set JAX_CUDA_VISIBLE_DEVICES"),
         ..PLAIN
     },
@@ -169,6 +175,7 @@ const PLAIN: PoolRow = PoolRow {
     refusals: &[],
     limit: Variable(&[]),
     pinned: None,
+    caches: None,
     choose_device: None,
 };
 

@@ -81,7 +81,7 @@ pub fn largest_of(breakdown: &Breakdown, detail: &Detail, most: usize) -> Option
     let named: Vec<_> = parts.iter().take(most).map(sized).collect();
     named.first()?;
     let separator = if named.iter().any(|name| name.contains(',')) { "; " } else { ", " };
-    Some(format!("Largest {}: {}.", breakdown.key, named.join(separator)))
+    Some(format!("Largest {}: {}.", breakdown.key.replace('_', " "), named.join(separator)))
 }
 
 /// Follows a subject: "it exited with status 1".

@@ -74,3 +74,14 @@ def run(tmp_path):
         return finished
 
     return run_and_check
+
+
+@pytest.fixture
+def sleeping_allocator(tmp_path, monkeypatch):
+    """Builds `jobs/sleeping_allocator.c`, and gives jobs its path as ALLOCATOR."""
+    if TORCH < (2, 6):
+        pytest.skip("MemPool is newer")
+    link = [f"-L{os.environ['LD_LIBRARY_PATH']}", "-l:libcuda.so.1"]
+    compiler = ["cc", "-std=gnu11", "-shared", "-fPIC", "-o", tmp_path / "allocator.so"]
+    subprocess.run([*compiler, JOBS / "sleeping_allocator.c", *link], check=True)
+    monkeypatch.setenv("ALLOCATOR", str(tmp_path / "allocator.so"))

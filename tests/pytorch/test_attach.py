@@ -33,7 +33,7 @@ def step():
 """
 
 
-def inspections(source, allocator=""):
+def inspections(source, allocator="", all_mapped=True):
     env = os.environ | {"PYTHONPATH": str(JOBS), "VRAMSCOPE": VRAMSCOPE}
     env |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
@@ -44,7 +44,7 @@ def inspections(source, allocator=""):
         moments.append(Moment(report["processes"][0], truth))
         assert not [notice for notice in report["notices"] if "In process" in notice]
         assert (moments[-1].gpu["total"], moments[-1].gpu["bands"]["unattributed"]) == (truth["gpu"], 0)
-        assert moments[-1].gpu["bands"]["cached"] == truth["reserved"] - truth["allocated"]
+        assert not all_mapped or moments[-1].gpu["bands"]["cached"] == truth["reserved"] - truth["allocated"]
     return moments
 
 
@@ -90,3 +90,26 @@ def test_a_job_in_the_middle_of_its_steps_is_counted_right_at_every_attach():
             vramscope("detach")
     """
     assert [moment.gpu["bands"]["model"] for moment in inspections(source)] == [256 * MiB] * 5
+
+
+@pytest.mark.parametrize("first", ["awake", "asleep"])
+def test_a_pool_with_its_own_allocator_is_followed_from_either_state(sleeping_allocator, first):
+    source = f"""
+        library = ctypes.CDLL(os.environ["ALLOCATOR"])
+        allocator = torch.cuda.memory.CUDAPluggableAllocator(library._name, "take", "give")
+        pool = torch.cuda.MemPool(allocator.allocator())
+        with torch.cuda.use_mem_pool(pool):
+            sleeper = torch.nn.Linear(4096, 8192, bias=False, device="cuda")
+        if {first == "awake"}:
+            inspect()
+        library.go_to_sleep()
+        inspect()
+        library.wake_up()
+        inspect()
+        print(end="", flush=True)
+        os._exit(0)
+    """
+    moments = inspections(source, all_mapped=False)
+    wanted = [192, 64, 192] if first == "awake" else [64, 192]
+    assert [moment.gpu["bands"]["model"] for moment in moments] == [size * MiB for size in wanted]
+    assert {moment.gpu["bands"]["context"] for moment in moments} == {500 * MiB}

@@ -1,10 +1,7 @@
 """What PyTorch keeps for itself has its own owner, and advice that is true of it."""
 
-import os
-import subprocess
-
 import pytest
-from conftest import JOBS, TORCH, MiB
+from conftest import TORCH, MiB
 
 
 def test_autocast_keeps_copies_of_weights_and_of_nothing_else(run):
@@ -114,7 +111,7 @@ def test_a_live_graphs_pool_is_its_own(run):
 
 
 SLEEPER = """
-    library = ctypes.CDLL(os.path.abspath("allocator.so"))
+    library = ctypes.CDLL(os.environ["ALLOCATOR"])
     allocator = torch.cuda.memory.CUDAPluggableAllocator(library._name, "take", "give")
     pool = torch.cuda.MemPool(allocator.allocator())
     outside = torch.ones(MiB, device="cuda")
@@ -130,15 +127,6 @@ SLEEPER = """
     mark("awake")
     os._exit(0)
 """
-
-
-@pytest.fixture
-def sleeping_allocator(tmp_path):
-    if TORCH < (2, 6):
-        pytest.skip("MemPool is newer")
-    link = [f"-L{os.environ['LD_LIBRARY_PATH']}", "-l:libcuda.so.1"]
-    compiler = ["cc", "-std=gnu11", "-shared", "-fPIC", "-o", tmp_path / "allocator.so"]
-    subprocess.run([*compiler, JOBS / "sleeping_allocator.c", *link], check=True)
 
 
 def test_a_pool_with_its_own_allocator_sleeps_and_wakes(run, sleeping_allocator):

@@ -2,6 +2,7 @@
 
 use super::{climb::Climb, judge::LEAST_RISE};
 use crate::{
+    findings::remedy::for_frameworks_caches,
     history::Track,
     model::{
         record::{Detail, Line, Place, Reference, ReferenceKind, References},
@@ -17,14 +18,17 @@ pub fn growing_holder<'a>(
     latest: &'a Detail,
 ) -> Option<&'a Reference> {
     let references = latest.references.as_ref().filter(|references| references.time > climb.from)?;
-    let has_a_name = |entry: &&Reference| !entry.names.is_empty() || entry.kind == ReferenceKind::Garbage;
+    let has_a_name = |entry: &&Reference| {
+        !entry.names.is_empty() || entry.kind == ReferenceKind::Garbage || for_frameworks_caches(entry).is_some()
+    };
     let named = || references.entries.iter().filter(has_a_name);
     let rise_since = |time: Time| Bytes((climb.rate() * (references.time - time).as_seconds()) as u64);
 
     let grew = earlier_inspection(track, climb, references.time).and_then(|earlier| {
         // An entry that the earlier inspection lacks may be a temporary that only the later one caught.
         let gain = |entry: &Reference| {
-            let before = earlier.entries.iter().find(|other| other.names == entry.names);
+            let before =
+                earlier.entries.iter().find(|other| (&other.names, &other.also) == (&entry.names, &entry.also));
             before.map_or(Bytes::ZERO, |before| entry.bytes - before.bytes)
         };
         let least = Bytes(rise_since(earlier.time).0 / 2).max(Bytes(LEAST_RISE.0 / 4));

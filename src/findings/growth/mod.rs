@@ -73,6 +73,7 @@ fn describe(input: &RuleInput, Leak { climb, line, holder }: &Leak) -> Claim {
     }
     let has_autograd = input.uses(Allocator::PyTorch);
     let remedy = match (advisable, place) {
+        _ if let Some(advice) = holder.and_then(remedy::for_frameworks_caches) => format!("{advice}."),
         (Some(holder), _) if holder.kind == ReferenceKind::Garbage => {
             format!("Break the cycle, or call {} in the loop.", remedy::steps(&[holder]))
         }

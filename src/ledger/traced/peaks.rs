@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{blocks::Block, modules::Shares, sites::Sites, tally::Tally};
 use crate::ledger::builder::BreakdownBuilder;
 use crate::model::{
+    bands::Band,
     bands::RankInUse,
     record::{Detail, Sample, Series},
     units::{Bytes, Time},
@@ -30,11 +31,15 @@ impl Frozen {
     pub fn detail(&self, time: Time, series: Series, sites: &Sites) -> Detail {
         let mut builder = BreakdownBuilder::of(self.total);
         self.tally.claim(&mut builder);
-        Detail {
-            lines: self.tally.lines(sites),
-            modules: self.shares.rows(&sites.modules),
-            ..builder.into_detail(time, series)
-        }
+        let (detail, mut lines) = (builder.into_detail(time, series), self.tally.lines(sites));
+        // The bands can be smaller than their blocks while the total is NVML's, which lags. The smallest lines give way.
+        let mut room = detail.sample.bands.get(Band::Model) + detail.sample.bands.get(Band::Workspace);
+        lines.retain_mut(|line| {
+            line.bytes = line.bytes.min(room);
+            room -= line.bytes;
+            line.bytes > Bytes::ZERO
+        });
+        Detail { lines, modules: self.shares.rows(&sites.modules), ..detail }
     }
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 
-from .link import TYPE_CHECKING, attempt, encode, loaded, say, say_numbers
+from .link import TYPE_CHECKING, encode, loaded, say, say_numbers
 from .native import exception, follow
 
 if TYPE_CHECKING:
@@ -133,8 +133,8 @@ def hook_cupy_refusals(memory: Any) -> None:
 
     def initialize(error: Exception, *arguments: Any, **keywords: Any) -> None:
         original(error, *arguments, **keywords)
-        if "limit set to" in str(error):
-            attempt(exception, encode(error))
+        if getattr(error, "_limit", 0):
+            exception(encode("CuPy has no memory under its limit for", getattr(error, "_size", "")))
 
     memory.OutOfMemoryError.__init__ = initialize
 

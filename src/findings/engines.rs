@@ -62,8 +62,10 @@ fn pool_remedy(
     let idle = if row.usage == Usage::Arena { Bytes::ZERO } else { idle };
     if asked <= free + idle {
         let limit = row.limit.name_in(process)?;
-        let state = format!("{name}'s pool was at its limit with {size}, while the GPU had {free} free");
-        Some(format!("{state}: raise {limit}, or hold less at once."))
+        let pieces = if asked <= idle { format!(", whose free {idle} is in pieces,") } else { String::new() };
+        Some(format!(
+            "The GPU had room, but {name}'s pool of {size}{pieces} may not grow by that: raise {limit}, or hold less at once."
+        ))
     } else {
         (asked > room_if_alone + idle)
             .then(|| "The GPU has no room for it: use a smaller batch, or free something first.".into())

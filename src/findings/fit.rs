@@ -69,6 +69,8 @@ impl<'a> Fit<'a> {
 
     /// `None` until a step has finished.
     pub fn of(history: &History, scene: &'a Scene, series: Series) -> Option<Self> {
+        // An engine makes its own batches, within the room that it took at the start.
+        history.processes.get(&series.process).filter(|life| life.process.engine.is_none())?;
         let needs = &scene.get(&series)?.detail.steps.as_ref()?.needs;
         let scales = needs.iter().any(|need| need.scaling > Bytes::ZERO);
         Limit::of(history, scene, series, None).filter(|_| scales).map(|limit| Self { limit, needs })

@@ -55,7 +55,7 @@ impl<'a> Holders<'a> {
                 process.process.pid
             )),
             (true, false) => Some("The names may have changed before the end; a mark reads them afresh.".into()),
-            (false, _) => remedy::release_calls(detail)
+            (false, _) => remedy::release_calls(&process.process, detail)
                 .filter(|_| entries.iter().any(|holder| holder.can_be_freed))
                 .map(|calls| format!("What is freed stays in the pool until {calls}.")),
         };

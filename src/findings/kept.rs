@@ -19,7 +19,7 @@ pub fn private_pool(input: &RuleInput) -> Option<Claim> {
         (Keeper::Compiler, _) => (
             "the CUDA graphs that torch.compile recorded, which outlive their model",
             "torch.compiler.reset(), then gc.collect() and torch.cuda.empty_cache(), returns it. Whatever is still in \
-             use is compiled again.",
+             use is compiled again. A mode with no CUDA graphs has no such pool.",
         ),
         // An engine's own pools are not the user's to delete.
         (Keeper::MemPool, Some(_)) => return None,

@@ -17,20 +17,6 @@ const OWN_CALLS: [(&str, &str); 6] = [
     ("cuSOLVER", "cusolverDnDestroy frees a handle."),
     ("cuSPARSE", "cusparseDestroy frees a handle."),
 ];
-/// What takes its place where a framework made the call. An empty name stands for any other library.
-const FRAMEWORKS_CALLS: [(Allocator, &str, &str); 7] = [
-    (Allocator::PyTorch, "cuFFT", "torch.backends.cuda.cufft_plan_cache.clear() frees cuFFT's plans."),
-    (Allocator::PyTorch, "NCCL", "torch.distributed.destroy_process_group() frees most of NCCL's part."),
-    (
-        Allocator::PyTorch,
-        "",
-        "PyTorch keeps a handle for each thread that uses a library, and has no call that frees it.",
-    ),
-    (Allocator::CuPy, "cuFFT", "cupy.fft.config.get_plan_cache().clear() frees cuFFT's plans."),
-    (Allocator::CuPy, "", "CuPy keeps a handle for each thread that uses a library."),
-    (Allocator::Jax, "", "JAX keeps its handles until the process ends."),
-    (Allocator::OnnxRuntime, "", "ONNX Runtime's handles go with the session that made them."),
-];
 /// More handles from one line than this are unlikely to be one for each stream or thread.
 const MANY_HANDLES: u32 = 8;
 
@@ -77,8 +63,8 @@ pub fn call_remedy(call: &LibraryCall) -> Option<String> {
 
 fn way_to_free(library: &str, by: Option<Allocator>) -> Option<&'static str> {
     let own = OWN_CALLS.iter().find(|(name, _)| *name == library)?.1;
-    let mut frameworks = FRAMEWORKS_CALLS.iter().filter(|(framework, ..)| Some(*framework) == by);
-    Some(frameworks.find(|(_, name, _)| library.starts_with(name)).map_or(own, |(.., call)| call))
+    let mut frameworks = by.iter().flat_map(|by| by.row().library_remedies);
+    Some(frameworks.find(|(name, _)| library.starts_with(name)).map_or(own, |(_, remedy)| remedy))
 }
 
 #[cfg(test)]

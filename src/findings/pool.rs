@@ -4,13 +4,7 @@ use super::{
     input::{Claim, RuleInput, at_least, figure},
     reuse::needed_by_a_loop,
 };
-use crate::model::{
-    bands::Band,
-    event::Refuser,
-    pools::Usage,
-    record::{Allocator, Pool},
-    units::Bytes,
-};
+use crate::model::{bands::Band, event::Refuser, pools::Usage, record::Pool, units::Bytes};
 
 /// The sum of `part` over the pools, and the pool with the most of it.
 fn over_pools<'a>(input: &'a RuleInput, part: impl Fn(&Pool) -> Bytes) -> Option<(Bytes, &'a Pool)> {
@@ -36,10 +30,12 @@ pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
     };
     // An arena's use is estimated from its requests, so its rise and fall is no evidence.
     let is_measured = pools().all(|pool| !matches!(pool.allocator.row().usage, Usage::Arena | Usage::Queue));
-    let remedy = if let Some(needed) = needed_by_a_loop(input, bytes).filter(|_| is_measured) {
+    let remedy = if let Some(engine) = input.life.process.engine {
+        engine.row().activations_remedy.into()
+    } else if let Some(needed) = needed_by_a_loop(input, bytes).filter(|_| is_measured) {
         format!("None while the loop runs: it takes this again at every step, and the process then needs {needed}.")
     } else {
-        let calls: Vec<_> = pools().filter_map(|pool| release_call(input, pool)).collect();
+        let calls: Vec<_> = pools().filter_map(|pool| pool.allocator.row().release_in(&input.life.process)).collect();
         let returns = match (estimated, input.life.process.traced) {
             (false, _) => "returns it",
             (true, true) => "should return it",
@@ -53,16 +49,6 @@ pub fn allocator_cache(input: &RuleInput) -> Option<Claim> {
         )
     };
     Some(Claim::new(bytes, text, remedy).estimated_if(estimated))
-}
-
-/// The driver's pool is PyTorch's to empty, where PyTorch has no other.
-fn release_call(input: &RuleInput, pool: &Pool) -> Option<String> {
-    let call = pool.allocator.row().release?;
-    let pytorchs = Allocator::PyTorch.row().release.filter(|_| pool.allocator == Allocator::Driver);
-    Some(match pytorchs.filter(|_| input.uses(Allocator::PyTorch)) {
-        Some(other) => format!("{call}, or {other},"),
-        None => call.into(),
-    })
 }
 
 pub fn fragmentation(input: &RuleInput) -> Option<Claim> {
@@ -120,7 +106,7 @@ mod tests {
     use super::*;
     use crate::{
         findings::{Finding, Kind, fixture::*},
-        model::record::{Exit, MomentKind, References},
+        model::record::{Allocator, Exit, MomentKind, References},
     };
 
     fn pool(releasable: u64, fragmented: u64) -> Pool {

@@ -42,7 +42,9 @@ fn suspects(input: &RuleInput, holders: &Holders) -> Option<Claim> {
     } else {
         let freed = advised.iter().map(|reference| reference.bytes).sum();
         let scope = if at_least(bytes - freed, 1).is_some() { format!("For {freed} of it: ") } else { String::new() };
-        let release = remedy::release_calls(input.detail()).map(|calls| format!("; then {calls}")).unwrap_or_default();
+        let release = remedy::release_calls(&input.life.process, input.detail())
+            .map(|calls| format!("; then {calls}"))
+            .unwrap_or_default();
         let offer = if advised.iter().all(|it| it.is_collectable()) { input.release_offer() } else { String::new() };
         format!("{scope}{}{release}.{offer}", remedy::steps(&advised))
     };

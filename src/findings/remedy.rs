@@ -2,7 +2,7 @@
 
 use crate::model::{
     pools::{POOLS, Usage},
-    record::{Detail, Name, Reference, ReferenceKind},
+    record::{Detail, Name, Process, Reference, ReferenceKind},
 };
 
 const ANY_ITEM: &str = "[*]";
@@ -139,10 +139,10 @@ pub fn also_drops(dropped: &Name, other: &Name) -> bool {
 }
 
 /// The calls that give freed bytes back to the driver, for the pools that this process has.
-pub fn release_calls(detail: &Detail) -> Option<String> {
+pub fn release_calls(process: &Process, detail: &Detail) -> Option<String> {
     // No Python name leads into an arena.
     let rows = detail.pools.iter().map(|pool| pool.allocator.row()).filter(|row| row.usage != Usage::Arena);
-    rows.filter_map(|row| row.release).map(str::to_owned).reduce(|all, call| format!("{all} and {call}"))
+    rows.filter_map(|row| row.release_in(process)).map(str::to_owned).reduce(|all, call| format!("{all} and {call}"))
 }
 
 #[cfg(test)]

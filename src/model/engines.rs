@@ -19,6 +19,8 @@ pub struct EngineRow {
     /// For any other refusal, before and after it has its KV cache.
     pub loading_remedy: &'static str,
     pub serving_remedy: &'static str,
+    /// In place of emptying its pool's cache.
+    pub activations_remedy: &'static str,
     /// What does away with the pools of its CUDA graphs.
     pub graphs_remedy: &'static str,
 }
@@ -41,6 +43,8 @@ pub const ENGINES: [EngineRow; 1] = [EngineRow {
         or lower max_num_batched_tokens.",
     serving_remedy: "The KV cache is too large for the room that there is: lower kv_cache_memory_bytes if you set it, \
         and gpu_memory_utilization if not.",
+    activations_remedy: "None while it serves: the next large batch takes it again. A lower max_num_batched_tokens \
+        needs less.",
     graphs_remedy: "Start with enforce_eager (--enforce-eager), at a cost in speed. Fewer cudagraph_capture_sizes \
         need less.",
 }];

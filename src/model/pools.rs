@@ -19,6 +19,10 @@ pub struct PoolRow {
     pub usage: Usage,
     /// What returns its free bytes while the job runs, as the subject of "… returns it".
     pub release: Option<&'static str>,
+    /// A framework whose own release call empties this pool too, and is the one to give a job that has it.
+    pub released_through: Option<Allocator>,
+    /// A graph keeps no claim on the blocks that it was given during its capture, so emptying the pool may break one.
+    pub is_blind_to_graphs: bool,
     /// How `vramscope release` makes that call, if it can.
     pub release_action: Option<Action>,
     /// For a pool that can take most of the GPU up front: the setting that makes it grow on demand.
@@ -33,6 +37,8 @@ pub struct PoolRow {
     pub pinned: Option<(&'static str, &'static str)>,
     /// For a framework whose compiler's caches can hold arrays: how their names start, and what to do about them.
     pub caches: Option<(&'static str, &'static str)>,
+    /// What frees a library's state that the framework made. An empty name stands for any other library.
+    pub library_remedies: &'static [(&'static str, &'static str)],
     /// How a process keeps to one GPU, as an imperative.
     pub choose_device: Option<&'static str>,
 }
@@ -88,6 +94,11 @@ pub const POOLS: [PoolRow; 6] = [
             Variable(&["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]),
         )),
         pinned: Some((owner::PINNED_CACHE, "torch._C._host_emptyCache()")),
+        library_remedies: &[
+            ("cuFFT", "torch.backends.cuda.cufft_plan_cache.clear() frees cuFFT's plans."),
+            ("NCCL", "torch.distributed.destroy_process_group() frees most of NCCL's part."),
+            ("", "PyTorch keeps a handle for each thread that uses a library, and has no call that frees it."),
+        ],
         choose_device: Some("Call torch.cuda.set_device before any other CUDA call and load with map_location"),
         ..PLAIN
     },
@@ -102,9 +113,14 @@ pub const POOLS: [PoolRow; 6] = [
         usage: Usage::Counters(Growth::OnDemand),
         release: Some("cupy.get_default_memory_pool().free_all_blocks()"),
         release_action: Some(Action::EmptyCuPy),
+        is_blind_to_graphs: true,
         refusals: &["CuPy has no memory under its limit for "],
         limit: Variable(&["the pool's limit (set_limit, or CUPY_GPU_MEMORY_LIMIT)"]),
         pinned: Some(("pinned cache of CuPy", "cupy.get_default_pinned_memory_pool().free_all_blocks()")),
+        library_remedies: &[
+            ("cuFFT", "cupy.fft.config.get_plan_cache().clear() frees cuFFT's plans."),
+            ("", "CuPy keeps a handle for each thread that uses a library."),
+        ],
         choose_device: Some("Call cupy.cuda.Device(N).use() before any other CUDA call"),
         ..PLAIN
     },
@@ -123,6 +139,7 @@ pub const POOLS: [PoolRow; 6] = [
             "jax.",
             "jit's caches keep every static argument: pass arrays as traced ones. jax.clear_caches() should free it now",
         )),
+        library_remedies: &[("", "JAX keeps its handles until the process ends.")],
         choose_device: Some("Set JAX_CUDA_VISIBLE_DEVICES"),
         ..PLAIN
     },
@@ -131,6 +148,7 @@ pub const POOLS: [PoolRow; 6] = [
         free_owner: "cudaMallocAsync pool",
         used_owner: "cudaMallocAsync",
         release: Some("cudaMemPoolTrimTo(pool, 0)"),
+        released_through: Some(Allocator::PyTorch),
         release_action: Some(Action::TrimDriverPools),
         ..PLAIN
     },
@@ -144,6 +162,7 @@ pub const POOLS: [PoolRow; 6] = [
         release: Some("A run with memory.enable_memory_arena_shrinkage set to gpu:N in its RunOptions"),
         refusals: &["is smaller than requested bytes of ", "Failed to allocate memory for requested buffer of size "],
         limit: Variable(&["gpu_mem_limit"]),
+        library_remedies: &[("", "ONNX Runtime's handles go with the session that made them.")],
         choose_device: Some("Give the CUDA provider its device_id"),
         ..PLAIN
     },
@@ -169,6 +188,8 @@ const PLAIN: PoolRow = PoolRow {
     libraries: Libraries::Any,
     usage: Usage::Blocks,
     release: None,
+    released_through: None,
+    is_blind_to_graphs: false,
     release_action: None,
     preallocation_switch: None,
     fragmentation_option: None,
@@ -176,12 +197,19 @@ const PLAIN: PoolRow = PoolRow {
     limit: Variable(&[]),
     pinned: None,
     caches: None,
+    library_remedies: &[],
     choose_device: None,
 };
 
 impl PoolRow {
     pub const fn can_release(&self) -> bool {
         self.release.is_some()
+    }
+
+    pub fn release_in(&self, process: &Process) -> Option<&'static str> {
+        self.released_through
+            .filter(|other| process.frameworks.contains(other))
+            .map_or(self.release, |it| it.row().release)
     }
 
     /// The variables of the environment that advice on this pool depends on.

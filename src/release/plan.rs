@@ -4,7 +4,7 @@ use crate::model::{
     bands::Band,
     event::{Action, Released},
     pools::{POOLS, PoolRow},
-    record::{Allocator, Detail, Memory, Pool, Reference, ReferenceKind, owner},
+    record::{Detail, Memory, Pool, Reference, ReferenceKind, owner},
     units::Bytes,
 };
 
@@ -68,8 +68,8 @@ impl Plan {
         let mut plan = Self::default();
         let empties = plan.add_pools(&gpus, job);
 
-        // CuPy's is as much a graph's as its pool is.
-        let may_empty = |row: &&PoolRow| row.allocator != Allocator::CuPy || !job.other_graph;
+        // A graph may use a framework's pinned blocks as it may use its pool.
+        let may_empty = |row: &&PoolRow| !row.is_blind_to_graphs || !job.other_graph;
         let pinned: Bytes =
             POOLS.iter().filter(may_empty).filter_map(|row| row.pinned).map(|(name, _)| cached(name)).sum();
         if pinned >= WORTH_A_STEP && job.pytorch_graph {
@@ -107,11 +107,12 @@ impl Plan {
                     Some(call) => format!("{bytes} in {}, which only the job can return. {call} does.", row.free_owner),
                     None => format!("{free} in {}'s pool, which no call returns.", row.name),
                 }),
-                Some(_) if row.allocator == Allocator::CuPy && job.other_graph => {
+                Some(_) if row.is_blind_to_graphs && job.other_graph => {
                     self.left_alone.extend((bytes > Bytes::ZERO).then(|| {
                         format!(
-                            "{bytes} in CuPy's pool: a CUDA graph may use it, since the job has captured one or may \
+                            "{bytes} in {}'s pool: a CUDA graph may use it, since the job has captured one or may \
                              have. If none does, {} returns it.",
+                            row.name,
                             row.release.unwrap_or_default()
                         )
                     }));
@@ -165,7 +166,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::record::{Owner, Reclaimable, References};
+    use crate::model::record::{Allocator, Owner, Reclaimable, References};
 
     fn gpu(allocator: Allocator, releasable: Option<u64>, entries: Vec<Reference>) -> Detail {
         let pool = Pool { allocator, free: Bytes::mib(100), releasable: releasable.map(Bytes::mib), ..Pool::default() };

@@ -221,6 +221,8 @@ int cuMemAllocAsync(uint64_t *address, size_t size, void *stream) { return new_b
 int cuMemFreeAsync(uint64_t address, void *stream) { return free_buffer(address); }
 int cuMemcpyHtoD_v2(uint64_t address, const void *source, size_t size) { return !address || !size; }
 
+int cuMemcpyBatchAsync_v2(void) { return 0; }
+
 // NVML does not charge the process for it.
 int cuMemAllocManaged(void **address, size_t size) {
     *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

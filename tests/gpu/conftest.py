@@ -2,7 +2,7 @@
 
     VRAMSCOPE=target/release/vramscope python3 -m pytest tests/gpu
 
-It needs pytest, psutil, nvidia-ml-py, PyTorch, transformers, CuPy, JAX and IPython.
+It needs pytest, psutil, nvidia-ml-py, PyTorch, transformers, CuPy, JAX, Numba and IPython.
 A test names its job with `@pytest.mark.job(source)`. The job's own figures come from NVML and the
 frameworks (`jobs/truth.py`), never from vramscope. With CAPTURES set, the raw events are kept there.
 """

@@ -1,6 +1,7 @@
 //! `vramscope run` on the real binary, over a stand-in driver that makes the real one's calls.
 
 mod attribution;
+mod engines;
 mod files;
 mod harmless;
 mod host_memory;

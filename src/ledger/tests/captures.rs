@@ -18,11 +18,11 @@ use crate::{
 
 const GPU: Memory = Memory::Gpu(0);
 
-struct Capture(History);
+pub struct Capture(pub History);
 
 impl Capture {
     /// Also holds every traced total at every mark against NVML's, which the ledger must have matched unaided.
-    fn of(name: &str) -> Self {
+    pub fn of(name: &str) -> Self {
         let file = File::open(format!("{}/tests/captures/{name}.events.zst", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let text = zstd::decode_all(file).unwrap();
         let events: Vec<Event> = serde_json::Deserializer::from_slice(&text).into_iter().map(Result::unwrap).collect();
@@ -56,34 +56,34 @@ impl Capture {
         Self(history)
     }
 
-    fn usages(&self, mark: &str, memory: Memory) -> impl Iterator<Item = &Usage> {
+    pub fn usages(&self, mark: &str, memory: Memory) -> impl Iterator<Item = &Usage> {
         let mark = self.0.marks.iter().find(|known| known.name == mark).unwrap();
         mark.scene.iter().filter(move |(series, _)| series.memory == memory).map(|(_, usage)| usage)
     }
 
-    fn gpu(&self, mark: &str) -> &Usage {
+    pub fn gpu(&self, mark: &str) -> &Usage {
         self.usages(mark, GPU).next().unwrap()
     }
 
-    fn bands(&self, mark: &str) -> [u64; 6] {
+    pub fn bands(&self, mark: &str) -> [u64; 6] {
         in_mib(&self.gpu(mark).detail)
     }
 
-    fn owner(&self, mark: &str, name: &str) -> u64 {
+    pub fn owner(&self, mark: &str, name: &str) -> u64 {
         mib(self.gpu(mark).detail.owners.iter().filter(|owner| owner.name == name).map(|owner| owner.bytes).sum())
     }
 
-    fn findings(&self, mark: &str) -> Vec<findings::Finding> {
+    pub fn findings(&self, mark: &str) -> Vec<findings::Finding> {
         let moment = self.0.marks.iter().find(|known| known.name == mark).unwrap();
         findings::of(&self.0, &moment.scene, self.gpu(mark).peak.series.process, moment.time)
     }
 
-    fn found(&self, mark: &str, kind: Kind) -> u64 {
+    pub fn found(&self, mark: &str, kind: Kind) -> u64 {
         mib(self.findings(mark).iter().filter(|finding| finding.kind == kind).map(|finding| finding.bytes).sum())
     }
 }
 
-fn mib(bytes: Bytes) -> u64 {
+pub fn mib(bytes: Bytes) -> u64 {
     bytes.as_mib().round() as u64
 }
 

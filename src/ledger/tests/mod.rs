@@ -1,6 +1,7 @@
 //! The ledger as a whole: events in, records out.
 
 mod captures;
+mod engines;
 mod peak_in_use;
 mod properties;
 mod scenarios;

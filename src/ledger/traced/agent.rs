@@ -26,6 +26,10 @@ pub struct Learnt {
 }
 
 impl Learnt {
+    pub fn rules_out(&self, framework: Allocator) -> bool {
+        !self.frameworks.is_empty() && !self.frameworks.contains(&framework)
+    }
+
     pub fn add_to(&self, process: &mut Process) {
         process.frameworks.clone_from(&self.frameworks);
         process.settings.extend(self.settings.clone());

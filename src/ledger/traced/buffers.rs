@@ -19,6 +19,7 @@ use crate::model::{
     bands::Band,
     event::{Callers, Purpose, StackId, Via},
     pools::Growth,
+    record::Allocator,
     units::Bytes,
 };
 
@@ -228,6 +229,9 @@ impl Traced {
 
     pub(super) fn lend_to_cublas(&mut self, address: u64, scope: &mut Scope) {
         self.lost.iter_mut().for_each(|lost| _ = lost.lent.insert(address));
+        if self.learnt.rules_out(Allocator::PyTorch) {
+            return;
+        }
         let Some((gpu, start)) = self.block_holding(address) else { return };
         // A program's own buffer may be its scratch space as well, and only PyTorch has a call that frees these.
         let is_pytorchs = |block: &Block| block.uploads.is_none() && !block.pool.is_arena();

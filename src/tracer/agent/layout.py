@@ -161,7 +161,7 @@ class Layout:
         wrapper = result.grad_fn._raw_saved_self
         saved = word(id(wrapper) + VALUE)
         hooks = where(
-            saved, lambda found: id(packed) in [word(found + 8 * index) for index in range(4)], facts["saved.size"]
+            saved, lambda found: id(packed) in [word(found + 8 * index) for index in range(8)], facts["saved.size"]
         )
         for name, value in (functions | {"hooks.packed": packed}).items():
             facts[name] = offset_of(id(value), word(saved + hooks), 64)

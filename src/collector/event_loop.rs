@@ -191,6 +191,7 @@ impl Collector {
         for caller in callers {
             let pid = match caller.request {
                 requests::Request::Inspect { pid } | requests::Request::MarkRelease { pid } => pid,
+                requests::Request::Mark { .. } => self.job.pid,
                 requests::Request::Release { pid, action } => {
                     self.releases.ask(caller, pid, action, &self.rings, now);
                     continue;
@@ -245,6 +246,9 @@ impl Collector {
                 if let requests::Request::MarkRelease { pid } = caller.request {
                     let trace = Trace::Mark("release".into());
                     self.apply(Event { time: now, kind: EventKind::Trace { pid, thread: pid, trace } });
+                }
+                if let requests::Request::Mark { name } = &caller.request {
+                    self.apply(Event { time: now, kind: EventKind::Mark(name.clone()) });
                 }
                 self.recorder.flush(now);
                 failures.extend(

@@ -31,13 +31,17 @@ use crate::{
 /// A collector answers well within this, if only to say that the job does not.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Of this process and its descendants.
     Inspect {
         pid: u32,
     },
-    /// The same, and then a mark named `release`.
+    /// An inspection of the whole job, and then a mark of this name.
+    Mark {
+        name: String,
+    },
+    /// An inspection as for `Inspect`, and then a mark named `release`.
     MarkRelease {
         pid: u32,
     },

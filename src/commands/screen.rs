@@ -119,6 +119,7 @@ fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<Ending> {
             *interrupted = true;
             job::interrupt(&feed);
         }
+        Request::Mark(name) => job::mark(name, &feed),
         Request::Inspect(pid) => inspect::ask_from_screen(pid, feed.clone()),
         Request::Release { pid, agreed } => super::release::ask_from_screen(pid, agreed, &feed),
         _ => {}

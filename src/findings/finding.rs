@@ -10,6 +10,7 @@ pub struct Finding {
     /// Where it spans several GPUs, the one with the most bytes.
     pub memory: Memory,
     pub bytes: Bytes,
+    pub estimated: bool,
     /// May quote names from the job: show it through `text::printable`.
     pub text: String,
     pub remedy: String,

@@ -1,6 +1,7 @@
 //! Says why memory is held and how to get it back. Each rule is a pure function of the history.
 
 mod copy_on_write;
+mod digest;
 mod driver;
 mod engines;
 mod failure;
@@ -26,6 +27,7 @@ use std::cmp::Reverse;
 
 use self::input::{Claim, RuleInput};
 pub use self::{
+    digest::{Digest, Overhead, about_model},
     failure::Account,
     finding::{Finding, Kind, Level},
     fit::{Fit, Limit},
@@ -95,7 +97,7 @@ fn gather(kind: Kind, claims: Vec<(Memory, Claim)>) -> Option<Finding> {
     if let (Memory::Gpu(index), 2..) = (memory, count) {
         text = format!("On GPU {index}, {text} Over {count} GPUs: {}.", input::figure(bytes, estimated));
     }
-    Some(Finding { kind, level: kind.level(), memory, bytes, text, remedy })
+    Some(Finding { kind, level: kind.level(), memory, bytes, estimated, text, remedy })
 }
 
 #[cfg(test)]

@@ -1,16 +1,40 @@
 //! Figures that span a process's GPUs, or a process and its children.
 
+use std::ops::Range;
+
 use super::{History, ProcessHistory};
-use crate::model::{record::ProcessId, units::Bytes};
+use crate::model::{
+    record::{Memory, ProcessId},
+    units::{Bytes, Time},
+};
 
 impl ProcessHistory {
     /// The most that it has held on any one GPU. The peaks of several GPUs are not added: they need not coincide.
     pub fn gpu_peak(&self) -> Bytes {
         self.gpus().map(|(_, track)| track.now().peak.bands.total()).max().unwrap_or_default()
     }
+
+    /// Where a chart of `life` starts: shortly before the first use of a GPU, if imports and the like took up much of it.
+    pub fn chart_start(&self, life: &Range<Time>) -> Time {
+        let first_use = self.gpus().filter_map(|(_, track)| track.timeline.start()).min();
+        let late =
+            first_use.filter(|&time| life.contains(&time) && (time - life.start).0 > (life.end - life.start).0 / 5);
+        late.map_or(life.start, |time| (time - Time((life.end - time).0 / 12).max(Time::millis(20))).max(life.start))
+    }
 }
 
 impl History {
+    /// Whether it is a compiler or the like: a small child of a run's job that soon ended, and never used a GPU.
+    pub fn is_brief_helper(&self, listed: &ProcessHistory) -> bool {
+        let Some((job, (exited, exit))) = self.origin.job.as_ref().zip(listed.exit) else { return false };
+        let host = listed.tracks.get(&Memory::Host);
+        let lasted = exited - host.and_then(|track| track.timeline.start()).unwrap_or(exited);
+        let peak = host.map(|track| track.now().peak.bands.total()).unwrap_or_default();
+        let is_brief = lasted < Time::seconds(30) && lasted.0 < self.now.0 / 4;
+        let uses_gpu = listed.gpu_peak() > Bytes::ZERO || !listed.process.unmeasured.is_empty();
+        is_brief && peak < Bytes::mib(512) && !uses_gpu && !exit.oom_killed && listed.process.pid != job.pid
+    }
+
     /// The processes that `parent` started, alive or not.
     pub fn children(&self, parent: ProcessId) -> impl Iterator<Item = &ProcessHistory> {
         let listed = self.processes.get(&parent);

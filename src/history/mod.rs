@@ -5,6 +5,7 @@ pub mod change;
 mod job;
 pub mod module_tree;
 mod peak_in_use;
+mod restated;
 mod timeline;
 mod track;
 

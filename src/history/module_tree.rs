@@ -205,7 +205,7 @@ impl<'a, const SIDES: usize> Index<'a, SIDES> {
         }
         let asides = [
             module.compiled.then(|| "compiled".to_owned()),
-            (module.count > 1).then(|| format!("{} of", module.count)).filter(|_| !module.class.is_empty()),
+            (module.count > 1).then(|| format!("{} ×", module.count)).filter(|_| !module.class.is_empty()),
             Some(module.class.clone()).filter(|class| !class.is_empty() && class != label),
         ];
         Branch {

@@ -123,9 +123,12 @@ impl Downsampler {
     }
 
     /// Repeats the last detail with a high-water mark that was learnt after the process's end.
-    pub fn write_high_water(&mut self, time: Time, bytes: Bytes, out: &mut Vec<Record>) {
+    pub fn write_high_water(&mut self, time: Time, bytes: Bytes, at_exit: Option<Bytes>, out: &mut Vec<Record>) {
         if let Some(last) = self.written.clone() {
-            self.write_detail(Detail { sample: Sample { time, ..last.sample }, high_water: Some(bytes), ..last }, out);
+            self.write_detail(
+                Detail { sample: Sample { time, ..last.sample }, high_water: Some(bytes), at_exit, ..last },
+                out,
+            );
         }
     }
 

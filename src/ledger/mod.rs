@@ -4,6 +4,7 @@ mod builder;
 mod downsampler;
 mod host;
 mod process_ledger;
+mod shutdown;
 pub mod snapshot;
 mod spans;
 #[cfg(test)]

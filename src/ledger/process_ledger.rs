@@ -6,6 +6,7 @@ use super::{
     Machine, Urgency,
     downsampler::Downsampler,
     host::{Host, Inside},
+    shutdown::Shutdown,
     traced::{Scope, Traced},
     watched::Watched,
 };
@@ -22,6 +23,7 @@ pub struct ProcessLedger {
     pub(super) id: ProcessId,
     process: Process,
     host: Host,
+    shutdown: Shutdown,
     /// What its note says that it held, while it is parked. The ledger of a traced process knows by itself.
     parked: Bytes,
     watched: BTreeMap<u32, Watched>,
@@ -38,6 +40,7 @@ impl ProcessLedger {
             id,
             process: Process::default(),
             host: Host::default(),
+            shutdown: Shutdown::default(),
             parked: Bytes::ZERO,
             watched: BTreeMap::new(),
             traced: None,
@@ -91,7 +94,10 @@ impl ProcessLedger {
             return self.trace(time, thread, trace, machine, out);
         }
         self.look(time, Urgency::WhenDue, machine, out);
+        let is_exiting = self.traced.as_ref().is_some_and(|traced| traced.has_ended_details());
         match event {
+            EventKind::Resident { resident, .. } if !self.shutdown.admits(resident, is_exiting) => {}
+            EventKind::Mappings { mappings, .. } if is_exiting && !self.shutdown.admits(mappings.resident, true) => {}
             EventKind::Resident { resident, .. } => {
                 self.host.set_resident(resident);
                 self.traced.iter_mut().for_each(|traced| traced.host.resident_is(resident.total));
@@ -115,7 +121,7 @@ impl ProcessLedger {
                 self.downsamplers
                     .get_mut(&Memory::Host)
                     .into_iter()
-                    .for_each(|downsampler| downsampler.write_high_water(time, bytes, out));
+                    .for_each(|downsampler| downsampler.write_high_water(time, bytes, self.shutdown.highest, out));
             }
             EventKind::Counters { pools, .. } if self.traced.is_none() => {
                 for pool in pools.iter().filter(|pool| pool.reserved > Bytes::ZERO) {

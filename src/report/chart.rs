@@ -5,7 +5,7 @@ use crate::{
     history::{History, ProcessHistory, Timeline},
     model::{
         bands::Band,
-        record::Sample,
+        record::{Memory, Sample},
         units::{Bytes, Time},
     },
 };
@@ -13,7 +13,7 @@ use crate::{
 const GUTTER: usize = 10;
 const COLUMNS: usize = WIDTH - GUTTER - 1;
 
-/// The stretch that a process's charts cover. All its memories share it, so that they line up.
+/// The stretch that a chart covers.
 #[derive(Clone, Copy)]
 pub struct Life {
     pub from: Time,
@@ -21,11 +21,12 @@ pub struct Life {
 }
 
 impl Life {
-    pub fn of(history: &History, past: &ProcessHistory) -> Self {
+    pub fn of(history: &History, past: &ProcessHistory, memory: Memory) -> Self {
         let timelines = || past.tracks.values().map(|track| &track.timeline);
         let from = timelines().filter_map(Timeline::start).min().unwrap_or_default();
         let last = timelines().filter_map(Timeline::last).map(|sample| sample.time).max().unwrap_or(from);
-        Self { from, to: past.exit.map_or(history.now, |(time, _)| time).max(last) + Time(1) }
+        let to = past.exit.map_or(history.now, |(time, _)| time).max(last) + Time(1);
+        Self { from: if memory == Memory::Host { from } else { past.chart_start(&(from..to)) }, to }
     }
 
     /// How far along `time` is, from 0 to just under 1.

@@ -123,6 +123,7 @@ fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serializ
         total: detail.map(|detail| detail.sample.bands.total()),
         bands: detail.map(|detail| bands(detail.sample.bands)),
         estimated: estimated(detail.map(|detail| detail.sample.estimated).unwrap_or_default()),
+        unknown: Vec::from_iter(Band::ALL.into_iter().filter(|&band| detail.is_some_and(|it| view.process.is_unknown(band, &it.sample, detail)))),
     };
     let rest = object! {
         inspection: inspection,

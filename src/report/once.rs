@@ -2,11 +2,12 @@
 
 use super::{
     layout::{Page, Table},
-    text::{write_finding, write_holders, write_notices},
+    text::{write_findings, write_holders, write_notices},
     view::{ProcessView, by_importance},
     words::{self, make_up, or_absent},
 };
 use crate::{
+    findings::about_model,
     history::{History, Usage},
     model::{breakdown::MODULES, record::Memory, units::Bytes},
 };
@@ -42,7 +43,8 @@ pub fn once_text(history: &History) -> String {
         for (&memory, usage) in &view.usages {
             page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), make_up(&usage.detail.sample)));
             let modules = words::largest_of(&MODULES, &usage.detail, MOST_MODULES);
-            for sentence in [modules, view.steps(history, &scene, memory)].iter().flatten() {
+            for sentence in [about_model(&usage.detail), modules, view.steps(history, &scene, memory)].iter().flatten()
+            {
                 page.hanging(4, 6, sentence);
             }
         }
@@ -50,9 +52,7 @@ pub fn once_text(history: &History) -> String {
             write_holders(&mut page, memory, &holders, MOST_HOLDERS);
             page.gap();
         }
-        for finding in view.findings(history, &scene) {
-            write_finding(&mut page, &finding);
-        }
+        write_findings(&mut page, view.findings(history, &scene));
     }
     if !history.devices.is_empty() {
         write_notices(&mut page, history);

@@ -7,11 +7,11 @@ use super::{
     tables,
     text::{alarms, write_finding, write_notices, write_trouble},
     trouble::troubles,
-    view::{by_importance, in_depth, in_job, is_of_interest},
+    view::{by_importance, in_depth, in_job, is_of_interest, without_brief_helpers},
     words::{self, count, make_up, or_absent},
 };
 use crate::{
-    findings::Level,
+    findings::{Digest, Level},
     history::{History, ProcessHistory},
     model::{
         breakdown::MODULES,
@@ -47,6 +47,7 @@ pub fn summary(history: &History) -> String {
     let mut job = by_importance(history, &scene);
     job.retain(|view| is_of_interest(history, view.process));
     let main = in_depth(history, &job, &[], 1).pop();
+    let (lasting, _) = without_brief_helpers(history, &job);
     let on_gpus = job.iter().take_while(|view| view.past.gpu_peak() > Bytes::ZERO).count();
     if on_gpus > 1 {
         page.table(2, &tables::processes(&job[..on_gpus.min(MOST_LISTED)]));
@@ -54,11 +55,11 @@ pub fn summary(history: &History) -> String {
             page.line(&format!("  ({} more)", on_gpus - MOST_LISTED));
         }
     }
-    if let Some(sum) = tables::tree_sum(history, &job) {
+    if let Some(sum) = tables::tree_sum(history, lasting) {
         page.paragraph(2, &sum);
     }
     if let Some(view) = main {
-        if job.len() > 1 {
+        if lasting.len() > 1 {
             page.line(&words::who(view.process));
         }
         for (&memory, usage) in &view.usages {
@@ -75,10 +76,13 @@ pub fn summary(history: &History) -> String {
                 page.hanging(4, 6, sentence);
             }
         }
-        let findings = view.findings(history, &scene);
+        let Digest { findings, overhead } = Digest::of(view.findings(history, &scene));
         let shown = findings.iter().filter(|finding| finding.level == Level::Alarm).count() + MOST_NOTES;
         for finding in findings.iter().take(shown) {
             write_finding(&mut page, finding);
+        }
+        if let Some(overhead) = overhead {
+            page.hanging(2, 4, &format!("* {}", overhead.text));
         }
         if findings.len() > shown {
             let more = count(findings.len() - shown, "smaller finding", "smaller findings");

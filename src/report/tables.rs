@@ -111,8 +111,19 @@ pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
 /// A sentence if the kernel's high-water mark of RSS shows a spike that fell between two samples.
 pub fn high_water(usage: &Usage) -> Option<String> {
     let peak = usage.peak.bands.total();
-    let mark = usage.detail.high_water.filter(|&mark| mark > peak + Bytes(peak.0 / 50).max(Bytes::mib(4)))?;
+    let seen = usage.detail.at_exit.map_or(peak, |at_exit| peak.max(at_exit + Bytes(at_exit.0 / 30)));
+    let mark = usage.detail.high_water.filter(|&mark| mark > noticeably_over(seen))?;
     Some(format!("The kernel's high-water mark is {mark}: RSS was that high at a moment that was not sampled."))
+}
+
+/// A sentence if Python's exit went above the peak.
+pub fn rise_at_exit(usage: &Usage) -> Option<String> {
+    let rise = usage.detail.at_exit.filter(|&rise| rise > noticeably_over(usage.peak.bands.total()))?;
+    Some(format!("Python's exit read libraries' pages, which took RSS to {rise}. That is not counted as the peak."))
+}
+
+fn noticeably_over(size: Bytes) -> Bytes {
+    size + Bytes(size.0 / 50).max(Bytes::mib(4))
 }
 
 /// A table of the bands with the parts listed under them, then one for each other breakdown that peaks have.
@@ -149,7 +160,8 @@ pub fn make_up(view: &ProcessView, memory: Memory, usage: &Usage, limits: RowLim
     let mut bands = table("band");
     for band in Band::ALL {
         let estimated = samples.map(|sample| sample.estimated.contains(band));
-        let sizes = samples.map(|it| (!view.process.is_blind_to(band, it.bands)).then(|| it.bands.get(band)));
+        let sizes =
+            samples.map(|it| (!view.process.is_unknown(band, it, Some(&usage.detail))).then(|| it.bands.get(band)));
         bands.add(row(band.name().into(), sizes, estimated)).band = Some(band);
         let parts: Vec<_> = under_bands.iter().filter(|paired| paired.part.band() == Some(band)).collect();
         let (named, rest) =

@@ -6,11 +6,11 @@ use super::{
     modules::modules,
     tables::{self, RowLimits},
     trouble::{Trouble, retries, troubles},
-    view::{ProcessView, by_importance, in_depth, ours_and_others},
+    view::{ProcessView, by_importance, in_depth, ours_and_others, without_brief_helpers},
     words::{self, count},
 };
 use crate::{
-    findings::{Finding, Holders, Level},
+    findings::{Digest, Finding, Holders, Level},
     history::{History, Scene},
     model::{record::Memory, units::Bytes},
 };
@@ -35,15 +35,19 @@ pub fn text(history: &History, pids: &[u32]) -> String {
     let everyone = by_importance(history, &scene);
     let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
     let (ours, others) = ours_and_others(history, &everyone);
+    let (lasting, about_brief) = without_brief_helpers(history, ours);
     if everyone.is_empty() {
         page.gap();
         page.line("No process was recorded.");
-    } else if ours.len() > 1 || deep.is_empty() {
-        list(&mut page, "Processes", ours, MOST_LISTED);
-        if let Some(sum) = tables::tree_sum(history, ours) {
+    } else if lasting.len() > 1 || deep.is_empty() {
+        list(&mut page, "Processes", lasting, MOST_LISTED);
+        about_brief.inspect(|sentence| page.paragraph(0, sentence));
+        if let Some(sum) = tables::tree_sum(history, lasting) {
             page.paragraph(0, &sum);
         }
         page.line("`vramscope report -p PID` explains any one of them.");
+    } else if let Some(sentence) = about_brief {
+        page.paragraph(0, &sentence);
     }
     for view in &deep {
         process(&mut page, history, &scene, view);
@@ -103,7 +107,7 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
     for (&memory, usage) in &view.usages {
         page.gap();
         page.hanging(0, 2, &tables::headline(view, memory, usage));
-        if let Some(sentence) = tables::high_water(usage) {
+        if let Some(sentence) = tables::high_water(usage).or(tables::rise_at_exit(usage)) {
             page.paragraph(0, &sentence);
         }
         if let Some(sentence) = view.steps(history, scene, memory) {
@@ -115,7 +119,7 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         let flags: Vec<_> = marks.clone().chain(in_use).chain([(usage.peak.time, '^')]).chain(failures).collect();
         if let Some(track) = view.past.tracks.get(&memory) {
             let rows = if memory == Memory::Host { 5 } else { 8 };
-            chart::draw(page, &track.timeline, Life::of(history, view.past), rows, &flags);
+            chart::draw(page, &track.timeline, Life::of(history, view.past, memory), rows, &flags);
         }
         if let Some(modules) = modules(view, memory, ROW_LIMITS.modules) {
             page.line(&format!("  {}:", modules.title));
@@ -139,8 +143,19 @@ fn process(page: &mut Page, history: &History, scene: &Scene, view: &ProcessView
         page.gap();
         page.line("Why is it still here?");
     }
+    write_findings(page, findings);
+}
+
+pub fn write_findings(page: &mut Page, findings: Vec<Finding>) {
+    let Digest { findings, overhead } = Digest::of(findings);
     for finding in &findings {
         write_finding(page, finding);
+    }
+    if let Some(overhead) = overhead {
+        page.hanging(2, 4, &format!("* {}", overhead.text));
+        if !overhead.remedy.is_empty() {
+            page.hanging(4, 7, &format!("-> {}", overhead.remedy));
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
+use super::words::count;
 use crate::{
     findings::{self, Finding, Holders},
     history::{History, ProcessHistory, Scene, Usage},
@@ -55,7 +56,7 @@ pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView
     let mut found = everyone(history, scene);
     found.sort_by_cached_key(|view| {
         let host = view.host().map(|usage| usage.peak.bands.total());
-        Reverse((in_job(history, view.process), view.past.gpu_peak(), host))
+        Reverse((in_job(history, view.process), view.past.gpu_peak(), !history.is_brief_helper(view.past), host))
     });
     found
 }
@@ -66,6 +67,21 @@ pub fn ours_and_others<'a, 'b>(
     ranked: &'a [ProcessView<'b>],
 ) -> (&'a [ProcessView<'b>], &'a [ProcessView<'b>]) {
     ranked.split_at(ranked.partition_point(|view| is_of_interest(history, view.process)))
+}
+
+/// Those that did the work, and a sentence on the others. `ours` comes from [`ours_and_others`].
+pub fn without_brief_helpers<'a, 'b>(
+    history: &History,
+    ours: &'a [ProcessView<'b>],
+) -> (&'a [ProcessView<'b>], Option<String>) {
+    let (lasting, brief) = ours.split_at(ours.partition_point(|view| !history.is_brief_helper(view.past)));
+    let largest = brief.first().map(|view| view.host().map(|usage| usage.peak.bands.total()));
+    let sentence = largest.map(|peak| {
+        let children = count(brief.len(), "short-lived child process", "short-lived child processes");
+        let size = peak.map(|peak| format!(", none larger than {peak}")).unwrap_or_default();
+        format!("Left out: {children} with no GPU memory{size}.")
+    });
+    (lasting, sentence)
 }
 
 /// Those to explain in depth: the ones named; or else any that ran out of memory, then the largest on a GPU.

@@ -53,7 +53,10 @@ fn json_gives_each_mark_its_bands_and_the_peak_of_its_stretch() {
 fn text_has_the_peak_its_make_up_lines_marks_and_a_chart() {
     let text = training(2_048).exit(0).sandbox().stdout(&["report", "a.vrs"]);
     assert!(text.lines().all(|line| line.len() <= 80), "{text}");
-    assert_says(&text, &["Why is it still here? * context (GPU 0): 610 MiB"]);
+    assert_says(
+        &text,
+        &["Why is it still here? * 808 MiB is fixed overhead: CUDA context 610 MiB, libraries 198 MiB."],
+    );
     insta::assert_snapshot!(text.split("Why is it still here?").next().unwrap());
 }
 
@@ -151,6 +154,22 @@ fn a_tree_is_summed_by_pss_and_any_member_can_be_explained() {
     );
     assert_says(&sandbox.stdout(&["report", "a.vrs", "-p", "103"]), &["== PID 103 (worker), traced"]);
     assert_says(&sandbox.failure(&["report", "a.vrs", "-p", "5"]).1, &["no PID 5"]);
+}
+
+#[test]
+fn compilers_are_counted_and_not_listed() {
+    let mut story = training(2_048);
+    for pid in 200..203 {
+        story.process(pid, json!({ "parent": 100, "command": "cc1plus" }));
+        story.holds(pid, &host(), [0, 0, 0, 90, 0, 0], Value::Null).moment(pid, json!({ "Exit": {} }));
+    }
+    let sandbox = story.exit(0).sandbox();
+    for form in [&["report", "a.vrs"][..], &["report", "a.vrs", "--html", "-"]] {
+        let text = sandbox.stdout(form);
+        assert_says(&text, &["Left out: 3 short-lived child processes with no GPU memory, none larger than 90 MiB."]);
+        assert!(!text.contains("cc1plus"), "{text}");
+    }
+    assert_says(&sandbox.stdout(&["report", "a.vrs", "-p", "201"]), &["== PID 201 (cc1plus)"]);
 }
 
 #[test]

@@ -47,6 +47,17 @@ fn ctrl_c_asks_and_only_a_yes_interrupts_the_job() {
 }
 
 #[test]
+fn a_mark_dropped_from_the_screen_is_in_the_recording() {
+    let sandbox = Sandbox::new();
+    let mut tty = running(&sandbox);
+    tty.press("m");
+    tty.expect(&["┴"]);
+    stop(&sandbox);
+    tty.expect(&["job ended with status 7"]);
+    assert_eq!(sandbox.json(&["report", "--json", "job.vrs"])["marks"][0]["name"], "mark 1");
+}
+
+#[test]
 fn q_detaches_and_replay_returns_to_the_run() {
     let sandbox = Sandbox::new();
     let mut tty = running(&sandbox);

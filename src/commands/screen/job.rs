@@ -1,4 +1,4 @@
-//! The job behind a run's screen: its output, and the one signal that the user may send it.
+//! The job behind a run's screen: its output, its marks, and the one signal that the user may send it.
 
 use std::{
     fs::{self, OpenOptions},
@@ -15,7 +15,12 @@ use nix::{
     unistd::{Pid, getuid},
 };
 
-use crate::{model::record::Job, os::host_name, tui::Feed};
+use crate::{
+    collector::requests::{Collector, Request},
+    model::record::Job,
+    os::host_name,
+    tui::Feed,
+};
 
 /// Of a job that prints faster than this in one round, only the end is read.
 const MOST_A_ROUND: u64 = 256 << 10;
@@ -38,6 +43,26 @@ pub fn interrupt(feed: &Feed) {
     let group = logged(feed).and_then(|job| i32::try_from(job.pid).ok()).filter(|&pid| pid > 1 && feed.is_live());
     if let Some(Err(error)) = group.map(|group| killpg(Pid::from_raw(group), Signal::SIGINT)) {
         feed.notice("interrupt", format!("The job could not be interrupted: {}.", error.desc()));
+    }
+}
+
+/// The mark reaches the screen through the recording, and a failure as a notice.
+pub fn mark(name: String, feed: &Feed) {
+    let pids: Vec<_> = feed.with_history(|history| {
+        let traced = history.processes.values().filter(|listed| listed.process.traced && listed.exit.is_none());
+        traced.map(|listed| listed.process.pid).collect()
+    });
+    let ours = feed.clone();
+    let ask = move || {
+        let collector = pids.into_iter().find_map(|pid| Collector::of(pid).ok().flatten());
+        let answer = collector.context("no traced process is left").and_then(|it| it.ask(Request::Mark { name }));
+        ours.notice(
+            "mark",
+            answer.err().map(|error| format!("The mark was not recorded: {error:#}.")).unwrap_or_default(),
+        );
+    };
+    if let Err(error) = thread::Builder::new().name("mark".into()).spawn(ask) {
+        feed.notice("mark", format!("The mark was not recorded: {error}."));
     }
 }
 

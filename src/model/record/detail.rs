@@ -45,6 +45,9 @@ pub struct Detail {
     pub copied: Option<Bytes>,
     /// Host: the kernel's high-water mark of RSS.
     pub high_water: Option<Bytes>,
+    /// Host: the highest RSS of Python's exit, where that only read libraries' pages. No sample has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_exit: Option<Bytes>,
     /// Host: the GPU memory that the process has given up, while it is parked.
     pub parked: Bytes,
     /// Host: page-locked memory that only garbage held at the last inspection.

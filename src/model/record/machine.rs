@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Allocator, Engine};
+use super::{Detail, Memory, Sample};
 use crate::model::{
     bands::{Band, Bands},
     units::{Bytes, Time},
@@ -113,6 +114,23 @@ impl Process {
             (_, true) => "traced",
             _ => "watched",
         }
+    }
+
+    /// Whether a band of this sample is empty only because what belongs in it cannot be seen. `detail` is the nearest.
+    pub fn is_unknown(&self, band: Band, sample: &Sample, detail: Option<&Detail>) -> bool {
+        let is_empty = |band| sample.bands.get(band) == Bytes::ZERO;
+        if self.in_snapshot || !is_empty(band) || sample.bands.total() == Bytes::ZERO {
+            return self.is_blind_to(band, sample.bands);
+        }
+        if sample.series.memory == Memory::Host {
+            let is_surveyed = !is_empty(Band::Libraries) || is_empty(Band::Unattributed);
+            // From outside, parameters and what malloc keeps look like the rest of the heap.
+            return !is_surveyed || (!self.traced && matches!(band, Band::Model | Band::Cached));
+        }
+        let is_measured = !is_empty(Band::Context) && !sample.estimated.contains(Band::Context);
+        let in_pool = [Band::Model, Band::Workspace, Band::Cached];
+        let sees_pool = !in_pool.into_iter().all(is_empty) || detail.is_some_and(|it| !it.pools.is_empty());
+        !(is_empty(Band::Unattributed) || is_measured || (sees_pool && in_pool.contains(&band)))
     }
 
     /// Whether a band is empty only because a snapshot cannot see what belongs in it.

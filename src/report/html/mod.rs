@@ -23,11 +23,11 @@ use super::{
     modules::{Modules, modules},
     tables::{self, RowLimits},
     trouble::{Trouble, retries, troubles},
-    view::{ProcessView, by_importance, in_depth, ours_and_others},
+    view::{ProcessView, by_importance, in_depth, ours_and_others, without_brief_helpers},
     words::{self, count},
 };
 use crate::{
-    findings::{Finding, Holders, Level, Limit},
+    findings::{Digest, Finding, Holders, Level, Limit},
     history::{History, Scene, Usage},
     model::{record::Memory, text::printable, units::Time},
 };
@@ -88,7 +88,7 @@ struct MemorySection<'a> {
     icicles: Vec<Icicle>,
     tables: Vec<Table>,
     holders: Option<Holders<'a>>,
-    findings: Vec<Finding>,
+    findings: Digest,
 }
 
 /// Explains the processes with these PIDs in depth; with none given, the largest.
@@ -113,10 +113,11 @@ pub fn html(history: &History, pids: &[u32]) -> String {
         host_sum: tables::tree_sum(history, views),
         devices: if is_last { devices(history, &everyone) } else { Vec::new() },
     };
+    let (ours, about_brief) = without_brief_helpers(history, ours);
     let needs_list = ours.len() != 1 || ours.iter().any(|view| view.unmeasured().next().is_some());
     let page = Page {
         title: shorten(&words::title(history), 400),
-        circumstances: [words::circumstances(history), tables::devices(history)].concat(),
+        circumstances: [words::circumstances(history), tables::devices(history), Vec::from_iter(about_brief)].concat(),
         troubles,
         notices: more.into_iter().chain(retries(history)).chain(history.notices.values().cloned()).collect(),
         ours: needs_list.then(|| list(count(ours.len(), "process", "processes"), ours, others.is_empty())),
@@ -160,7 +161,7 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView) -> Proce
         let belongs = |it: &&Finding| it.memory == memory || (is_last && !view.usages.contains_key(&it.memory));
         MemorySection {
             headline: tables::headline(view, memory, usage),
-            high_water: tables::high_water(usage),
+            high_water: tables::high_water(usage).or(tables::rise_at_exit(usage)),
             steps: view.steps(history, scene, memory),
             figure: chart(history, view, memory, usage),
             modules: modules(view, memory, ROW_LIMITS.modules),
@@ -170,7 +171,7 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView) -> Proce
                 .collect(),
             tables: tables::make_up(view, memory, usage, ROW_LIMITS),
             holders: view.holders(memory).filter(|holders| !holders.entries.is_empty()),
-            findings: found.iter().filter(belongs).cloned().collect(),
+            findings: Digest::of(found.iter().filter(belongs).cloned().collect()),
         }
     };
     ProcessSection {
@@ -202,7 +203,7 @@ fn chart(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -
     let cap = Limit::cap_of(&usage.detail).filter(|&cap| limit.is_none_or(|limit| cap < limit));
     let limit = cap.map(|cap| ("the job's own cap", cap)).or(limit.map(|limit| ("limit", limit)));
     let timeline = &view.past.tracks.get(&memory)?.timeline;
-    Some(Plot { timeline, life: Life::of(history, view.past), limit, flags, stacked: true }.lay_out())
+    Some(Plot { timeline, life: Life::of(history, view.past, memory), limit, flags, stacked: true }.lay_out())
 }
 
 fn mark_flags(history: &History) -> impl Iterator<Item = Flag> {

@@ -44,8 +44,7 @@ pub fn mib(bytes: Bytes, estimated: bool) -> String {
     let tilde = if estimated { "~" } else { "" };
     match bytes.as_mib() {
         _ if bytes == Bytes::ZERO => "0".into(),
-        ..0.05 => format!("{tilde}<0.1"),
-        mib @ ..0.95 => format!("{tilde}{mib:.1}"),
+        ..0.95 => "<1".into(),
         mib => format!("{tilde}{mib:.0}"),
     }
 }
@@ -79,6 +78,6 @@ mod tests {
     #[test]
     fn short_forms_drop_only_what_is_zero() {
         assert_eq!([0, 250, 90_000, 7_200_000].map(|n| short_time(Time::millis(n))), ["0s", "0.25s", "1m30s", "2h"]);
-        assert_eq!([0, 512, 1 << 19, 5 << 20].map(|n| mib(Bytes(n), true)), ["0", "~<0.1", "~0.5", "~5"]);
+        assert_eq!([0, 512, 1 << 19, 5 << 20].map(|n| mib(Bytes(n), true)), ["0", "<1", "<1", "~5"]);
     }
 }

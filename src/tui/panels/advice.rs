@@ -1,5 +1,7 @@
 //! "Why is it still here?": in brief under the charts, and in full on its own page.
 
+use std::slice;
+
 use ratatui::style::{Modifier, Style};
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     prose::Prose,
 };
 use crate::{
-    findings::unattributed::Offer,
+    findings::{Kind, unattributed::Offer},
     tui::{
         draw::{Canvas, Theme, wrap},
         state::{
@@ -18,6 +20,8 @@ use crate::{
 };
 
 const TITLE: &str = "Why is it still here?";
+/// The columns of the brief panel that are not text.
+const MARGINS: i32 = 4;
 const NOTHING: &str = "No finding at this moment.";
 
 fn sign(tone: Tone, theme: Theme) -> (char, Style) {
@@ -48,26 +52,32 @@ fn cut_for_remedy(item: &Advice, width: i32, rows: i32) -> Option<String> {
     texts.into_iter().find(|text| wrap(text, width).len() as i32 <= rows)
 }
 
+/// The rows that the heading and the first item take.
+pub fn rows_for_first(advice: &[Advice], width: i32) -> i32 {
+    1 + advice.first().map_or(1, |item| wrap(&whole(item), width - MARGINS).len() as i32)
+}
+
 /// What to say of each item in so many rows. The first, alarms and offers come whole if they can; the notes
-/// after them get their remedies only once all have been named.
+/// after them get their remedies only once all have been named. A remedy is whole or absent.
 fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
     let height = |text: &str| wrap(text, width).len() as i32;
     let mut texts = Vec::new();
     for item in advice {
+        let (leads, fits) = (texts.is_empty() || item.tone != Tone::Note, height(&whole(item)) <= rows);
+        let text = match (leads, fits) {
+            (true, true) => whole(item),
+            (true, false) => cut_for_remedy(item, width, rows).unwrap_or_else(|| item.text.clone()),
+            (false, _) => item.text.clone(),
+        };
         if rows <= 0 {
             break;
         }
-        let (is_first, fits) = (texts.is_empty(), height(&whole(item)) <= rows);
-        let cut = if is_first && !fits && item.remedy_first { cut_for_remedy(item, width, rows) } else { None };
-        let text = cut.unwrap_or_else(|| {
-            if item.tone != Tone::Note || is_first && fits { whole(item) } else { item.text.clone() }
-        });
         rows -= height(&text);
         texts.push(text);
     }
     for (text, item) in texts.iter_mut().zip(advice) {
         let more = height(&whole(item)) - height(text);
-        if more <= rows.max(0) {
+        if more <= rows {
             (*text, rows) = (whole(item), rows - more);
         }
     }
@@ -83,11 +93,12 @@ fn lines_of(text: &str, width: i32, rows: i32) -> Vec<String> {
 }
 
 pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
-    canvas.heading(TITLE);
+    let has_failed = advice.first().is_some_and(|first| first.kind == Some(Kind::FailedAllocation));
+    canvas.heading(if has_failed { "Out of memory" } else { TITLE });
     if advice.is_empty() {
         canvas.text(1, 1, NOTHING, Theme::FAINT);
     }
-    let (width, rows) = (canvas.width() - 4, canvas.height() - 1);
+    let (width, rows) = (canvas.width() - MARGINS, canvas.height() - 1);
     let texts = chosen(advice, width, rows);
     let mut y = 1;
     for (item, text) in advice.iter().zip(&texts) {
@@ -118,7 +129,7 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
 /// Spells out the offer in the rows that are left, if it fits them. The first way may go: its label is a key or a
 /// whole command.
 fn draw_ways(canvas: &mut Canvas, advice: &[Advice]) {
-    let ways = advice.last().map_or(&[][..], |item| &item.ways);
+    let ways = advice.iter().map(|item| &item.ways[..]).find(|ways| !ways.is_empty()).unwrap_or_default();
     for ways in [ways, ways.get(1..).unwrap_or_default()] {
         let mut prose = Prose::new(canvas);
         add_ways(&mut prose, ways, canvas.theme);
@@ -149,7 +160,7 @@ pub fn draw_in_full(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         );
         prose.gap();
     }
-    for item in advice {
+    for item in advice.iter().flat_map(|item| if item.parts.is_empty() { slice::from_ref(item) } else { &item.parts }) {
         let (glyph, style) = sign(item.tone, theme);
         prose.item(1, glyph, &item.title, style);
         prose.add(3, &item.text, Theme::PLAIN);

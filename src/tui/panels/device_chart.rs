@@ -35,7 +35,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         })
         .filter(|&(.., highest)| highest > Bytes::ZERO)
         .collect();
-    gpu_processes.sort_by_key(|&(.., highest)| Reverse(highest));
+    // A run's own job has a layer, however small it is beside its neighbours.
+    let is_own = |listed: &ProcessHistory| view.history.origin.job.is_some() && listed.process.traced;
+    gpu_processes.sort_by_key(|&(listed, _, highest)| Reverse((is_own(listed), highest)));
     let unnamed = gpu_processes.len().saturating_sub(NAMED);
     gpu_processes.truncate(NAMED);
     // The oldest at the bottom, so that layers keep their places.

@@ -15,7 +15,7 @@ pub struct Layer {
     pub ink: Ink,
     pub name: String,
     pub figures: [Figure; 2],
-    /// Nothing is placed in it, but much is unattributed, so 0 would be a guess.
+    /// What belongs in it cannot be seen, so 0 would be a guess.
     pub unknown: [bool; 2],
     /// What it is made of, largest first. Shown in the rows that are spare.
     pub parts: Vec<(String, [Figure; 2])>,

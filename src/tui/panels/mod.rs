@@ -1,6 +1,7 @@
 //! One file for each panel. This one shares the rows of the screen out among them.
 
 mod advice;
+mod beneath;
 mod chart;
 mod detail_table;
 mod device_chart;
@@ -24,10 +25,11 @@ mod timelines;
 
 use ratatui::buffer::Buffer;
 
+use self::beneath::Beneath;
 use super::{
     draw::{Canvas, Theme},
     feed::Data,
-    state::{self, Drawn, Page, Row, Source, State, Target, View},
+    state::{Drawn, Page, Row, State, Target, View},
 };
 
 /// From this width on, panels stand side by side.
@@ -62,10 +64,33 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     // With no GPU to list, the notice that says why may use the rows that the list would have had.
     y += notices::draw(&mut canvas.rows(y, (height / if y == 0 { 5 } else { 10 }).max(1)), view);
     y += margin;
+    let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {
+        Page::Ranks => view.tree().ranks(id),
+        _ if view.device().is_none() => view.tree().launched(id),
+        _ => Vec::new(),
+    });
+    let of_process = view.process().is_some() && ranks.is_empty();
+    let beneath = Beneath::of(view, canvas.width(), of_process);
     let rows = view.rows();
-    // The charts and findings get their rows first, but the table always has three. It grows only for processes
-    // that matter: in a run the job's own, and otherwise the live ones.
-    let spare = height - y - if view.history.devices.is_empty() { 13 } else { 21 };
+    let listed = table_rows(view, &rows, height, height - y - 1 - margin - beneath.least());
+    table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
+    y += 1 + listed + margin;
+
+    let rest = &mut canvas.rows(y, height - y);
+    let charted = rest.height() - beneath.rows(rest.height());
+    let charts = &mut rest.rows(0, charted);
+    match view.state.selection.target {
+        Some(Target::Device(index)) => device_chart::draw(charts, view, index, drawn),
+        Some(Target::Process(_)) if of_process => timelines::draw(charts, view, drawn),
+        Some(Target::Process(_)) => ranks::draw(charts, view, &ranks, drawn),
+        None => {}
+    }
+    beneath.draw(&mut rest.rows(charted, rest.height() - charted), view);
+}
+
+/// How many processes the table lists. `left` is the rows that it shares with the charts.
+fn table_rows(view: &View, rows: &[Row], height: i32, left: i32) -> i32 {
+    // Processes that matter may take more from the charts: in a run the job's own, and otherwise the live ones.
     let matters = |row: &&Row| {
         let listed = &view.history.processes[&row.id];
         if view.history.origin.job.is_some() {
@@ -74,61 +99,11 @@ fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
             listed.exit.is_none() || !view.data.is_live()
         }
     };
-    let wanted = rows.iter().filter(matters).count() as i32;
-    let listed = spare.min(height / 4).min(wanted).max(3).min(rows.len().max(1) as i32);
-    table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
-    y += 1 + listed + margin;
-
-    let rest = &mut canvas.rows(y, height - y);
-    let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {
-        Page::Ranks => view.tree().ranks(id),
-        _ if view.device().is_none() => view.tree().launched(id),
-        _ => Vec::new(),
-    });
-    let of_process = view.process().is_some() && ranks.is_empty();
-    let (above, has_output) = (rest.height(), view.state.source == Source::Run);
-    // Who holds the memory takes a row more than a note does, with its remedy.
-    let inspected = i32::from(of_process && view.holders().is_some());
-    let beneath = match (above, has_output && rest.width() < WIDE) {
-        _ if !of_process && !has_output => 0,
-        (..9, _) => 0,
-        (_, true) if of_process => (above / 3).clamp(4, 12) + inspected,
-        _ => (above / 5 + 1).clamp(3, 10) + inspected,
-    };
-    let charts = &mut rest.rows(0, above - beneath);
-    match view.state.selection.target {
-        Some(Target::Device(index)) => device_chart::draw(charts, view, index, drawn),
-        Some(Target::Process(_)) if of_process => timelines::draw(charts, view, drawn),
-        Some(Target::Process(_)) => ranks::draw(charts, view, &ranks, drawn),
-        None => {}
-    }
-    under_charts(&mut rest.rows(above - beneath, beneath), view, of_process);
-}
-
-/// Findings, with the job's output or else the largest lines beside them.
-fn under_charts(canvas: &mut Canvas, view: &View, of_process: bool) {
-    let (width, height, has_output) = (canvas.width(), canvas.height(), view.state.source == Source::Run);
-    if !of_process {
-        output::draw(canvas, view, 0);
-        return;
-    }
-    let largest = (width >= WIDE && !has_output).then(|| largest::Largest::of(view)).flatten();
-    let side = match (width >= WIDE, has_output) {
-        (true, true) => width * 2 / 5,
-        (true, false) if largest.is_some() => legend::width(width) + 1,
-        _ => 0,
-    };
-    let below = match (has_output && side == 0, view.holders()) {
-        (false, _) => 0,
-        (true, Some(_)) => (height / 3).max(2),
-        (true, None) => height / 2,
-    };
-    advice::draw_brief(&mut canvas.part(0, 0, width - side, height - below), &state::advice::of(view));
-    match (has_output, side) {
-        (true, 0) => drop(output::draw(&mut canvas.rows(height - below, below), view, 0)),
-        (true, _) => drop(output::draw(&mut canvas.part(width - side, 0, side, height), view, 0)),
-        (false, _) => largest.iter().for_each(|it| it.draw(&mut canvas.part(width - side, 0, side, height), view)),
-    }
+    let wanted = (rows.iter().filter(matters).count() as i32).min(height / 4).max(height / 6);
+    let spare = left - if view.history.devices.is_empty() { 9 } else { 17 };
+    // It has three rows, unless a long alarm leaves too few for one chart.
+    let least = (left - beneath::LEAST_CHART).clamp(1, 3);
+    wanted.min(spare).max(least).min(rows.len().max(1) as i32)
 }
 
 /// One process: its row, its first chart if there is room, and a page about it.

@@ -13,7 +13,7 @@ use crate::{
     },
     probe::{Concerns, Step},
     tui::{
-        draw::{Canvas, Theme},
+        draw::{Canvas, Theme, width_of},
         state::{Drawn, Probe, Stage, View, Window},
     },
 };
@@ -37,6 +37,9 @@ pub fn draw(canvas: &mut Canvas, view: &View, probe: &Probe, drawn: &mut Drawn) 
             }
         }
         Stage::Over(Err(error)) => prose.item(1, '!', &format!("The probe stopped: {error}"), theme.alarm()),
+    }
+    for step in probe.steps.iter().filter(|step| !note_fits(step, canvas.width())) {
+        prose.item(1, '*', &format!("{}: {}", step.name, step.note), Theme::FAINT);
     }
     let (height, steps) = (canvas.height(), probe.steps.len() as i32);
     let table = if steps > 0 { steps + 1 } else { 0 };
@@ -99,15 +102,30 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
     canvas.height()
 }
 
+/// Where the columns of figures end.
+const ENDS: [i32; 3] = [24, 33, 42];
+
+fn bar_width(width: i32) -> i32 {
+    (width - ENDS[2] - 32).clamp(0, (width - ENDS[2]).max(0) * 2 / 5)
+}
+
+fn note_start(step: &Step, width: i32) -> i32 {
+    if step.gpu.or(step.host).is_some() { ENDS[2] + 2 + bar_width(width) } else { 17 }
+}
+
+/// One that does not is given under the table.
+fn note_fits(step: &Step, width: i32) -> bool {
+    width_of(&step.note) <= (width - note_start(step, width)).max(0)
+}
+
 fn draw_waterfall(canvas: &mut Canvas, steps: &[Step], mapped_by: Option<u32>) {
-    const ENDS: [i32; 3] = [25, 35, 45];
-    let bar = ((canvas.width() - ENDS[2]) * 2 / 5).max(0);
+    let bar = bar_width(canvas.width());
     for (end, head) in ENDS.into_iter().zip(["GPU", "HOST", "RETURNED"]) {
         canvas.right(end, 0, head, Theme::FAINT);
     }
     canvas.text(1, 0, "STEP", Theme::FAINT);
     if let Some(pid) = mapped_by {
-        canvas.text(ENDS[2] + 2, 0, &format!("libraries as PID {pid} has them"), Theme::FAINT);
+        canvas.text(ENDS[2] + 1, 0, &format!("libraries as PID {pid} has them"), Theme::FAINT);
     }
     let stacked: Bytes = steps.iter().filter(|step| step.stacks).filter_map(|step| step.gpu).sum();
     let full = steps.iter().filter_map(|step| step.gpu).fold(stacked, Bytes::max);
@@ -115,8 +133,9 @@ fn draw_waterfall(canvas: &mut Canvas, steps: &[Step], mapped_by: Option<u32>) {
     for (y, step) in (1..).zip(steps) {
         let measured = step.gpu.or(step.host).is_some();
         canvas.fit(1, y, 15, &step.name, if measured { Theme::PLAIN } else { Theme::FAINT });
+        let note = if note_fits(step, canvas.width()) { &step.note } else { "* see below" };
+        canvas.text(note_start(step, canvas.width()), y, note, Theme::FAINT);
         if !measured {
-            canvas.text(17, y, &step.note, Theme::FAINT);
             continue;
         }
         let host = step.host.map_or("n/a".into(), |host| host.to_string());
@@ -130,8 +149,7 @@ fn draw_waterfall(canvas: &mut Canvas, steps: &[Step], mapped_by: Option<u32>) {
             (false, _) => Band::Unattributed,
         };
         let (ink, offset) = (canvas.theme.band(band), (before.0 as f64 / full.0.max(1) as f64 * f64::from(bar)) as i32);
-        canvas.part(ENDS[2] + 2 + offset, y, bar, 1).plain_bar(size, ink, full);
-        canvas.text(ENDS[2] + 3 + bar, y, &step.note, Theme::FAINT);
+        canvas.part(ENDS[2] + 1 + offset.min(bar - 1), y, bar, 1).plain_bar(size, ink, full);
         sum += if step.stacks { size } else { Bytes::ZERO };
     }
 }

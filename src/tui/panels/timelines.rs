@@ -6,7 +6,7 @@ use super::{
     legend::{self, Figure, Layer},
 };
 use crate::{
-    findings::Limit,
+    findings::{Limit, about_model},
     history::{
         ProcessHistory, Track,
         change::{Paired, side_by_side},
@@ -46,7 +46,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         None => draw_series(canvas, view, series, window, has_axis),
     };
     match view.memories()[..] {
-        [gpu, host] if height >= 9 => {
+        [gpu, host] if height >= 11 => {
             let host_rows = if height < 17 { (height - 8).clamp(3, 7) } else { height * 3 / 7 };
             draw(&mut canvas.rows(0, height - host_rows), gpu, true);
             draw(&mut canvas.rows(height - host_rows, host_rows), host, host_rows >= 11);
@@ -70,7 +70,7 @@ pub fn stack(process: &ProcessHistory, track: &Track, window: Window) -> Vec<Opt
     let peak = track.now().peak;
     let column = |column| {
         let high = window.span(&track.timeline, column).filter(|_| process.alive_at(window.start_of(column)))?.high;
-        let bands = if window.column_of(peak.time) == Some(column) { peak.bands } else { high.bands };
+        let bands = process.restated(if window.column_of(peak.time) == Some(column) { peak } else { high }).bands;
         Some(Band::ALL.map(|band| bands.get(band)))
     };
     (0..window.columns).map(column).collect()
@@ -128,7 +128,7 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
     };
     chart.draw(canvas, view);
 
-    let samples = [view.sample(series), peak];
+    let samples = [view.sample(series), peak].map(|sample| sample.map(|sample| process.restated(sample)));
     let layers =
         Band::ALL.into_iter().rev().map(|band| layer(view, series, track, band, samples, canvas.theme)).collect();
     let total = samples.map(|sample| sample.map(|sample| (sample.bands.total(), false)));
@@ -146,13 +146,14 @@ fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Optio
             figures[side].is_some_and(|(size, _)| size.0.abs_diff(detail.sample.bands.get(band).0) < Bytes::mib(1).0)
         })
     });
+    let is_long_lived = band == Band::Model && view.detail(series).and_then(about_model).is_some();
     let owners = side_by_side(&OWNERS, details, Pairing::SameProcess);
     let parts = owners.into_iter().filter(|it| it.part.band() == Some(band)).map(|Paired { part, sizes, .. }| {
         (part.name(), [0, 1].map(|side| sizes[side].zip(figures[side].map(|(_, estimated)| estimated))))
     });
     Layer {
         ink: theme.band(band),
-        name: band.name().into(),
+        name: if is_long_lived { "model or KV" } else { band.name() }.into(),
         figures,
         unknown: samples.map(|sample| sample.is_some_and(|sample| detail_table::is_unknown(view, &sample, band))),
         parts: parts.collect(),

@@ -322,9 +322,12 @@ impl State {
     }
 
     fn mark(&mut self, data: &Data) -> Option<Reply> {
-        self.marks_dropped += 1;
+        // An earlier screen of this run may have dropped some.
+        let numbers = data.history.marks.iter().filter_map(|mark| mark.name.strip_prefix("mark ")?.parse().ok());
+        self.marks_dropped = numbers.fold(self.marks_dropped, u32::max).saturating_add(1);
         let name = format!("mark {}", self.marks_dropped);
-        if self.source == Source::Watch && self.playhead.cursor.is_none() {
+        let is_recorded = self.source == Source::Watch || View::new(self, data).job_is_running();
+        if is_recorded && self.playhead.cursor.is_none() {
             self.say(&format!("Dropped {name}."));
             return Some(Reply::Request(Request::Mark(name)));
         }

@@ -3,7 +3,7 @@
 use super::{Source, View};
 use crate::{
     findings::{
-        Finding, Holder, Kind, Level,
+        self, Digest, Finding, Holder, Kind, Level, Overhead,
         unattributed::{self, Offer, Way},
     },
     model::{
@@ -26,78 +26,92 @@ pub enum Tone {
 
 pub struct Advice {
     pub tone: Tone,
+    /// For a finding.
+    pub kind: Option<Kind>,
     pub title: String,
     pub text: String,
     /// What to do, in short.
     pub remedy: String,
-    /// Where rows are short, the text is cut so that the remedy shows.
-    pub remedy_first: bool,
     /// What to do, at length, where that is more than the remedy.
     pub ways: Vec<Offer>,
+    /// What it sums up. The full page has these in its place.
+    pub parts: Vec<Self>,
 }
 
-/// Alarms; what is still referenced, and who holds most; the steps; the offer on unattributed bytes; then the other notes.
+/// Alarms and what is still referenced; the steps; who holds most; the offer on unattributed bytes; the other notes;
+/// and last the overhead.
 pub fn of(view: &View) -> Vec<Advice> {
-    let holders = largest_holders(view);
     let is_inspected = view.holders().is_some();
     let leads =
         |finding: &Finding| finding.level == Level::Alarm || (is_inspected && finding.kind == Kind::StillReferenced);
-    let (leading, notes): (Vec<_>, Vec<_>) = view.findings().into_iter().partition(leads);
-    let (leading, notes) = (leading.into_iter().map(of_finding), notes.into_iter().map(of_finding));
-    parked(view).into_iter().chain(leading).chain(holders).chain(steps(view)).chain(offer(view)).chain(notes).collect()
+    let Digest { findings, overhead } = Digest::of(view.findings());
+    let (leading, notes): (Vec<_>, Vec<_>) = findings.into_iter().partition(leads);
+    let mut advice = Vec::from_iter(parked(view));
+    advice.extend(leading.into_iter().map(of_finding));
+    advice.extend(view.steps().map(|text| Advice::note("steps".into(), text, String::new())));
+    // A cache that is larger than anything alive is the answer, whoever holds the rest.
+    let holders = largest_holders(view);
+    let largest = holders.first().map_or(Bytes(u64::MAX), |(bytes, _)| *bytes);
+    let (larger, smaller): (Vec<_>, Vec<_>) =
+        notes.into_iter().partition(|it| it.bytes > largest && it.memory != Memory::Host && it.kind != Kind::Context);
+    advice.extend(larger.into_iter().map(of_finding));
+    advice.extend(holders.into_iter().map(|(_, advice)| advice).chain(offer(view)));
+    let (context, smaller): (Vec<_>, Vec<_>) = smaller.into_iter().partition(|it| it.kind == Kind::Context);
+    advice
+        .extend(smaller.into_iter().map(of_finding).chain(long_lived(view)).chain(context.into_iter().map(of_finding)));
+    advice.extend(overhead.map(|Overhead { bytes, text, remedy, parts }| Advice {
+        parts: parts.into_iter().map(of_finding).collect(),
+        ..Advice::note(format!("fixed overhead: {bytes}"), text, remedy)
+    }));
+    advice
+}
+
+impl Advice {
+    fn note(title: String, text: String, remedy: String) -> Self {
+        Self { tone: Tone::Note, kind: None, title, text, remedy, ways: Vec::new(), parts: Vec::new() }
+    }
+}
+
+fn long_lived(view: &View) -> Option<Advice> {
+    let text = findings::about_model(view.detail(*view.memories().first()?)?)?;
+    let remedy = view.attachable().map(|_| "Attach (a) to tell them apart.".into());
+    Some(Advice::note("model, as seen from outside".into(), text, remedy.unwrap_or_default()))
 }
 
 fn parked(view: &View) -> Option<Advice> {
     let (process, listed) = view.process().filter(|(_, listed)| listed.alive_at(view.at))?;
     let bytes = view.detail(Series { process, memory: Memory::Host })?.parked;
-    (bytes > Bytes::ZERO).then(|| Advice {
-        tone: Tone::Offer,
-        title: format!("parked: {bytes}"),
-        text: format!("It is parked: {bytes} of GPU memory are on the host, and its CUDA calls wait."),
-        remedy: format!("`vramscope resume {}` moves them back.", listed.process.pid),
-        remedy_first: true,
-        ways: Vec::new(),
-    })
-}
-
-fn steps(view: &View) -> Option<Advice> {
-    let (title, text) = ("steps".into(), view.steps()?);
-    Some(Advice { tone: Tone::Note, title, text, remedy: String::new(), remedy_first: false, ways: Vec::new() })
+    let text = format!("It is parked: {bytes} of GPU memory are on the host, and its CUDA calls wait.");
+    let remedy = format!("`vramscope resume {}` moves them back.", listed.process.pid);
+    (bytes > Bytes::ZERO)
+        .then(|| Advice { tone: Tone::Offer, ..Advice::note(format!("parked: {bytes}"), text, remedy) })
 }
 
 fn of_finding(finding: Finding) -> Advice {
-    Advice {
-        tone: if finding.level == Level::Alarm { Tone::Alarm } else { Tone::Note },
-        title: match finding.memory {
-            Memory::Gpu(index) => format!("{}: {} on GPU {index}", finding.kind.name(), finding.bytes),
-            Memory::Host => format!("{}: {} on the host", finding.kind.name(), finding.bytes),
-        },
-        text: finding.text,
-        remedy_first: finding.kind == Kind::StillReferenced || finding.level == Level::Alarm,
-        remedy: finding.remedy,
-        ways: Vec::new(),
-    }
+    let title = match finding.memory {
+        Memory::Gpu(index) => format!("{}: {} on GPU {index}", finding.kind.name(), finding.bytes),
+        Memory::Host => format!("{}: {} on the host", finding.kind.name(), finding.bytes),
+    };
+    let tone = if finding.level == Level::Alarm { Tone::Alarm } else { Tone::Note };
+    Advice { tone, kind: Some(finding.kind), ..Advice::note(title, finding.text, finding.remedy) }
 }
 
 /// The suspect entries are left out: `still-referenced` names those.
-fn largest_holders(view: &View) -> Vec<Advice> {
+fn largest_holders(view: &View) -> Vec<(Bytes, Advice)> {
     let Some((holders, device)) = view.holders().zip(view.device()) else { return Vec::new() };
     let is_listed = |holder: &&Holder| {
         let reference = holder.reference;
         reference.suspicion.is_none() && reference.kind != ReferenceKind::Uninspected && reference.bytes >= LEAST_HELD
     };
     let age = holders.age.map(|age| format!(" That was {age} ago (i).")).unwrap_or_default();
-    let advice = |holder: &Holder| Advice {
-        tone: Tone::Note,
-        title: format!("in use: {} on GPU {device}", holder.reference.bytes),
-        text: format!("{}{age}", holder.sentence()),
-        remedy: match &holder.remedy {
+    let advice = |holder: &Holder| {
+        let remedy = match &holder.remedy {
             Some(steps) if holder.can_be_freed => format!("If it is not needed: {steps}."),
             Some(reason) => format!("{reason}."),
             None => String::new(),
-        },
-        remedy_first: true,
-        ways: Vec::new(),
+        };
+        let bytes = holder.reference.bytes;
+        (bytes, Advice::note(format!("in use: {bytes} on GPU {device}"), format!("{}{age}", holder.sentence()), remedy))
     };
     holders.entries.iter().filter(is_listed).take(MOST_HOLDERS).map(advice).collect()
 }
@@ -116,14 +130,7 @@ fn offer(view: &View) -> Option<Advice> {
             "the driver counts it, but no traced call accounts for it"
         };
         let text = format!("{unplaced} is unattributed: {why}.");
-        return Some(Advice {
-            tone: Tone::Offer,
-            title,
-            text,
-            remedy: String::new(),
-            remedy_first: false,
-            ways: Vec::new(),
-        });
+        return Some(Advice { tone: Tone::Offer, ..Advice::note(title, text, String::new()) });
     }
     let watcher = (state.source == Source::Watch).then_some(state.pid);
     let ways = unattributed::ways(&listed.process, memory, bands.get(Band::Context) > Bytes::ZERO, state.uid);
@@ -139,5 +146,5 @@ fn offer(view: &View) -> Option<Advice> {
     let labels: Vec<_> = ways.iter().map(|offer| offer.label.as_str()).collect();
     let (text, remedy) =
         (format!("{unplaced} is unattributed{cause}."), format!("To place it: {}.", labels.join("; ")));
-    Some(Advice { tone: Tone::Offer, title, text, remedy, remedy_first: false, ways })
+    Some(Advice { tone: Tone::Offer, ways, ..Advice::note(title, text, remedy) })
 }

@@ -10,7 +10,7 @@ use crate::{
     },
     model::{
         bands::Band,
-        breakdown::{BREAKDOWNS, MODULES, Pairing, Part},
+        breakdown::{BREAKDOWNS, Breakdown, LIBRARY_CALLS, MODULES, Pairing, Part},
         record::{Detail, Line, Place, Sample, Series},
         units::{Bytes, Time},
     },
@@ -70,12 +70,8 @@ fn paired<K: Ord + Clone>(sides: &[Option<Vec<(K, Bytes)>>; 3]) -> Vec<(K, [Opti
     pairs
 }
 
-/// Nothing is placed in the band, while a good part of the total is unattributed and may belong there; or a snapshot
-/// cannot see it.
 pub fn is_unknown(view: &View, sample: &Sample, band: Band) -> bool {
-    let is_blind = view.process().is_some_and(|(_, listed)| listed.process.is_blind_to(band, sample.bands));
-    is_blind
-        || sample.bands.get(band) == Bytes::ZERO && sample.bands.get(Band::Unattributed).0 > sample.bands.total().0 / 10
+    view.process().is_some_and(|(_, listed)| listed.process.is_unknown(band, sample, view.detail(sample.series)))
 }
 
 fn entry_of(part: &dyn Part) -> Entry {
@@ -111,7 +107,9 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         entries.push(Entry { bar: None, ..sized(entry(Role::Item, "in use"), sizes, estimated, None) });
     }
     // Where the bytes come from is what a person can change, so it stands above the bands.
-    entries.extend(sections(view, series, sides));
+    let flat = BREAKDOWNS.iter().filter(|breakdown| breakdown.is_flat());
+    let (below, above): (Vec<_>, Vec<_>) = flat.partition(|breakdown| breakdown.key == LIBRARY_CALLS.key);
+    entries.extend(largest_modules(sides).into_iter().chain(sections(view, series, sides, &above)));
     entries.push(entry(Role::Heading, "By band and owner"));
     for band in Band::ALL.into_iter().rev() {
         let estimated = samples.map(|sample| sample.is_some_and(|sample| sample.estimated.contains(band)));
@@ -128,6 +126,7 @@ pub fn details(view: &View, series: Series) -> DetailTable {
         }
     }
 
+    entries.extend(sections(view, series, sides, &below));
     let times = samples.map(|sample| sample.map_or("n/a".into(), |sample| sample.time.to_string()));
     let mut title = format!("{} as of {}, peak at {}", series.memory, times[0], times[1]);
     let mut heads = vec![view.moment_name(view.process().map(|(_, process)| process)), "peak"];
@@ -141,14 +140,18 @@ pub fn details(view: &View, series: Series) -> DetailTable {
     DetailTable { title, heads, entries }
 }
 
-/// The largest modules, and each breakdown that is listed apart from the bands.
-fn sections(view: &View, series: Series, sides: [Option<&Detail>; 3]) -> Vec<Entry> {
+fn largest_modules(sides: [Option<&Detail>; 3]) -> Vec<Entry> {
+    let tree = ModuleTree::of(sides);
+    let heading = (!tree.roots.is_empty()).then(|| entry(Role::Heading, "Largest modules (M has them all)"));
+    let parts = tree.parts().into_iter().take(MOST_MODULES);
+    let parts = parts.map(|part| sized(entry(Role::Item, &part.short_name), part.sizes(), [false; 3], None));
+    heading.into_iter().chain(parts).collect()
+}
+
+/// Those of the breakdowns that are listed apart from the bands.
+fn sections(view: &View, series: Series, sides: [Option<&Detail>; 3], breakdowns: &[&Breakdown]) -> Vec<Entry> {
     let (mut entries, traced) = (Vec::new(), view.process().is_some_and(|(_, listed)| listed.process.traced));
-    for (rank, part) in ModuleTree::of(sides).parts().into_iter().take(MOST_MODULES).enumerate() {
-        entries.extend((rank == 0).then(|| entry(Role::Heading, "Largest modules (M has them all)")));
-        entries.push(sized(entry(Role::Item, &part.short_name), part.sizes(), [false; 3], None));
-    }
-    for breakdown in BREAKDOWNS.iter().filter(|breakdown| breakdown.is_flat()) {
+    for breakdown in breakdowns {
         let is_known = sides.into_iter().flatten().any(|detail| (breakdown.parts)(detail).is_some());
         let parts = change::side_by_side(breakdown, sides, Pairing::SameProcess);
         let Some(section) = breakdown.section.as_ref().filter(|_| is_known) else { continue };

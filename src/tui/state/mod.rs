@@ -182,7 +182,10 @@ impl State {
         if !data.is_live() {
             self.playhead.frozen = None;
         }
-        let life = View::new(self, data).life();
+        let view = View::new(self, data);
+        let life = view.life();
+        let until = self.playhead.frozen.map_or(life.end, |frozen| life.end.min(frozen + Time(1)));
+        self.playhead.start = view.process().map_or(Time::ZERO, |(_, listed)| listed.chart_start(&(life.start..until)));
         self.playhead.follow_cursor(life, data.is_live());
     }
 

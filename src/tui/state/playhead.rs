@@ -39,6 +39,8 @@ pub struct Playhead {
     /// While a live screen is paused, nothing later than this is charted.
     pub frozen: Option<Time>,
     pub playing: bool,
+    /// Until the user zooms, or moves the cursor there, nothing earlier than this is charted.
+    pub start: Time,
     /// As a power of two.
     speed: i32,
     length: Option<Time>,
@@ -166,7 +168,9 @@ impl Playhead {
     fn extent(&self, life: Range<Time>, live: bool) -> (Range<Time>, Time) {
         let end = self.frozen.map_or(life.end, |frozen| life.end.min(frozen + Time(1))).max(life.start + Time(1));
         let length = self.length.unwrap_or(if live { DEFAULT_LIVE_LENGTH } else { Time::MAX });
-        (life.start..end, length.min(end - life.start))
+        let skips = self.length.is_none() && self.start < end && self.cursor.is_none_or(|cursor| cursor >= self.start);
+        let start = if skips { life.start.max(self.start) } else { life.start };
+        (start..end, length.min(end - start))
     }
 }
 

@@ -101,7 +101,9 @@ fn a_failure_beside_the_peak_keeps_both_captions() {
     let mut script = Script::machine(1);
     script.start(process(5, "job")).at(4_800).holds(5, GPU, [0, 0, 1_024, 0, 0, 0]);
     script.at(4_950).refuse(5, 4_096).at(5_000);
-    Rig::new(Source::Watch, script).shows(&["peak 1.0 GiB 4.0 GiB refused ▼×"]);
+    let mut rig = Rig::new(Source::Watch, script);
+    rig.press("0");
+    rig.shows(&["peak 1.0 GiB 4.0 GiB refused ▼×"]);
 }
 
 #[test]

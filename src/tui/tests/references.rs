@@ -68,7 +68,8 @@ fn a_long_finding_is_cut_before_its_remedy_is() {
     let suspect = |name| Reference { suspicion: Some(Suspicion::OutlivedFunction), ..entry(900, &[name]) };
     inspect(&mut script, ["logits", "hidden_states", "attention"].map(suspect).into(), false);
     let rig = Rig::new(Source::Run, script);
-    rig.shows(&["900 MiB is held by logits", "torch.cuda.empty_cache().", "…"]);
+    rig.shows(&["MiB is held by attention", "torch.cuda.empty_cache()."]);
+    rig.sized(80, 18).shows(&["900 MiB is held by logits", "torch.cuda.empty_cache().", "…"]);
 }
 
 #[test]

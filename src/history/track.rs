@@ -107,7 +107,7 @@ impl Track {
         if self.past.len() >= MOST_DETAILS {
             self.drop_a_detail();
         }
-        self.past.push(self.now.clone());
+        self.past.push_mut(self.now.clone()).forget_make_up_of_peaks();
     }
 
     pub(super) fn amend_peak(&mut self, detail: Detail, last_mark: Time) {

@@ -56,9 +56,15 @@ fn by_stack(detail: &Detail) -> Vec<Flame> {
         Flame { depth, label, aside: place.file.clone(), bytes, roles: None }
     };
     let mut flames = Vec::new();
-    for line in &detail.lines {
-        flames.push(flame(0, &line.place, line.bytes));
-        flames.extend(line.inner.iter().map(|(place, bytes)| flame(1, place, *bytes)));
+    // Whole stacks are known for PyTorch's blocks alone. Where those are the smaller part, the lines say more.
+    let in_stacks: Bytes = detail.stacks.iter().filter(|frame| frame.depth == 0).map(|frame| frame.bytes).sum();
+    if in_stacks.0 > detail.lines.iter().map(|line| line.bytes).sum::<Bytes>().0 / 2 {
+        flames.extend(detail.stacks.iter().map(|frame| flame(frame.depth as usize, &frame.place, frame.bytes)));
+    } else {
+        for line in &detail.lines {
+            flames.push(flame(0, &line.place, line.bytes));
+            flames.extend(line.inner.iter().map(|(place, bytes)| flame(1, place, *bytes)));
+        }
     }
     let rest = live(detail) - flames.iter().filter(|it| it.depth == 0).map(|it| it.bytes).sum();
     if rest > Bytes::ZERO && !flames.is_empty() {

@@ -101,7 +101,13 @@ impl Account {
         self.tallies().for_each(|part| tally.absorb(part));
         let total = self.rest(|owner, bytes| tally.add(owner, SiteId::default(), bytes));
         self.pools.refine(&mut tally, &self.blocks, self.is_trusted());
-        Frozen { total, tally, shares: self.blocks.shares.clone(), serial: self.blocks.serial }
+        Frozen {
+            total,
+            tally,
+            shares: self.blocks.shares.clone(),
+            stacks: self.blocks.stacks.clone(),
+            serial: self.blocks.serial,
+        }
     }
 
     /// The same bands as a detail has, without a pass over the owners: this runs for every block.

@@ -6,9 +6,13 @@ use super::{
     modules::{ModuleId, Shares},
     owners::{Name, Owner, PoolKind},
     sites::SiteId,
+    stacks::Stacks,
     tally::Tally,
 };
-use crate::model::units::{Bytes, Time};
+use crate::model::{
+    event::StackId,
+    units::{Bytes, Time},
+};
 
 #[derive(Clone)]
 pub struct Block {
@@ -16,6 +20,8 @@ pub struct Block {
     pub pool: PoolKind,
     pub owner: Owner,
     pub site: SiteId,
+    /// Zero where it is not known.
+    pub stack: StackId,
     pub module: ModuleId,
     pub born: Time,
     /// Its place in the order of all allocations on this GPU.
@@ -38,6 +44,7 @@ impl Block {
             pool,
             owner,
             site,
+            stack: 0,
             module,
             born,
             serial: 0,
@@ -87,6 +94,7 @@ pub struct Blocks {
     live: BTreeMap<u64, Block>,
     pub tally: Tally,
     pub shares: Shares,
+    pub stacks: Stacks,
     by_pool: [Bytes; PoolKind::COUNT],
     pub serial: u64,
 }
@@ -97,6 +105,7 @@ impl Blocks {
         block.serial = self.serial;
         self.tally.add(&block.owner, block.site, block.size);
         self.shares.add(&block);
+        self.stacks.add(&block);
         self.by_pool[block.pool.index()] += block.size;
         if let Some(stale) = self.live.insert(address, block) {
             self.discount(&stale);
@@ -110,6 +119,7 @@ impl Blocks {
     fn discount(&mut self, block: &Block) {
         self.tally.remove(&block.owner, block.site, block.size);
         self.shares.remove(block);
+        self.stacks.remove(block);
         self.by_pool[block.pool.index()] -= block.size;
     }
 
@@ -145,6 +155,8 @@ impl Blocks {
         (block.owner, block.module) = (owner, module);
         self.shares.remove(&former);
         self.shares.add(block);
+        self.stacks.remove(&former);
+        self.stacks.add(block);
         Some(former)
     }
 

@@ -195,7 +195,10 @@ impl Gpu {
         self.save_peak();
         downsampler.write_samples(time, Urgency::Now, scope.out);
         for (time, frozen) in self.peaks.take_unwritten() {
-            scope.out.push(Record::Peak(Box::new(frozen.detail(time, series, sites))));
+            // Stacks are large, so only one peak has them.
+            let stacks =
+                if time == self.peaks.time_of_peak_in_use() { frozen.stacks.frames(sites) } else { Vec::new() };
+            scope.out.push(Record::Peak(Box::new(Detail { stacks, ..frozen.detail(time, series, sites) })));
         }
         if with_detail {
             let references = self.inspected.describe(&self.account, sites);

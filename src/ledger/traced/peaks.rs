@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{blocks::Block, modules::Shares, sites::Sites, tally::Tally};
+use super::{blocks::Block, modules::Shares, sites::Sites, stacks::Stacks, tally::Tally};
 use crate::ledger::builder::BreakdownBuilder;
 use crate::model::{
     bands::Band,
@@ -17,6 +17,7 @@ pub struct Frozen {
     pub total: Bytes,
     pub tally: Tally,
     pub shares: Shares,
+    pub stacks: Stacks,
     /// Of the latest allocation.
     pub serial: u64,
 }
@@ -26,6 +27,8 @@ impl Frozen {
         self.tally.transfer(&former.owner, &block.owner, block.site, block.size);
         self.shares.remove(former);
         self.shares.add(block);
+        self.stacks.remove(former);
+        self.stacks.add(block);
     }
 
     pub fn detail(&self, time: Time, series: Series, sites: &Sites) -> Detail {
@@ -79,6 +82,11 @@ impl Peaks {
     pub fn observe(&mut self, sample: &Sample) {
         self.total.observe(sample.bands.rank(), sample.time);
         self.in_use.observe(sample.bands.rank_in_use(), sample.time);
+    }
+
+    /// That of the whole life.
+    pub fn time_of_peak_in_use(&self) -> Time {
+        self.in_use.0[0].1.time
     }
 
     fn all(&mut self) -> impl Iterator<Item = &mut Peak> {

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::{
     modules::{ModuleId, Modules},
     owners::Owner,
+    stacks::Calls,
 };
 use crate::model::{
     event::{Role, StackId, Within},
@@ -35,6 +36,7 @@ pub struct Sites {
     /// IPython's cells, by the file names that it made up for them.
     cells: FxHashMap<String, u32>,
     pub modules: Modules,
+    pub calls: Calls,
 }
 
 impl Default for Sites {
@@ -48,6 +50,7 @@ impl Default for Sites {
                 is_compiled: false,
             }],
             modules: Modules::default(),
+            calls: Calls::default(),
             by_content: FxHashMap::default(),
             by_stack: FxHashMap::default(),
             cells: FxHashMap::default(),
@@ -70,6 +73,7 @@ impl Sites {
             SiteId(self.all.len() as u32 - 1)
         });
         self.by_stack.insert(stack, id);
+        self.calls.learn(stack, frames);
     }
 
     pub fn name_cell(&mut self, file: String, number: u32) {

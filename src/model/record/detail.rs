@@ -19,6 +19,9 @@ pub struct Detail {
     pub owners: Vec<Owner>,
     /// Largest first. GPU: live `model` and `workspace` bytes. Host: net growth of RSS, an estimate.
     pub lines: Vec<Line>,
+    /// GPU, in the whole life's peak in use: PyTorch's part of `model` and `workspace`, by whole Python stack.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stacks: Vec<Frame>,
     /// GPU: who holds `model` and `workspace`. `None` until the job has been inspected, and in a peak.
     pub references: Option<References>,
     /// GPU: `model` and `workspace` by module, each after its parent, the largest first. `None` where none is known.
@@ -140,6 +143,15 @@ impl Line {
     pub fn telling(&self) -> &Place {
         self.inner.first().filter(|_| self.is_entry_point).map_or(&self.place, |(place, _)| place)
     }
+}
+
+/// A frame with all that was taken under it. Those that it called follow it, one deeper.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    pub depth: u32,
+    pub place: Place,
+    pub bytes: Bytes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,31 @@ use crate::model::units::Time;
 pub const STEADY_AFTER: Time = Time::seconds(1);
 /// though still often enough for a 50 ms spike.
 const SLOW_POLL: Time = Time::millis(40);
+/// Every tick is a costly one while totals never stand still, so there is only one in this time.
+const RESTLESS_POLL: Time = Time::millis(30);
+
+/// Tells totals that never stand still from a burst of changes.
+#[derive(Default)]
+pub struct Movement {
+    since: Time,
+    last: Time,
+}
+
+impl Movement {
+    const PAUSE: Time = Time::millis(200);
+    const LONG: Time = Time::seconds(2);
+
+    pub fn note(&mut self, now: Time) {
+        if now > self.last + Self::PAUSE {
+            self.since = now;
+        }
+        self.last = now;
+    }
+
+    pub fn is_restless(&self, now: Time) -> bool {
+        now <= self.last + Self::PAUSE && self.last >= self.since + Self::LONG
+    }
+}
 
 /// Ticks fall on multiples of the interval, so that all that is read seldom is read in the same tick.
 #[derive(Clone, Copy)]
@@ -27,8 +52,16 @@ impl Pace {
 
     /// When to read a figure again that is standing still.
     pub fn next_slow_poll(self, now: Time) -> Time {
-        let ticks = (SLOW_POLL.0 / self.interval.0.max(1)).max(1);
-        next_multiple(self.soon(now), Time(self.interval.0 * ticks))
+        next_multiple(self.soon(now), self.ticks_within(SLOW_POLL))
+    }
+
+    pub fn while_restless(self) -> Self {
+        Self { interval: self.ticks_within(RESTLESS_POLL) }
+    }
+
+    /// The time of as many ticks as fit, and of at least one.
+    fn ticks_within(self, time: Time) -> Time {
+        Time(self.interval.0 * (time.0 / self.interval.0.max(1)).max(1))
     }
 }
 
@@ -52,6 +85,20 @@ mod tests {
                 "every {interval} ms"
             );
         }
+    }
+
+    #[test]
+    fn totals_are_restless_after_two_seconds_of_changes_and_until_they_pause() {
+        let restless_after = |every: usize, until: u64, asked: u64| {
+            let mut movement = Movement::default();
+            (1_000..=until).step_by(every).for_each(|time| movement.note(Time::millis(time)));
+            movement.is_restless(Time::millis(asked))
+        };
+        assert!(restless_after(50, 3_000, 3_100));
+        assert!(!restless_after(50, 2_900, 2_900) && !restless_after(50, 3_000, 3_300));
+        assert!(!restless_after(400, 9_000, 9_000));
+        let slowed = |interval| Pace { interval: Time::millis(interval) }.while_restless().interval;
+        assert_eq!([10, 7, 1_000].map(slowed), [30, 28, 1_000].map(Time::millis));
     }
 
     #[test]

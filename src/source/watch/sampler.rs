@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn, table::Polled};
+use super::{Watch, counters, devices::Stopwatch, listing::Effort, pace::Pace, spawn, table::Polled};
 use crate::{model::units::Time, os::lock::try_lock};
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
@@ -42,15 +42,19 @@ fn sample(watch: &Watch, stopwatch: &Weak<Stopwatch>) {
     while let Some(stopwatch) = stopwatch.upgrade().filter(|_| watch.sink.is_open()) {
         let began = watch.clock.now();
         let polled = stopwatch.time(watch.clock, || tick(watch, began));
-        let woken = rest(watch, began);
-        stopwatch.time(watch.clock, || poll_counters_only(watch, woken, &polled));
+        if polled.is_restless {
+            rest(watch, watch.pace.while_restless(), began);
+        } else {
+            let woken = rest(watch, watch.pace, began);
+            stopwatch.time(watch.clock, || poll_counters_only(watch, woken, &polled));
+        }
     }
 }
 
 /// Sleeps until the next tick, and returns its time.
-fn rest(watch: &Watch, began: Time) -> Time {
+fn rest(watch: &Watch, pace: Pace, began: Time) -> Time {
     let now = watch.clock.now();
-    let due = watch.pace.next_tick(began, now);
+    let due = pace.next_tick(began, now);
     thread::sleep((due - now).into());
     watch.clock.now()
 }
@@ -73,12 +77,12 @@ fn tick(watch: &Watch, now: Time) -> Polled {
 ///
 /// A thread that has slept finds every cache cold, so a tick costs as much as the code and data that it touches.
 /// These touch almost none, and leave the sending to the end.
-fn poll_counters_only(watch: &Watch, mut now: Time, Polled { pools, due }: &Polled) {
+fn poll_counters_only(watch: &Watch, mut now: Time, Polled { pools, due, .. }: &Polled) {
     let read_counters =
         |now| pools.iter().all(|(_, pools)| try_lock(pools).is_some_and(|mut pools| pools.read_counters(now)));
     let began = now;
     while watch.pace.soon(now) < *due && read_counters(now) {
-        now = rest(watch, now);
+        now = rest(watch, watch.pace, now);
     }
     if watch.pace.soon(began) < *due {
         for (pid, pools) in pools {

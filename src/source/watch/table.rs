@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     entry::{Entry, Reason, SharedPools},
-    pace::Pace,
+    pace::{Movement, Pace},
     sink::EventSink,
 };
 use crate::{
@@ -33,6 +33,8 @@ pub struct Polled {
     pub pools: Vec<(u32, SharedPools)>,
     /// When a resident set is next to be read.
     pub due: Time,
+    /// The totals never stand still, and no process is traced.
+    pub is_restless: bool,
 }
 
 #[derive(Default)]
@@ -45,6 +47,7 @@ pub struct ProcessTable {
     listed: BTreeMap<u32, FxHashMap<u32, Option<Bytes>>>,
     /// Processes whose exit the caller has reported, by start time. One may linger while the driver cleans up.
     forgotten: FxHashMap<u32, u64>,
+    movement: Movement,
 }
 
 impl ProcessTable {
@@ -101,6 +104,9 @@ impl ProcessTable {
         let listed: FxHashMap<_, _> =
             gpu_processes.iter().map(|gpu_process| (gpu_process.pid, gpu_process.bytes)).collect();
         let before = self.listed.remove(&device).unwrap_or_default();
+        if listed != before {
+            self.movement.note(began);
+        }
         let mut gone = Vec::new();
         for pid in listed.keys().chain(before.keys().filter(|pid| !listed.contains_key(pid))) {
             let Some(entry) = self.entries.get_mut(pid) else { continue };
@@ -130,15 +136,20 @@ impl ProcessTable {
         let (often, seldom) = (every(chosen), every(self.entries.len()).max(POLL_BYSTANDERS));
         let (soon, next_slow_poll) = (pace.soon(now), pace.next_slow_poll(now));
         let (mut events, mut gone) = (Vec::new(), Vec::new());
-        let mut polled = Polled { pools: Vec::new(), due: next_slow_poll };
+        let mut polled = Polled { pools: Vec::new(), due: next_slow_poll, is_restless: self.movement.is_restless(now) };
         for (&pid, entry) in &mut self.entries {
             let is_chosen = entry.reason >= Reason::Chosen;
+            polled.is_restless &= entry.reason != Reason::Followed;
             if soon >= entry.read_due {
+                let sent = events.len();
                 entry.read_due = now + if is_chosen { often } else { seldom };
                 let is_alive = soon < entry.rests_until || entry.poll(now, next_slow_poll, &mut events);
                 if !is_alive && entry.reason != Reason::Followed {
                     gone.push(pid);
                     continue;
+                }
+                if is_chosen && events.len() > sent {
+                    self.movement.note(now);
                 }
                 polled.pools.extend(entry.counter_search.pools.clone().map(|pools| (pid, pools)));
             }

@@ -54,7 +54,11 @@ impl Beneath {
         if (self.advice.is_none() && !self.has_output) || (shared < 9 && !leads_with_alarm) {
             return 0;
         }
-        let usual = if self.is_stacked() { (shared / 3 + 1).clamp(4, 13) } else { (shared / 5 + 2).clamp(3, 11) };
+        let usual = if self.is_stacked() {
+            (shared / 3 + 1).clamp(4, 13)
+        } else {
+            (shared / 4).min(shared / 5 + 2).clamp(3, 11)
+        };
         let whole = self.first + if self.is_stacked() { LEAST_OUTPUT } else { 0 };
         let rows = usual.max(whole.min(shared - LEAST_CHART)).max(if leads_with_alarm { self.first } else { 0 });
         // A chart of under four rows shows nothing.

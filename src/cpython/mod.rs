@@ -5,6 +5,11 @@
 
 mod line_table;
 
+/// Whether a frame's file is PyTorch's. An environment's own path may have a folder named `torch` too.
+pub fn in_torch(file: &str) -> bool {
+    file.rsplit_once("-packages").map_or(file.contains("/torch/"), |(_, inside)| inside.starts_with("/torch/"))
+}
+
 /// An address space: our own thread's, or one that may change while we read.
 pub trait Memory {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()>;

@@ -59,8 +59,8 @@ fn vllm_has_weights_a_kv_cache_and_graph_pools_and_ends_as_it_served() {
 #[test]
 fn a_sleeping_engine_has_its_weights_on_the_host_and_wakes_with_its_roles() {
     let capture = Capture::of("vllm_sleep");
-    assert_eq!(capture.bands("asleep")[2..4], [0, 5]);
-    assert_eq!(capture.lines("asleep"), [("_vllm.py:43".into(), 5)]);
+    assert_eq!(capture.bands("asleep")[2..4], [0, 4]);
+    assert_eq!(capture.lines("asleep"), [("_vllm.py:43".into(), 4)]);
     let on_host = |mark| capture.usages(mark, Memory::Host).map(|usage| in_mib(&usage.detail)[2]).sum::<u64>();
     assert_eq!([on_host("asleep"), on_host("awake")], [1298, 0]);
     assert_eq!(["parameters", "KV cache"].map(|name| capture.owner("awake", name)), [1180, 6144]);

@@ -7,10 +7,13 @@ use super::{
     owners::Owner,
     stacks::Calls,
 };
-use crate::model::{
-    event::{Role, StackId, Within},
-    record::Place,
-    text::file_name,
+use crate::{
+    cpython::in_torch,
+    model::{
+        event::{Role, StackId, Within},
+        record::Place,
+        text::file_name,
+    },
 };
 
 /// An index into `Sites`. The default is "unknown".
@@ -63,7 +66,7 @@ impl Sites {
         let user = frames.iter().position(|frame| is_users(frame) && !is_launcher_or_generated(frame, frames));
         let inside = &frames[..user.unwrap_or(frames.len())];
         // A model's own code says more than the layer of PyTorch that it called.
-        let telling = inside.iter().find(|frame| !in_torch(frame) && !is_generated(frame));
+        let telling = inside.iter().find(|frame| !in_torch(&frame.file) && !is_generated(frame));
         let inner = telling.or(inside.iter().find(|frame| !frame.file.starts_with('<'))).cloned();
         let (line, inner) = user.map_or((inner.clone(), None), |user| (Some(frames[user].clone()), inner));
         let is_entry_point = inner.is_some() && user.is_some_and(|user| is_entry_point(&frames[user], inside));
@@ -161,23 +164,15 @@ fn is_launcher_or_generated(frame: &Place, frames: &[Place]) -> bool {
     frame == outermost && is_command && frame.function == "<module>" && !is_users(called) && called.function == "main"
 }
 
-/// An environment's own path may have a folder named `torch` too.
-fn in_torch(frame: &Place) -> bool {
-    frame
-        .file
-        .rsplit_once("-packages")
-        .map_or(frame.file.contains("/torch/"), |(_, inside)| inside.starts_with("/torch/"))
-}
-
 /// Whether a user's line says little of what is taken under it. `inside` are the frames that it led to.
 fn is_entry_point(line: &Place, inside: &[Place]) -> bool {
     /// A call that goes through this many of a package's files is a program of its own.
     const MANY_FILES: usize = 4;
     let starts_a_pass = |frame: &Place| {
-        in_torch(frame) && matches!(frame.function.as_str(), "_wrapped_call_impl" | "backward" | "step")
+        in_torch(&frame.file) && matches!(frame.function.as_str(), "_wrapped_call_impl" | "backward" | "step")
     };
     let outer = &inside[inside.iter().rposition(starts_a_pass).map_or(0, |pass| pass + 1)..];
-    let mut files: Vec<_> = outer.iter().filter(|frame| !in_torch(frame)).map(|frame| &frame.file).collect();
+    let mut files: Vec<_> = outer.iter().filter(|frame| !in_torch(&frame.file)).map(|frame| &frame.file).collect();
     files.dedup();
     // An import and the loading of a model say what they are for.
     let loads = inside
@@ -196,7 +191,7 @@ fn is_compiled(frames: &[Place]) -> bool {
 /// What the innermost frame that says anything says. The model's owners are guesses until the agent confirms them.
 fn purpose(frames: &[Place]) -> Owner {
     // An engine does much else while it sets up its KV cache.
-    let maker = frames.iter().position(|frame| !in_torch(frame) && !frame.function.starts_with('<'));
+    let maker = frames.iter().position(|frame| !in_torch(&frame.file) && !frame.function.starts_with('<'));
     let says = |(depth, frame): (usize, &Place)| {
         let (file, function) = (frame.file.as_str(), frame.function.as_str());
         let within = |folder: &str| file.contains(folder);

@@ -10,7 +10,7 @@ use super::{
     pages::Pages,
     settings::Settings,
 };
-use crate::wire::Stop;
+use crate::{cpython::in_torch, wire::Stop};
 
 /// Namespaces whose variables are a compiler's caches.
 const COMPILERS: [&str; 4] = ["torch._dynamo", "torch._inductor", "torch._functorch", "jax._src"];
@@ -222,7 +222,7 @@ impl Roots {
 impl Scope {
     /// That of a frame which was called from this one.
     fn inside(self, frame: &Frame) -> Self {
-        let is_pytorch = frame.file.contains("/torch/") && is_library(&frame.file);
+        let is_pytorch = in_torch(&frame.file) && is_library(&frame.file);
         let in_forward = self.in_forward || frame.function == "forward" || is_pytorch && frame.function == "_call_impl";
         let is_shell = ["/IPython/", "/ipykernel/", "<vramscope agent"].iter().any(|sign| frame.file.contains(sign));
         let distance = if is_library(&frame.file) { 3 } else { 1 };

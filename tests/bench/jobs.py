@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import mmap
 import os
 import select
 import sys
+import threading
 import time
 import types
 
@@ -33,19 +35,13 @@ def trainer(width, length):
 
 
 def train():
-    """Trains until it is killed."""
+    """Trains until it is killed. After an order, every step empties the cache and takes another size on the host."""
     step = trainer(768, 256)
     step()
     say("ready")
-    while True:
+    while not select.select([sys.stdin], [], [], 0)[0]:
         step()
-
-
-def restless():
-    """The same, but every step empties the cache and takes a batch of another size on the host."""
-    step = trainer(768, 256)
-    step()
-    say("ready")
+    say("restless")
     for size in itertools.cycle(range(40, 64)):
         _batch = b"x" * (size * MiB)
         step()
@@ -68,6 +64,14 @@ def modules_hidden():
     torch.nn.Module.__call__ = call
 
 
+@contextlib.contextmanager
+def tracker():
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    with MemTracker() as tracking:
+        yield tracking.reset_mod_stats
+
+
 def steps():
     """A model so small that launching its kernels takes longer than running them. Answers with seconds a step."""
     step = trainer(64, 16)
@@ -76,17 +80,21 @@ def steps():
         "modules hidden": modules_hidden,
         "python stacks": lambda: history("python"),
         "all stacks": lambda: history("all"),
-        "profiler": lambda: torch.profiler.profile(profile_memory=True),
+        "tracker": tracker,
     }
-    for _ in range(60):
+    for _ in range(30):
         step()
     say(os.getpid())
     for order in sys.stdin:
         count, recorder = order.strip().split(" ", 1)
-        with recorders[recorder]():
-            start = time.perf_counter()
-            for _ in range(int(count)):
+        with recorders[recorder]() as after_step:
+            # The first step warms the caches, and is not timed.
+            for index in range(1 + int(count)):
                 step()
+                if after_step:
+                    after_step()
+                if index == 0:
+                    start = time.perf_counter()
             torch.cuda.synchronize()
             spent = time.perf_counter() - start
         say(spent / int(count))
@@ -111,6 +119,16 @@ def spikes():
         torch.cuda.empty_cache()
         mark(size.encode())
         say("done")
+
+
+def restless_spikes():
+    def churn():
+        for size in itertools.cycle(range(40, 64)):
+            _batch = mmap.mmap(-1, size * MiB // 16, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            time.sleep(0.02)
+
+    threading.Thread(target=churn, daemon=True).start()
+    spikes()
 
 
 def inspected():

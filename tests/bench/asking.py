@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
-from rig import TRACED, VRAMSCOPE, Job, Screen, row, scratch, timed
+from rig import TRACED, VRAMSCOPE, Job, Screen, in_ms, row, scratch, timed
 
 
 def inspections():
@@ -55,9 +55,10 @@ def measuring():
     package = Path(__file__).resolve().parents[2] / "src/python"
     job = Job("measured", ["env", f"PYTHONPATH={package}", f"VRAMSCOPE_BINARY={VRAMSCOPE}"])
     first, *later = json.loads(job.ask())
-    results = {"median": statistics.median(later), "longest": max(later), "the first": first}
-    is_met, results = max(later) <= 0.02, {name: f"{time * 1e3:.1f} ms" for name, time in results.items()}
-    row(f"An empty `measure()`, {len(later)} times", "20 ms after the first", is_met, **results)
+    # Python's own collections, and the routine inspections of an attached job, can fall inside one.
+    usual = sorted(later)[len(later) * 99 // 100 - 1]
+    times = {"median": statistics.median(later), "99th percentile": usual, "longest": max(later), "the first": first}
+    row(f"An empty `measure()`, {len(later)} times", "20 ms, 99 times in 100", usual <= 0.02, **in_ms(times, 1))
     job.close()
 
 
@@ -73,7 +74,8 @@ def prompt():
         time.sleep(0.5)
         typed = time.perf_counter()
         os.write(python.master, line.encode() + b"\n")
-    screen.wait_for(b"deleted", 10)
+    # Only the cells that change are drawn, so a word is whole only after Ctrl-L.
+    screen.wait_for(b"deleted", 10, keys=b"\x0c")
     waited = screen.first(b"deleted") + screen.started - typed
     row("From the last line at a prompt to the holder's name", "3 s", waited <= 3, vramscope=f"{waited:+.2f} s")
     os.write(python.master, b"exit()\n")

@@ -9,7 +9,6 @@ memray's attach too.
 """
 
 import os
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -17,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nvitop
 from asking import attaching, inspections, measuring, prompt
-from rig import VERDICTS, VRAMSCOPE, row
+from rig import VERDICTS, row
 from tracing import recording, start_up, steps
 from watching import spikes, watching
 
@@ -42,7 +41,6 @@ def main():
     print("| Figure | Measured | Target |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.update(XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder)
-        subprocess.run([VRAMSCOPE, "probe", "--context-only"], stdout=subprocess.DEVNULL, check=True)
         for parts in ROUNDS:
             with ThreadPoolExecutor(len(parts)) as pool:
                 pool.map(run, [part for part in parts if not wanted or part.__name__ in wanted])

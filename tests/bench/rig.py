@@ -27,6 +27,10 @@ def row(figure, target, is_met, **results):
     print(f"| {figure} | {measured} | {target}: {'met' if is_met else '**missed**'} |\n", end="", flush=True)
 
 
+def in_ms(seconds, decimals=0):
+    return {name: f"{time * 1e3:.{decimals}f} ms" for name, time in seconds.items()}
+
+
 def scratch(name):
     return Path(os.environ["XDG_STATE_HOME"], name)
 
@@ -90,10 +94,11 @@ class Screen:
         # The process's own clock, in nanoseconds, with that of threads that have ended.
         return time.clock_gettime((~self.process.pid << 3) | 2)
 
-    def wait_for(self, word, seconds):
+    def wait_for(self, word, seconds, keys=b""):
         deadline = time.monotonic() + seconds
         while word not in self.output:
             assert time.monotonic() < deadline, f"{word} never came"
+            os.write(self.master, keys)
             time.sleep(0.05)
 
     def key_to_redraw(self, key):

@@ -14,7 +14,7 @@ import urllib.request
 
 import nvitop
 import psutil
-from rig import MB, VRAMSCOPE, Job, MiB, Screen, recorded_in, row, scratch, timed
+from rig import MB, VRAMSCOPE, Job, MiB, Screen, in_ms, recorded_in, row, scratch, timed
 
 NVITOP, GPUSTAT = ([sys.executable, "-m", name] for name in ("nvitop", "gpustat"))
 WINDOW = 10
@@ -32,6 +32,7 @@ def percent(cpu, *names):
 
 def watching():
     """All the watchers look at the same job over the same seconds."""
+    timed([VRAMSCOPE, "probe", "--context-only"])
     job, screens = Job("train"), {}
     job.ask()
     readings()
@@ -68,10 +69,6 @@ def steady(screens):
     row("First frame", "200 ms", firsts["with the job"] <= 0.2, **in_ms(firsts))
     redraw = statistics.median(ours.key_to_redraw(key) for key in [b"?", b"?"] * 5)
     row("Key to redraw", "16 ms", redraw <= 0.016, vramscope=f"{redraw * 1e3:.1f} ms")
-
-
-def in_ms(seconds):
-    return {name: f"{time * 1e3:.0f} ms" for name, time in seconds.items()}
 
 
 def readings():

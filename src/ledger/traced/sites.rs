@@ -174,10 +174,12 @@ fn is_entry_point(line: &Place, inside: &[Place]) -> bool {
     let outer = &inside[inside.iter().rposition(starts_a_pass).map_or(0, |pass| pass + 1)..];
     let mut files: Vec<_> = outer.iter().filter(|frame| !in_torch(&frame.file)).map(|frame| &frame.file).collect();
     files.dedup();
-    // An import and the loading of a model say what they are for.
-    let loads = inside
-        .last()
-        .is_some_and(|called| called.function == "from_pretrained" || called.file.starts_with("<frozen importlib"));
+    // An import, and the loading or moving of a model, say what they are for.
+    let loads = inside.last().is_some_and(|called| {
+        called.function == "from_pretrained"
+            || called.file.starts_with("<frozen importlib")
+            || in_torch(&called.file) && matches!(called.function.as_str(), "cuda" | "to")
+    });
     let is_typed = ["<string>", "<stdin>"].contains(&line.file.as_str());
     !loads && (is_typed || files.len() >= if outer.len() < inside.len() { 1 } else { MANY_FILES })
 }
@@ -263,6 +265,15 @@ mod tests {
         ] {
             let (sites, site) = learnt(frames);
             assert_eq!(sites.shown_line(site).unwrap().to_string(), line);
+        }
+    }
+
+    #[test]
+    fn a_typed_line_that_moves_a_model_speaks_for_itself() {
+        let module = "/venv/lib/python3.12/site-packages/torch/nn/modules/module.py";
+        for (function, is_entry_point) in [("cuda", false), ("to", false), ("_wrapped_call_impl", true)] {
+            let (sites, site) = learnt(&[(module, 1097, function), ("<stdin>", 1, "<module>")]);
+            assert_eq!(sites.telling_inner(site).is_some(), is_entry_point, "{function}");
         }
     }
 

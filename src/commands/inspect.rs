@@ -6,9 +6,11 @@ use anyhow::{Context, ensure};
 
 use super::{attach, once};
 use crate::{
+    attach::Reason,
     collector::requests::{Answer, Collector, Request},
     history::History,
     recording,
+    source::host::process_tree::ProcessTree,
     tui::{Feed, INSPECT_TOPIC},
 };
 
@@ -23,10 +25,21 @@ pub struct Args {
 }
 
 pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
-    let answer = ask(pid)?;
+    let answer = ask(job_of_run(pid).unwrap_or(pid))?;
     once::print(&history_at(&answer)?, json)?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
     Ok(ExitCode::SUCCESS)
+}
+
+/// A shell gives the PID of `run`, which stands for its job.
+fn job_of_run(pid: u32) -> Option<u32> {
+    crate::attach::check(pid).err().filter(|refusal| matches!(refusal.reason, Reason::Ours))?;
+    let mut tree = ProcessTree::default();
+    tree.update();
+    tree.descendants(&[pid])
+        .into_iter()
+        .map(|(child, _)| child)
+        .find(|&child| matches!(Collector::of(child), Ok(Some(_))))
 }
 
 /// The processes that an answer covers, as they were then.

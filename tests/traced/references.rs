@@ -232,6 +232,14 @@ fn a_job_with_no_framework_is_listed_with_no_references() {
 }
 
 #[test]
+fn the_pid_of_run_stands_for_its_job() {
+    let rig = Rig::new();
+    let job = Running::start(&rig, "kept = Array(); print(os.getpid(), flush=True); input()");
+    let said = support::succeeded(&rig.sandbox.vramscope(&["inspect", &job.run.id().to_string()]).output().unwrap());
+    assert!(said.contains("del kept"), "{said}");
+}
+
+#[test]
 fn trying_to_free_memory_is_answered_with_no_mark() {
     let rig = Rig::new();
     let source = "

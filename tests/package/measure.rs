@@ -221,3 +221,24 @@ fn a_missing_or_foreign_binary_is_named() {
         ",
     );
 }
+
+#[test]
+fn an_older_pool_that_is_slow_to_be_listed_is_waited_for() {
+    Rig::new().python(
+        "
+        import sys, threading, time, types
+        context()
+        alloc(512 * MiB)
+        used, delays = 0, [4]
+        def total_bytes():
+            if threading.get_ident() != threading.main_thread().ident and delays: time.sleep(delays.pop())
+            return 512 * MiB
+        pool = types.SimpleNamespace(total_bytes=total_bytes, used_bytes=lambda: used)
+        cuda = types.SimpleNamespace(runtime=types.SimpleNamespace(getDevice=int))
+        sys.modules['cupy'] = types.SimpleNamespace(cuda=cuda, get_default_memory_pool=lambda: pool)
+        with vramscope.measure() as m:
+            used = 64 * MiB
+        assert (m.gpu.needed, m.gpu.kept) == (64 * MiB, 64 * MiB), m
+        ",
+    );
+}

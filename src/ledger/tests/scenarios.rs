@@ -7,8 +7,8 @@ use crate::{
     ledger::Ledger,
     model::{
         event::{
-            Agent, Baseline, Callers, Counters, Driver, Event, EventKind, GpuProcess, Operation, Role, Trace, Via,
-            Within,
+            Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Found, GpuProcess, Operation, Role, Trace,
+            Via, Within,
         },
         record::{Detail, Memory, Moment, MomentKind, Process, Record},
         units::{Bytes, Time},
@@ -205,4 +205,17 @@ fn bench_ledger_by_live_blocks() {
         println!("{count} live blocks, taken and given back: {:.1?}, {held:.1} MB", start.elapsed());
         assert!(!out.is_empty());
     }
+}
+
+#[test]
+fn a_span_waits_for_the_older_pools_however_slow_the_attach() {
+    let begins = |script: &Script| {
+        let (mut ledger, mut out) = (Ledger::default(), Vec::new());
+        script.0.iter().for_each(|event| ledger.apply(event.clone(), &mut out));
+        ledger.tick(Time::seconds(8), &mut out);
+        ledger.begin_span(1, 1)
+    };
+    let mut script = Script::watched();
+    assert!(!begins(script.trace(Trace::Attached).trace(Trace::Found(Found::Begin))));
+    assert!(begins(script.trace(Trace::Found(Found::Answered))));
 }

@@ -108,6 +108,8 @@ pub struct Traced {
     refused_above: Option<(Time, Bytes)>,
     unamended: Option<Unamended>,
     attaching: Option<Attaching>,
+    /// Until the agent has answered, an older pool may pass for buffers. Samples do not wait that long, but spans do.
+    awaits_older_pools: bool,
     dropped: u64,
     lost: Option<BlocksBeforeDrops>,
     /// A PyTorch pool that has had a segment since this time, and no block, is one whose reports do not reach us.

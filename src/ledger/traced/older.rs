@@ -185,6 +185,7 @@ impl Traced {
         match found {
             Found::Begin => {
                 self.attaching = Some(Attaching { since: scope.time, touched: BTreeSet::new() });
+                self.awaits_older_pools = true;
                 self.lost.get_or_insert_default();
             }
             Found::Allocation { root, parent, handle, size } => self.add_older((root, handle), parent, size, scope),
@@ -212,7 +213,10 @@ impl Traced {
                     }
                 });
             }
-            Found::Answered => self.finish_attaching(scope),
+            Found::Answered => {
+                self.awaits_older_pools = false;
+                self.finish_attaching(scope);
+            }
         }
     }
 

@@ -93,11 +93,11 @@ impl Spans {
 impl Traced {
     /// False while an attach is still finding out what the process has.
     pub fn begin_span(&mut self, id: SpanId) -> bool {
-        if self.attaching.is_none() {
+        if !self.awaits_older_pools {
             self.spans.insert(id, self.dropped);
             self.gpus.values_mut().for_each(|gpu| gpu.begin_span(id));
         }
-        self.attaching.is_none()
+        !self.awaits_older_pools
     }
 
     pub fn end_span(&mut self, id: SpanId) {

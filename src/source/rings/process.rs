@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
     sync::{
         Arc,
-        atomic::Ordering::{Relaxed, Release},
+        atomic::Ordering::{Acquire, Relaxed, Release},
     },
 };
 
@@ -243,8 +243,10 @@ impl TracedProcess {
                 }
             }
         }
-        let has_answered =
-            answer.0 > 0 && ring.control(Control::ListOlder).load(Relaxed) == 0 || answer.1 != Outcome::Done;
+        // The agent takes the order as it starts, so an earlier request's answer says nothing of the listing.
+        let has_listed = ring.control(Control::ListOlder).load(Acquire) == 0
+            && answer.0 >= ring.control(Control::Asked).load(Relaxed).max(1);
+        let has_answered = has_listed || answer.1 != Outcome::Done;
         if self.listing == Listing::WantsInspection && (has_answered || !*listening) {
             self.listing = Listing::Done;
             events.push(Event {

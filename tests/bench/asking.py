@@ -63,20 +63,18 @@ def measuring():
 
 
 def prompt():
-    """From the last line typed at a traced prompt to the holder's name on another terminal's screen."""
+    """From `del model` at a traced prompt to the holder's name on another terminal's screen."""
     python = Screen([*TRACED, sys.executable, "-q"])
     made = "import gc, torch; model = torch.nn.Sequential(*[torch.nn.Linear(8192, 8192).cuda() for _ in range(8)])"
     os.write(python.master, f"{made}\nadam = torch.optim.AdamW(model.parameters()); print(6 * 7)\n".encode())
     python.wait_for(b"\n42", 60)
     screen = Screen([VRAMSCOPE, "-p", str(python.process.pid)])
     time.sleep(3)
-    for line in ("del model", "gc.collect()", "torch.cuda.empty_cache()"):
-        time.sleep(0.5)
-        typed = time.perf_counter()
-        os.write(python.master, line.encode() + b"\n")
+    typed = time.perf_counter()
+    os.write(python.master, b"del model\ngc.collect()\ntorch.cuda.empty_cache()\n")
     # Only the cells that change are drawn, so a word is whole only after Ctrl-L.
     screen.wait_for(b"deleted", 10, keys=b"\x0c")
     waited = screen.first(b"deleted") + screen.started - typed
-    row("From the last line at a prompt to the holder's name", "3 s", waited <= 3, vramscope=f"{waited:+.2f} s")
+    row("From `del model` at a prompt to the holder's name", "3 s", waited <= 3, vramscope=f"{waited:.2f} s")
     os.write(python.master, b"exit()\n")
     screen.close()

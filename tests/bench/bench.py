@@ -21,7 +21,7 @@ from tracing import recording, start_up, steps
 from watching import spikes, watching
 
 # The parts of a round run at once. They mostly wait, compare nothing, and can only make each other's figures worse.
-ROUNDS = [[watching], [steps], [spikes, recording, inspections, attaching, measuring, prompt], [start_up]]
+ROUNDS = [[steps], [spikes, recording, inspections, attaching, measuring, prompt], [watching], [start_up]]
 
 
 def run(part):

@@ -224,7 +224,7 @@ def test_the_agent_keeps_nothing_alive(run):
 def test_a_notebooks_output_is_named_as_the_holder(run):
     assert [mark["name"] for mark in run.report["marks"]] == ["In[1]", "In[2]", "In[3]", "In[4]", "tidied", "In[5]"]
     text = run.at("tidied").finding("still-referenced")["text"]
-    assert "400 MiB from In[2]:1" in text and "held by Out[2]" in text
+    assert "400 MiB is held by Out[2]" in text and "from In[2]:1" in text
 
 
 @job("""

@@ -92,7 +92,7 @@ def test_a_compiled_model_is_one_unit_with_its_weights_by_module(run):
             sgd.step()
             sgd.zero_grad()
         print(torch.cuda.max_memory_allocated())
-        mark(name)
+        mark(name, reserved=torch.cuda.memory_reserved())
 """)
 def test_a_small_batch_foretells_a_convolutional_nets_need(run):
     outside = run.at("large").gpu["total"] - run.at("large").truth["reserved"]

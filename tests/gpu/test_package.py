@@ -189,7 +189,7 @@ def test_pytest_agrees_with_pytorch_and_charges_no_first_use(job, tmp_path, work
     assert abs(needed * MiB - json.loads((tmp_path / "truth.json").read_text())) <= 4 * MiB
     assert re.search(rf"{needed} MiB +0 B .*::test_large", said)
     assert "the test kept 24 MiB" in said and "24 MiB  test_job.LEAKED" in said
-    assert "MiB  work.py:11" in said and "MiB  Net.up" in said
+    assert "MiB  work.py:11" in said and "320 MiB  Net.down" in said
 
 
 def test_a_live_jupyter_kernel_measures_inspects_releases_and_parks(job):

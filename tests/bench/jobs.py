@@ -55,13 +55,16 @@ def history(stacks):
     torch.cuda.memory._record_memory_history(None)
 
 
+CALL = torch.nn.Module.__call__
+# The tracer knows a module's call by its function's name, so a copy under another is the same work, unseen.
+HIDDEN_CALL = types.FunctionType(CALL.__code__.replace(co_name="call"), CALL.__globals__)
+
+
 @contextlib.contextmanager
 def modules_hidden():
-    """The tracer knows a module's call by its function's name, so a copy under another is the same work, unseen."""
-    call = torch.nn.Module.__call__
-    torch.nn.Module.__call__ = types.FunctionType(call.__code__.replace(co_name="call"), call.__globals__)
+    torch.nn.Module.__call__ = HIDDEN_CALL
     yield
-    torch.nn.Module.__call__ = call
+    torch.nn.Module.__call__ = CALL
 
 
 @contextlib.contextmanager
@@ -82,8 +85,9 @@ def steps():
         "all stacks": lambda: history("all"),
         "tracker": tracker,
     }
-    for _ in range(30):
-        step()
+    for recorder in ("plain", "modules hidden") * 10:
+        with recorders[recorder]():
+            step()
     say(os.getpid())
     for order in sys.stdin:
         count, recorder = order.strip().split(" ", 1)

@@ -38,7 +38,8 @@ def steps():
         host += [held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids]
         gpu += [held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids]
         for name, recorder in RECORDERS.items():
-            plain, slowed = (float(pairs[0][0].ask(f"3 {how}")) for how in ("plain", recorder))
+            count = 1 if recorder == "tracker" else 3
+            plain, slowed = (float(pairs[0][0].ask(f"{count} {how}")) for how in ("plain", recorder))
             recorded.setdefault(name, []).append(slowed / plain)
         for job in sum(pairs, ()):
             job.process.terminate()

@@ -11,8 +11,12 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 from rig import TRACED, VRAMSCOPE, Job, Screen, in_ms, row, scratch, timed
+
+
+def pss(pids, field):
+    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(re.search(rf"^{field}: +(\d+)", rollup, re.MULTILINE)[1]) for rollup in rollups)
 
 
 def inspections():
@@ -20,14 +24,15 @@ def inspections():
     for millions, figure, most in ((0, "a job with transformers", 0.3), (10, "it with 10 million more objects", 1.5)):
         pids = list(map(int, job.ask(str(millions)).split()))
         time.sleep(1)
-        pss, answers = [], []
+        # The share of files' pages moves whenever another job that maps them starts or ends.
+        whole, anonymous, answers = pss(pids, "Pss"), pss(pids, "Pss_Anon"), []
         for _ in range(6):
-            pss.append(sum(psutil.Process(pid).memory_full_info().pss for pid in pids))
             start = time.perf_counter()
             answer = json.loads(subprocess.check_output([VRAMSCOPE, "inspect", "--json", str(pids[0])]))
             answers.append(time.perf_counter() - start)
         largest = next(p for p in answer["processes"] if p["pid"] == pids[0])["gpu"][0]["references"][0]
-        pause, growth = float(job.ask("done")), pss[-1] / pss[0] - 1
+        growth = (pss(pids, "Pss_Anon") - anonymous) / whole
+        pause = float(job.ask("done"))
         results = {"longest pause": f"{pause:.2f} s", "answer": f"{statistics.median(answers):.2f} s"}
         is_met = pause <= most and growth < 0.01 and "model" in " ".join(largest["paths"])
         row(f"Inspecting {figure}", f"{most} s; +1%", is_met, **results, PSS=f"{growth:+.2%}")

@@ -130,15 +130,14 @@ def test_cupy_and_numba_from_before_the_attach(job):
         def array():
             numba.cuda.device_array(256 * MiB, "u1")
             gc.collect()
-            numba.cuda.current_context().deallocations.clear()
         spike(), array()
         with vramscope.measure() as m, vramscope.measure():
             kept = spike()
         assert (m.gpu.needed, m.gpu.kept, m.gpu.peak) == (512 * MiB, 64 * MiB, gpu_used()), m
-        before = gpu_used()
         with vramscope.measure() as m:
             array()
-        assert (m.gpu.needed, m.gpu.kept) == (256 * MiB, gpu_used() - before), m
+        # The deleted array waits in Numba's queue of frees, which is cached and so not kept.
+        assert (m.gpu.needed, m.gpu.kept, m.gpu.peak) == (256 * MiB, 0, gpu_used()), m
     """
     job(source)
 

@@ -18,11 +18,11 @@ use std::{
 
 use crate::{
     cpython::mix,
+    loaded::{Object, PT_LOAD, Segment},
     regions::{self, Region},
     sys,
 };
 
-const PT_LOAD: u32 = 1;
 const PT_DYNAMIC: u32 = 2;
 const DT_PLTRELSZ: u64 = 2;
 const DT_STRTAB: u64 = 5;
@@ -34,29 +34,6 @@ const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
 /// `GLOB_DAT` and `JUMP_SLOT`.
 const SLOT_RELOCATIONS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
-
-/// The loader's `dl_phdr_info`.
-#[repr(C)]
-pub struct Object {
-    bias: u64,
-    name: *const c_char,
-    segments: *const Segment,
-    count: u16,
-    /// How many objects the process has ever loaded.
-    loads: u64,
-}
-
-#[repr(C)]
-struct Segment {
-    kind: u32,
-    flags: u32,
-    offset: u64,
-    address: u64,
-    physical: u64,
-    file_size: u64,
-    size: u64,
-    align: u64,
-}
 
 #[repr(C)]
 struct Relocation {

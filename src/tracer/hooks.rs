@@ -18,8 +18,10 @@ use std::{
 use crate::{
     arch::{Call, routed},
     driver,
-    got::{self, Object, Patcher},
-    harmless, internal_calls, inventory, lookup,
+    got::{self, Patcher},
+    harmless, internal_calls, inventory,
+    loaded::Object,
+    lookup,
     sys::{self, RTLD_DEFAULT, RTLD_NEXT},
 };
 

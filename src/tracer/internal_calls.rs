@@ -14,7 +14,9 @@ use std::{
 
 use crate::{
     arch::{Call, routed},
-    autocast, channel, driver, got, harmless, lookup, sys,
+    autocast, channel, driver, got, harmless,
+    loaded::Object,
+    lookup, sys,
     wire::{Message, Purpose},
 };
 
@@ -70,7 +72,7 @@ struct Patched {
 }
 
 impl Hook {
-    fn is_for(&self, object: &got::Object) -> bool {
+    fn is_for(&self, object: &Object) -> bool {
         self.objects.iter().any(|start| object.file_name().starts_with(start))
     }
 }

@@ -24,6 +24,7 @@ mod internal_calls;
 mod inventory;
 mod ioctl;
 mod late;
+mod loaded;
 mod lookup;
 mod mark;
 mod modules;

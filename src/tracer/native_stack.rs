@@ -1,38 +1,22 @@
 //! Return addresses, and the loaded objects that they lie in. The collector turns them into names.
 
 use std::{
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     slice,
     sync::atomic::Ordering::Relaxed,
 };
 
-use crate::{channel, cpython::mix, wire::Message};
+use crate::{
+    channel,
+    cpython::mix,
+    loaded::{Object, PT_LOAD},
+    wire::Message,
+};
 
 /// Enough to reach the outermost CUDA library.
 pub const DEEP: usize = 96;
 /// Enough to see past the CUDA runtime, for calls that come too often to afford more.
 pub const SHALLOW: usize = 12;
-
-#[repr(C)]
-struct Object {
-    bias: u64,
-    name: *const c_char,
-    segments: *const Segment,
-    count: u16,
-    loads: u64,
-}
-
-#[repr(C)]
-struct Segment {
-    kind: u32,
-    flags: u32,
-    offset: u64,
-    address: u64,
-    physical: u64,
-    file_size: u64,
-    size: u64,
-    align: u64,
-}
 
 #[repr(C)]
 struct Walk {
@@ -41,7 +25,7 @@ struct Walk {
     limit: usize,
 }
 
-#[allow(clashing_extern_declarations, reason = "each caller declares the part of an object's record that it reads")]
+#[allow(clashing_extern_declarations, reason = "the data is whatever each callback takes")]
 unsafe extern "C" {
     fn _Unwind_Backtrace(each: extern "C" fn(*mut c_void, &mut Walk) -> c_int, walk: &mut Walk) -> c_int;
     fn _Unwind_GetIP(context: *mut c_void) -> u64;
@@ -88,7 +72,6 @@ extern "C" fn note_frame(context: *mut c_void, walk: &mut Walk) -> c_int {
 }
 
 extern "C" fn note_object(object: &Object, _size: usize, loads: &mut u64) -> c_int {
-    const LOAD: u32 = 1;
     *loads = object.loads;
     if channel::local().is_none_or(|local| local.objects_listed.load(Relaxed) == object.loads) {
         return 1;
@@ -96,7 +79,7 @@ extern "C" fn note_object(object: &Object, _size: usize, loads: &mut u64) -> c_i
     // SAFETY: the loader describes a loaded object, and keeps it loaded during this call.
     let (name, segments) =
         unsafe { (CStr::from_ptr(object.name), slice::from_raw_parts(object.segments, object.count.into())) };
-    let loaded = || segments.iter().filter(|segment| segment.kind == LOAD);
+    let loaded = || segments.iter().filter(|segment| segment.kind == PT_LOAD);
     let start = loaded().map(|segment| segment.address).min().unwrap_or(0).wrapping_add(object.bias);
     let end = loaded().map(|segment| segment.address + segment.size).max().unwrap_or(0).wrapping_add(object.bias);
     let id = name.to_bytes().iter().fold(mix(start, end << 1), |id, &byte| mix(id, byte.into()));

@@ -152,14 +152,14 @@ impl Collector {
         UnixStream::connect_addr(&address(socket).ok()?).ok().map(Self)
     }
 
-    pub fn ask(self, request: Request) -> anyhow::Result<Answer> {
+    pub fn ask(self, request: &Request) -> anyhow::Result<Answer> {
         self.ask_for(request)
     }
 
-    pub fn ask_for<T: serde::de::DeserializeOwned>(self, request: Request) -> anyhow::Result<T> {
+    pub fn ask_for<T: serde::de::DeserializeOwned>(self, request: &Request) -> anyhow::Result<T> {
         let mut channel = Channel::new(self.0)?;
         channel.wait_at_most(PATIENCE)?;
-        let answer = channel.send(&request).ok().and_then(|()| channel.receive());
+        let answer = channel.send(request).ok().and_then(|()| channel.receive());
         answer.context("the job's collector did not answer: it is stopped, has just ended, or is another user's")
     }
 }

@@ -70,7 +70,7 @@ pub fn run(&Args { pid, no_tui, ref recording, ref looks }: &Args) -> anyhow::Re
         "process {pid} is traced already, so --record, --events and --duration cannot apply"
     );
     let collector = known.map_or_else(|| start(pid, recording), |known| Ok(Some(known)))?;
-    let answer = collector.with_context(|| gone(pid))?.ask(Request::Inspect { pid })?;
+    let answer = collector.with_context(|| gone(pid))?.ask(&Request::Inspect { pid })?;
     ensure!(answer.is_traced, answer.failures.join("; "));
     for failure in &answer.failures {
         writeln!(io::stderr(), "vramscope: {}", printable(failure))?;

@@ -24,7 +24,7 @@ pub fn run(&Args { pid }: &Args) -> anyhow::Result<ExitCode> {
         writeln!(io::stdout(), "No vramscope is attached to process {pid}.")?;
         return Ok(ExitCode::SUCCESS);
     };
-    let answer = collector.ask(Request::Detach)?;
+    let answer = collector.ask(&Request::Detach)?;
     if !answer.is_traced {
         let recording = answer.recording.to_string_lossy();
         writeln!(io::stdout(), "Detached from process {pid}.\nRecording: {}", printable(&recording))?;

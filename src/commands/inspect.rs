@@ -55,7 +55,7 @@ pub fn history_at(answer: &Answer) -> anyhow::Result<History> {
 }
 
 fn ask(pid: u32) -> anyhow::Result<Answer> {
-    let answer = attach::ensure_attached(pid)?.with_context(|| attach::gone(pid))?.ask(Request::Inspect { pid })?;
+    let answer = attach::ensure_attached(pid)?.with_context(|| attach::gone(pid))?.ask(&Request::Inspect { pid })?;
     ensure!(answer.is_traced, answer.failures.join("; "));
     Ok(answer)
 }
@@ -63,7 +63,7 @@ fn ask(pid: u32) -> anyhow::Result<Answer> {
 /// For the key `i`. The answer reaches the screen through the recording, and a failure as a notice.
 pub fn ask_from_screen(pid: u32, feed: Feed) {
     in_background(feed, move || {
-        Collector::of(pid)?.context("the job's collector is gone")?.ask(Request::Inspect { pid })
+        Collector::of(pid)?.context("the job's collector is gone")?.ask(&Request::Inspect { pid })
     });
 }
 

@@ -91,14 +91,14 @@ fn attach(Args { pid, record, force, unlisted, .. }: &Args) -> anyhow::Result<Va
         attach::invite(*pid, record.clone(), *force, !unlisted, &mut call)?;
         Request::Inspect { pid: *pid }
     };
-    let answer = collector(*pid)?.ask(request)?;
+    let answer = collector(*pid)?.ask(&request)?;
     ensure!(answer.is_traced, answer.failures.join("; "));
     Ok(json!({ "socket": Collector::socket_of(*pid)?, "recording": answer.recording }))
 }
 
 fn detach(pid: u32) -> anyhow::Result<Value> {
     let Some(collector) = Collector::of(pid)? else { return Ok(Value::Null) };
-    let answer = collector.ask(Request::Detach)?;
+    let answer = collector.ask(&Request::Detach)?;
     ensure!(!answer.is_traced, answer.failures.join("; "));
     // A collector with no rights has ended the recording, and left the hooks.
     if !answer.failures.is_empty() {
@@ -108,7 +108,7 @@ fn detach(pid: u32) -> anyhow::Result<Value> {
 }
 
 fn inspect(pid: u32) -> anyhow::Result<Value> {
-    let answer = collector(pid)?.ask(Request::Inspect { pid })?;
+    let answer = collector(pid)?.ask(&Request::Inspect { pid })?;
     let history = inspect::history_at(&answer)?;
     let scene = history.scene_now();
     let failures: Vec<_> = answer.failures.iter().map(|failure| printable(failure)).collect();
@@ -117,7 +117,7 @@ fn inspect(pid: u32) -> anyhow::Result<Value> {
 
 fn release(pid: u32, dry_run: bool) -> anyhow::Result<Value> {
     park::ensure_not_parked(pid)?;
-    let job: Released = collector(pid)?.ask_for(Request::Release { pid, action: Action::Check })?;
+    let job: Released = collector(pid)?.ask_for(&Request::Release { pid, action: Action::Check })?;
     if job.refusal == Some(ReleaseRefusal::NotListening) {
         let text = "This process has not started CUDA, so there is nothing to release.";
         return Ok(json!({ "text": text, "json": { "schema": 1, "pid": pid, "steps": [], "left_alone": [] } }));

@@ -45,9 +45,9 @@ pub struct Release {
 
 pub fn release(pid: u32, its_collector: Collector, mode: &Mode) -> anyhow::Result<Release> {
     // After an attach, this also waits for the inventory.
-    ensure!(!ask_and_read(pid, its_collector, Request::Flush)?.is_parked(pid), park::parked_error(pid));
+    ensure!(!ask_and_read(pid, its_collector, &Request::Flush)?.is_parked(pid), park::parked_error(pid));
     let job = act(pid, Action::Check)?;
-    let mut history = ask_and_read(pid, collector(pid)?, Request::Inspect { pid })?;
+    let mut history = ask_and_read(pid, collector(pid)?, &Request::Inspect { pid })?;
     let scene = history.scene_now();
     let mut plan = Plan::of(&scene.values().map(|usage| &*usage.detail).collect::<Vec<_>>(), job);
     if let Mode::Only(names) = mode {
@@ -58,7 +58,7 @@ pub fn release(pid: u32, its_collector: Collector, mode: &Mode) -> anyhow::Resul
         let mut meter = Meter::new(pid);
         let applied = plan.steps.iter_mut().try_for_each(|step| apply(pid, step, &mut meter));
         // What the steps returned is worth showing, also if the job has gone since.
-        let marked = collector(pid).and_then(|collector| collector.ask(Request::MarkRelease { pid }));
+        let marked = collector(pid).and_then(|collector| collector.ask(&Request::MarkRelease { pid }));
         let marked = marked.and_then(|answer| read_history(pid, &answer)).map(|after| history = after);
         failure = applied.and(marked).err().map(|error| format!("{error:#}"));
     }
@@ -83,7 +83,7 @@ fn collector(pid: u32) -> anyhow::Result<Collector> {
 fn act(pid: u32, action: Action) -> anyhow::Result<Released> {
     let deadline = Instant::now() + CAPTURE_PATIENCE;
     loop {
-        let released: Released = collector(pid)?.ask_for(Request::Release { pid, action })?;
+        let released: Released = collector(pid)?.ask_for(&Request::Release { pid, action })?;
         bail!(match released.refusal {
             None => return Ok(released),
             Some(ReleaseRefusal::Capturing) if Instant::now() < deadline => {
@@ -105,7 +105,7 @@ fn act(pid: u32, action: Action) -> anyhow::Result<Released> {
     }
 }
 
-fn ask_and_read(pid: u32, collector: Collector, request: Request) -> anyhow::Result<History> {
+fn ask_and_read(pid: u32, collector: Collector, request: &Request) -> anyhow::Result<History> {
     let answer = collector.ask(request)?;
     ensure!(answer.failures.is_empty(), answer.failures.join("; "));
     read_history(pid, &answer)

@@ -118,12 +118,13 @@ fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serializ
             cut_short: references.cut_short.map(|why| if why == CutShort::Deadline { "deadline" } else { "memory-cap" }),
         }
     });
+    let is_unknown = |band: &Band| detail.is_some_and(|it| view.process.is_unknown(*band, &it.sample, detail));
     let figures = object! {
         device: device_of(memory),
         total: detail.map(|detail| detail.sample.bands.total()),
         bands: detail.map(|detail| bands(detail.sample.bands)),
         estimated: estimated(detail.map(|detail| detail.sample.estimated).unwrap_or_default()),
-        unknown: Vec::from_iter(Band::ALL.into_iter().filter(|&band| detail.is_some_and(|it| view.process.is_unknown(band, &it.sample, detail)))),
+        unknown: Band::ALL.into_iter().filter(is_unknown).collect::<Vec<_>>(),
     };
     let rest = object! {
         inspection: inspection,

@@ -55,7 +55,7 @@ pub fn mark(name: String, feed: &Feed) {
     let ours = feed.clone();
     let ask = move || {
         let collector = pids.into_iter().find_map(|pid| Collector::of(pid).ok().flatten());
-        let answer = collector.context("no traced process is left").and_then(|it| it.ask(Request::Mark { name }));
+        let answer = collector.context("no traced process is left").and_then(|it| it.ask(&Request::Mark { name }));
         ours.notice(
             "mark",
             answer.err().map(|error| format!("The mark was not recorded: {error:#}.")).unwrap_or_default(),

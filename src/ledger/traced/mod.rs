@@ -172,7 +172,7 @@ impl Traced {
                 let owner = Some(self.sites.owner(site)).filter(|owner| !backward || *owner == Owner::GATHERED);
                 let owner = owner.unwrap_or(Owner::BACKWARD);
                 let module = self.sites.module(site, within, backward);
-                let block = Block { module, stack, ..Block::new(size, PoolKind::PYTORCH, owner, site, scope.time) };
+                let block = Block { stack, module, ..Block::new(size, PoolKind::PYTORCH, owner, site, scope.time) };
                 self.take(address, block, (backward, within.node), allocated, ordinal, scope);
             }
             Trace::Modules { id, chain } => self.sites.modules.learn(id, &chain),

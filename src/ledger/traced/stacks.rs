@@ -23,7 +23,7 @@ pub struct Calls {
     places: Vec<Place>,
     place_numbers: FxHashMap<Place, usize>,
     /// Each with its caller and its place. A caller comes before what it calls.
-    calls: Vec<(Option<usize>, usize)>,
+    all: Vec<(Option<usize>, usize)>,
     call_numbers: FxHashMap<(Option<usize>, usize), usize>,
     innermost: FxHashMap<StackId, usize>,
 }
@@ -31,7 +31,7 @@ pub struct Calls {
 impl Calls {
     /// `frames` start with the innermost.
     pub fn learn(&mut self, stack: StackId, frames: &[Place]) {
-        if self.calls.len() >= MOST_CALLS {
+        if self.all.len() >= MOST_CALLS {
             return;
         }
         // These stand between every module and its `forward`.
@@ -46,8 +46,8 @@ impl Calls {
                 self.places.len() - 1
             });
             caller = Some(*self.call_numbers.entry((caller, place)).or_insert_with_key(|&call| {
-                self.calls.push(call);
-                self.calls.len() - 1
+                self.all.push(call);
+                self.all.len() - 1
             }));
         }
         self.innermost.extend(caller.map(|call| (stack, call)));
@@ -80,7 +80,7 @@ impl Stacks {
 
     /// Each frame before those that it called, and the largest first among those.
     pub fn frames(&self, sites: &Sites) -> Vec<Frame> {
-        let Calls { places, calls, innermost, .. } = &sites.calls;
+        let Calls { places, all: calls, innermost, .. } = &sites.calls;
         let mut held = FxHashMap::<usize, Bytes>::default();
         for (stack, &bytes) in &self.0 {
             for call in std::iter::successors(innermost.get(stack).copied(), |&call| calls[call].0) {
@@ -97,7 +97,7 @@ impl Stacks {
                 .filter(move |(call, _)| calls[*call].0 == caller)
                 .map(move |&(call, bytes)| (call, bytes, depth))
         };
-        let (mut frames, mut waiting) = (Vec::new(), Vec::from_iter(called_by(None, 0)));
+        let (mut frames, mut waiting) = (Vec::new(), called_by(None, 0).collect::<Vec<_>>());
         while let Some((call, bytes, depth)) = waiting.pop() {
             frames.push(Frame { depth, place: sites.shown(&places[calls[call].1]), bytes });
             waiting.extend(called_by(Some(call), depth + 1));

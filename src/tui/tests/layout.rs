@@ -112,7 +112,7 @@ fn a_probes_estimate_applies_to_the_time_before_it_too() {
     let mut rig = watched(true);
     let plot = rig.state.drawn.plot.unwrap();
     let column =
-        |x: i32| Vec::from_iter((1..8).map(|y| rig.buffer[((plot.x + x) as u16, (plot.y + y) as u16)].clone()));
+        |x: i32| (1..8).map(|y| rig.buffer[((plot.x + x) as u16, (plot.y + y) as u16)].clone()).collect::<Vec<_>>();
     assert_eq!(column(2), column(plot.width - 3));
     rig.press("⇱");
     rig.shows(&["context ~600 ~600", "libraries ~200", "unattributed 0 0"]);

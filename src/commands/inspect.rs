@@ -33,13 +33,15 @@ pub fn run(&Args { pid, json }: &Args) -> anyhow::Result<ExitCode> {
 
 /// A shell gives the PID of `run`, which stands for its job.
 fn job_of_run(pid: u32) -> Option<u32> {
-    crate::attach::check(pid).err().filter(|refusal| matches!(refusal.reason, Reason::Ours))?;
+    let is_ours = |pid| crate::attach::check(pid).is_err_and(|refusal| matches!(refusal.reason, Reason::Ours));
+    if !is_ours(pid) {
+        return None;
+    }
     let mut tree = ProcessTree::default();
     tree.update();
-    tree.descendants(&[pid])
-        .into_iter()
-        .map(|(child, _)| child)
-        .find(|&child| matches!(Collector::of(child), Ok(Some(_))))
+    // The collector maps the job's rings too.
+    let mut children = tree.descendants(&[pid]).into_iter().map(|(child, _)| child);
+    children.find(|&child| !is_ours(child) && matches!(Collector::of(child), Ok(Some(_))))
 }
 
 /// The processes that an answer covers, as they were then.

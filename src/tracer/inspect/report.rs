@@ -18,7 +18,9 @@ use crate::{
 
 const RANGES_IN_A_MESSAGE: usize = 120;
 /// Where IPython keeps a cell's result beside `Out`. Clearing `Out` in IPython's own way clears these too.
-const OUTPUT_ALIASES: [&str; 3] = [".user_ns_hidden", ".displayhook.", ".last_execution_result"];
+/// The last is `last_execution_result` again, where the keys of the shell's traits are folded.
+const OUTPUT_ALIASES: [&str; 4] =
+    [".user_ns_hidden", ".displayhook.", "last_execution_result", "._trait_values[*].result"];
 
 const PLUMBING: [&str; 4] = ["<temporary>", "args", "kwargs", "self"];
 

@@ -75,7 +75,7 @@ fn survivors_of_release(input: &RuleInput) -> Option<Claim> {
 /// Goes by how the agent begins each kind of name: the rest is the job's own text, and may say anything.
 fn way_to_drop(holder: &str) -> String {
     if holder.starts_with("Out[") {
-        "clear IPython's outputs with %reset -f out".into()
+        format!("clear IPython's outputs with {}", super::remedy::CLEAR_OUTPUTS)
     } else if holder.starts_with("the last traceback:") {
         "drop the last traceback: sys.last_traceback = sys.last_value = sys.last_exc = None".into()
     } else {

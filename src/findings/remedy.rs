@@ -6,6 +6,9 @@ use crate::model::{
 };
 
 const ANY_ITEM: &str = "[*]";
+/// `%reset` forgets the shell's own copies of `_`, `__` and `___`, which keep the last three outputs alive.
+pub const CLEAR_OUTPUTS: &str =
+    "%reset -f out, and on a new line get_ipython().user_ns_hidden.update(_='', __='', ___='')";
 
 /// One statement that drops a name.
 #[derive(PartialEq)]
@@ -24,7 +27,7 @@ fn statement(name: &Name) -> Option<Statement> {
         ReferenceKind::Garbage | ReferenceKind::Ipc | ReferenceKind::Native | ReferenceKind::Uninspected => {
             return None;
         }
-        _ if name.is_ipython_output() => other("%reset -f out"),
+        _ if name.is_ipython_output() => other(CLEAR_OUTPUTS),
         // The exception and its traceback lead to each other, so all three must go.
         _ if expression.starts_with("sys.last_") => other("sys.last_value = sys.last_traceback = sys.last_exc = None"),
         // The prompt keeps its last result in `builtins`, where `del _` does not reach.
@@ -164,8 +167,8 @@ mod tests {
             (Autograd, "score", "del score"),
             (Cache, "trainable", "trainable.cache_clear()"),
             (Cache, "_lookup", "_lookup.cache_clear()"),
-            (Cache, "Out[7]", "%reset -f out"),
-            (Cache, "_7", "%reset -f out"),
+            (Cache, "Out[7]", CLEAR_OUTPUTS),
+            (Cache, "_7", CLEAR_OUTPUTS),
             (Traceback, "sys.last_value", "sys.last_value = sys.last_traceback = sys.last_exc = None"),
             (Traceback, "saved", "del saved"),
             (Garbage, "Scorer", "gc.collect()"),

@@ -167,14 +167,17 @@ fn a_prompt_keeps_its_last_result_and_its_last_error() {
 fn each_cells_output_is_named_once_and_its_remedy_frees_it() {
     let rig = Rig::new();
     script(&rig, "");
-    let shell = "import sys, IPython; shell = IPython.InteractiveShell.instance(); [shell.run_cell(c, True) for c in sys.argv[1:]]";
-    let cells = ["from job import *", "Array()", "[Array()]", "kept = Array(); kept", "%reset -f out"];
+    let shell = "import sys, IPython; shell = IPython.InteractiveShell.instance()\nfor c in sys.argv[1:]: shell.run_cell(c, True)";
+    let remedy = ["%reset -f out", "get_ipython().user_ns_hidden.update(_='', __='', ___='')"];
+    let cells = ["from job import *", "Array()", "[Array()]", "kept = Array(); kept", &remedy.join("\n")];
     support::succeeded(&rig.run(&[]).args([python(), "-c", shell]).args(cells).output().unwrap());
     let report = rig.report();
     assert_eq!(
         entries(at(&report, "In[4]")),
         ["16 cache: Out[2]", "16 cache: Out[3][*]", "16 variable: kept and Out[4]"]
     );
+    let advised = at(&report, "In[4]")["gpu"][0]["references"].to_string();
+    assert!(remedy.iter().all(|line| advised.contains(line)), "{advised}");
     assert_eq!(entries(at(&report, "In[5]")), ["16 variable: kept"]);
 }
 

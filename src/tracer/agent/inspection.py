@@ -18,6 +18,7 @@ TYPES = (
     ("tensor", "torch", "Tensor"),
     ("storage", "torch._C", "StorageBase"),
     ("context", "torch._C", "_FunctionBase"),
+    ("checkpoint", "torch.utils.checkpoint", "_CheckpointFrame"),
     ("parallel", "torch.nn.parallel", "DistributedDataParallel"),
     ("module", "torch.nn", "Module"),
     ("optimizer", "torch.optim", "Optimizer"),

@@ -46,7 +46,14 @@ class Layout:
         self.lines: list[bytes] = []
         with torch.enable_grad():
             self.tensors()
-            for learn in (self.graphs, self.views, self.functions, self.saved_tensors, self.saving_hooks):
+            for learn in (
+                self.graphs,
+                self.views,
+                self.functions,
+                self.saved_tensors,
+                self.saving_hooks,
+                self.saved_objects,
+            ):
                 attempt(learn)
         self.lines += [encode("layout", name, value) for name, value in self.facts.items()]
 
@@ -166,3 +173,11 @@ class Layout:
         for name, value in (functions | {"hooks.packed": packed}).items():
             facts[name] = offset_of(id(value), word(saved + hooks), 64)
         facts["saved.hooks"] = hooks
+
+    def saved_objects(self) -> None:
+        make = getattr(self.torch._C._autograd, "_make_saved_tensor", None)
+        if make is not None:
+            owner = make(self.sample(3), is_output=False)
+            # The value's address comes a second time, as a smart pointer, only in an object that owns it.
+            self.facts["wrapper.saved"] = VALUE + 8 + offset_of(word(id(owner) + VALUE), id(owner) + VALUE + 8, 16)
+            self.lines.append(encode("type saved", id(type(owner))))

@@ -15,6 +15,10 @@ pub enum Class {
     Node,
     /// The `ctx` of an autograd function that is written in Python.
     Context,
+    /// What a checkpoint keeps, to run its forward pass again.
+    Checkpoint,
+    /// A saved tensor that is in no node.
+    Saved,
     Module,
     /// A module whose C++ half holds the parameters too, and goes with it.
     ParallelModule,
@@ -46,6 +50,8 @@ impl Class {
             "storage" => Self::Storage,
             "node" => Self::Node,
             "context" => Self::Context,
+            "checkpoint" => Self::Checkpoint,
+            "saved" => Self::Saved,
             "module" => Self::Module,
             "parallel" => Self::ParallelModule,
             "optimizer" => Self::Optimizer,
@@ -63,7 +69,13 @@ impl Class {
             || self.is_module()
             || matches!(
                 self,
-                Self::Storage | Self::Node | Self::Context | Self::Optimizer | Self::Coroutine | Self::Type
+                Self::Storage
+                    | Self::Node
+                    | Self::Context
+                    | Self::Checkpoint
+                    | Self::Optimizer
+                    | Self::Coroutine
+                    | Self::Type
             )
     }
 

@@ -1,11 +1,12 @@
 //! An inspection: one read-only walk of the Python heap and of the autograd graphs behind it, which says what
 //! names keep each storage on a GPU alive. It runs with the GIL held, from start to end.
 //!
-//! In order: `heap` numbers the objects; `tensors` adds PyTorch's C++ half; `roles` and `modules` say what the
-//! storages are; `roots` finds where names begin; `subgraph` keeps what leads to a storage; `naming` names its edges;
-//! `unseen` finds holders that it lacks; `holders` gives each storage its set of names; and `report` sends them.
+//! In order: `heap` numbers the objects; `tensors` and `checkpoints` add PyTorch's C++ half; `roles` and `modules` say
+//! what the storages are; `roots` finds where names begin; `subgraph` keeps what leads to a storage; `naming` names its
+//! edges; `unseen` finds holders that it lacks; `holders` gives each storage its set of names; and `report` sends them.
 
 mod arrays;
+mod checkpoints;
 mod classes;
 mod frames;
 mod graph;
@@ -124,6 +125,16 @@ impl Walk<'_> {
         for &(module, tensor, _) in &settings.scripted {
             heap.number_of(module)
                 .inspect(|&module| tensors.link(module, Part::Tensor(tensor), Link::Native, &heap, &torch, &mut graph));
+        }
+        for &(checkpoint, _) in notable.iter().filter(|(_, class)| *class == Class::Checkpoint) {
+            limits.step()?;
+            if let Some((list, held)) = checkpoints::inputs_of(checkpoint, python, classes, &torch)
+                && let Some(list) = heap.number_of(list.address())
+            {
+                for (part, link) in held {
+                    tensors.link(list, part, link, &heap, &torch, &mut graph);
+                }
+            }
         }
         tensors.expand(&heap, &torch, &mut graph, limits)?;
         arrays::add(arrays, &heap, tensors, &mut graph);

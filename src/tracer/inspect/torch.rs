@@ -257,6 +257,11 @@ impl<'a> Torch<'a> {
         self.held_by_all_saved(self.place(context, "context.saved")?, held)
     }
 
+    /// One that only shows a node's field owns nothing.
+    pub fn held_by_saved_object(&self, wrapper: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
+        self.held_by_saved(self.follow(wrapper, "wrapper.saved")?, held)
+    }
+
     fn held_by_all_saved(&self, vector: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
         for saved in self.memory.elements(vector, self.learned("saved.size")?) {
             self.held_by_saved(saved, held);

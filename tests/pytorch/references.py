@@ -77,7 +77,7 @@ CASES = {
         [("variable", ["net._forward_hooks[*]"], 32)],
     ),
     "scripted": (
-        "net = torch.jit.trace(linear(), torch.ones(1, 4096, device='cuda')); gc.collect()",
+        "net = torch.jit._trace.trace(linear(), torch.ones(1, 4096, device='cuda')); gc.collect()",
         [("variable", ["net"], 64)],
     ),
     "model in a cycle": ("net = linear(); net.step = net.forward", [("variable", ["net"], 64)]),

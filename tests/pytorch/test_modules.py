@@ -134,7 +134,8 @@ CASES = {
     "autocast": ("Stack()", "torch.optim.Adam(model.parameters())", (2048, 1024), True),
     "checkpoints": ("Stack(8, False)", "torch.optim.SGD(model.parameters(), 0.1)", (4096, 1024), False),
     "no optimizer": ("Stack()", "None", (1024, 1024), False),
-    "convolutions": ("convolutions()", "torch.optim.SGD(model.parameters(), 0.1, 0.9)", (16, 3, 96, 96), False),
+    # Without cuDNN, a convolution has scratch space for one image, which must be small beside the batch.
+    "convolutions": ("convolutions()", "torch.optim.SGD(model.parameters(), 0.1, 0.9)", (64, 3, 96, 96), False),
 }
 
 

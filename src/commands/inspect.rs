@@ -8,7 +8,7 @@ use super::{attach, once};
 use crate::{
     attach::Reason,
     collector::requests::{Answer, Collector, Request},
-    history::History,
+    history::{History, ProcessHistory},
     recording,
     source::host::process_tree::ProcessTree,
     tui::{Feed, INSPECT_TOPIC},
@@ -52,7 +52,12 @@ pub fn history_at(answer: &Answer) -> anyhow::Result<History> {
     recording::read_from(recorded, |record| history.apply(record))?;
     // A job that inspects itself has this command as a child.
     let is_wanted = |pid: u32| answer.pids.contains(&pid) && pid != std::process::id();
-    history.processes.retain(|_, known| known.exit.is_none() && is_wanted(known.process.pid));
+    // A short-lived child's exit, such as that of the previous such command, may not be in the recording yet.
+    let has_just_left = |known: &ProcessHistory| {
+        let is_child = known.process.parent.is_some_and(is_wanted);
+        is_child && known.gpus().next().is_none() && !Path::new(&format!("/proc/{}", known.process.pid)).exists()
+    };
+    history.processes.retain(|_, known| known.exit.is_none() && is_wanted(known.process.pid) && !has_just_left(known));
     Ok(history)
 }
 

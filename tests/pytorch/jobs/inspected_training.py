@@ -8,7 +8,11 @@ from promises import references
 
 
 def inspect():
-    answers.extend(references() for _ in range(25))
+    """Where in a step each one falls is chance, so it goes on until one has met a forward pass."""
+    owners = set()
+    while len(answers) < (25 if "forward" in owners else 500):
+        answers.append(references())
+        owners.update(entry.get("owner") for entry in answers[-1])
 
 
 layer = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True)

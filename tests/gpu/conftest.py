@@ -48,6 +48,7 @@ class Run:
         env = os.environ | {"TRUTH": str(truths), "PYTHONPATH": path, "VRAMSCOPE": VRAMSCOPE} | (env or {})
         command = [VRAMSCOPE, "run", "--no-tui", *files, "--", sys.executable, *launcher, script]
         self.job = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=240)
+        assert "Exception in thread" not in self.job.stderr, self.job.stderr
         assert self.job.returncode == status, self.job.stderr[-3000:]
         self.report = json.loads(subprocess.check_output([VRAMSCOPE, "report", "--json", self.recording]))
         self.truths = [json.loads(line) for line in truths.read_text().splitlines()]

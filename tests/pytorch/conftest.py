@@ -1,6 +1,7 @@
 """Runs jobs with real PyTorch under vramscope, on the stand-in driver. No GPU is needed.
 
-    VRAMSCOPE=target/debug/vramscope tests/tools/with-pytorch.sh 2.11.0 pytest tests/pytorch
+    cargo build --profile checked
+    tests/tools/with-pytorch.sh 2.11.0 pytest tests/pytorch
 
 Kernels do nothing, so every value read back from the device is 0, but PyTorch's memory accounting is real.
 There is no cuSOLVER and no cuDNN: a job with convolutions sets `torch.backends.cudnn.enabled = False`.
@@ -17,9 +18,15 @@ from pathlib import Path
 import pytest
 
 JOBS = Path(__file__).with_name("jobs")
-VRAMSCOPE = os.path.abspath(os.environ.get("VRAMSCOPE", "target/debug/vramscope"))
+VRAMSCOPE = os.path.abspath(os.environ.get("VRAMSCOPE", "target/checked/vramscope"))
 TORCH = tuple(map(int, version("torch").split(".")[:2]))
 MiB = 2**20
+
+
+def check_ending(job, status=0):
+    """An exception that ends a thread leaves the exit status alone."""
+    assert "Exception in thread" not in job.stderr, job.stderr
+    assert job.returncode == status, job.stderr[-3000:]
 
 
 class Moment:
@@ -46,7 +53,7 @@ class Run:
         env = os.environ | {"TRUTH": str(truths), "PYTHONPATH": str(JOBS), "VRAMSCOPE": VRAMSCOPE} | (env or {})
         command = [VRAMSCOPE, "run", "--no-tui", "--force", "--record", self.recording, "--", sys.executable, script]
         self.job = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=240)
-        assert self.job.returncode == status, self.job.stderr[-3000:]
+        check_ending(self.job, status)
         self.report = json.loads(subprocess.check_output([VRAMSCOPE, "report", "--json", self.recording]))
         self.truths = [json.loads(line) for line in truths.read_text().splitlines()]
 

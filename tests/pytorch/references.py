@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from conftest import JOBS, VRAMSCOPE, MiB
+from conftest import JOBS, VRAMSCOPE, MiB, check_ending
 
 ROWS = "torch.ones(2048, 4096, device='cuda')"
 IN_THREAD = """
@@ -172,7 +172,7 @@ def traced(tmp_path, script, *arguments, text=""):
     command = [VRAMSCOPE, "run", "--no-tui", "--record", tmp_path / "job.vrs", "--", sys.executable, JOBS / script]
     env = os.environ | {"VRAMSCOPE": VRAMSCOPE}
     job = subprocess.run([*command, *arguments], input=text, env=env, capture_output=True, text=True, timeout=900)
-    assert job.returncode == 0, job.stderr[-3000:]
+    check_ending(job)
     assert json.loads(subprocess.check_output([VRAMSCOPE, "report", "--json", tmp_path / "job.vrs"]))["notices"] == []
     return json.loads(job.stdout)
 
@@ -208,6 +208,7 @@ def test_random_object_graphs_keep_every_promise(tmp_path):
 
 def test_a_job_that_is_inspected_as_it_trains_has_its_model_named_and_nothing_suspect(tmp_path):
     answers = traced(tmp_path, "inspected_training.py")
+    assert len(answers) >= 25
     assert any(entry.get("owner") == "forward" for answer in answers for entry in answer)
     for answer in answers:
         parameters = [entry for entry in answer if entry.get("owner") == "parameters"]

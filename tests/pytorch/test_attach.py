@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from conftest import JOBS, VRAMSCOPE, MiB, Moment
+from conftest import JOBS, VRAMSCOPE, MiB, Moment, check_ending
 
 PRELUDE = """
 from truth import *
@@ -38,7 +38,8 @@ def inspections(source, allocator="", all_mapped=True):
     env |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
     job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
-    assert job.returncode == 0 and "vramscope" not in job.stderr, job.stderr[-3000:]
+    check_ending(job)
+    assert "vramscope" not in job.stderr, job.stderr[-3000:]
     moments = []
     for report, truth in map(json.loads, job.stdout.splitlines()):
         moments.append(Moment(report["processes"][0], truth))

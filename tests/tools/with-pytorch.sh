@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command on a made-up machine that has real PyTorch and one stand-in GPU of 80 GiB. Kernels do nothing.
 #
-#     tests/tools/with-pytorch.sh 2.11.0 target/debug/vramscope run -- python train.py
+#     tests/tools/with-pytorch.sh 2.11.0 target/checked/vramscope run -- python train.py
 #
 # The first call for a version downloads its wheel, into CI_TOOLS (target/ci by default).
 # Recordings and other state go to a temporary folder, which is removed afterwards.

@@ -160,6 +160,6 @@ impl Collector {
         let mut channel = Channel::new(self.0)?;
         channel.wait_at_most(PATIENCE)?;
         let answer = channel.send(request).ok().and_then(|()| channel.receive());
-        answer.context("the job's collector did not answer: it is stopped, has just ended, or is another user's")
+        answer.context("the job's collector did not answer: it is stopped, is far behind the job's events, has just ended, or is another user's")
     }
 }

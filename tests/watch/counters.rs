@@ -181,6 +181,34 @@ fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
 }
 
 #[test]
+fn a_pool_that_is_always_being_resized_costs_one_listing_in_40_ms() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let mut job = torch(&sandbox, 1, &[], &[]);
+    let pid = job.pid();
+    job.run("pool(0, 100, 2000, 0)");
+    sandbox.hold(0, pid, 3000 * MIB);
+    let recorder = Recorder::start(&sandbox, &[]);
+    recorder.until("the pool", |report| pools(report, pid) == [(100, 1900)]);
+    // The stand-in logs each list as `l`.
+    sandbox.script("calls", "");
+    job.run(&format!(
+        "def lists(): return open('standin/calls').read().count('l')\n\
+         def churn(seconds):\n \
+          before, began, size = lists(), time.monotonic(), 0\n \
+          while time.monotonic() < began + seconds:\n  \
+           size = (size + 2) % 500\n  \
+           open('next', 'w').write(str((3000 + size) << 20)); os.rename('next', 'standin/usage/0/{pid}')\n  \
+           pool(0, 100, 2000 + size, 0); time.sleep(0.01)\n \
+          return (lists() - before) / (time.monotonic() - began)\n\
+         churn(2.5)"
+    ));
+    // A pause on a busy machine brings the quick pace back for a while. Asking twice in a tick would make it 50.
+    wait_for("25 lists a second", || {
+        (20.0..33.0).contains(&job.run("answer = churn(3)").as_f64().unwrap()).then_some(())
+    });
+}
+
+#[test]
 fn what_a_job_held_is_still_attributed_after_it_has_exited() {
     let sandbox = Sandbox::with_gpus(&[]);
     let mut job = torch(&sandbox, 1, &[], &[]);

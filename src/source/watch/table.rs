@@ -165,7 +165,7 @@ impl ProcessTable {
         polled
     }
 
-    /// Whether every process on the device has counters, which are read at each tick and show its pool change.
+    /// Whether every process on the device has counters, which are read more often and show its pool change.
     pub fn has_counters_for_all(&self, device: u32) -> bool {
         let has = |pid| self.entries.get(pid).is_some_and(|entry| entry.counter_search.is_found());
         self.listed.get(&device).is_some_and(|listed| listed.keys().all(has))

@@ -190,7 +190,7 @@ impl<'a> ProcessView<'a> {
 
     /// How many steps it has finished, and what batch would fit.
     pub fn steps(&self, history: &History, scene: &Scene, memory: Memory) -> Option<String> {
-        findings::steps::sentence(history, scene, self.series(memory))
+        findings::steps::sentence(history, scene, self.series(memory), self.at)
     }
 
     pub fn findings(&self, history: &History, scene: &Scene) -> Vec<Finding> {

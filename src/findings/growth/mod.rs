@@ -36,6 +36,14 @@ pub fn growth(input: &RuleInput) -> Option<Claim> {
     own.into_iter().chain(copies).max_by_key(|claim| claim.bytes)
 }
 
+/// Whether there is a `growth` finding for this GPU in `scene`, which is the moment `at`.
+pub fn is_raised(history: &History, scene: &Scene, series: Series, at: Time) -> bool {
+    history.processes.get(&series.process).zip(scene.get(&series)).is_some_and(|(life, usage)| {
+        let input = RuleInput { history, scene, life, series, usage, at };
+        Judge::new(&input).is_some_and(|judge| judge.leak().is_some())
+    })
+}
+
 /// Whether inspecting the job now would help `growth` on this GPU: it is raised, and should name who holds the rise;
 /// or memory is rising so fast that only an inspection is missing to raise it. For a level job it is cheap.
 pub fn wants_inspection(history: &History, series: Series, now: Time) -> bool {

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
-    findings::{Finding, Kind, fixture::*},
-    model::record::{Detail, Exit, Line, MomentKind, Place, Process, Reference, References},
+    findings::{Finding, Kind, fixture::*, steps},
+    model::record::{Detail, Exit, Line, MomentKind, Need, Place, Process, Record, Reference, References, Steps},
 };
 
 /// A job that takes ten steps a second.
@@ -83,6 +83,21 @@ fn a_leak_among_larger_temporaries_is_named_whether_or_not_samples_catch_them() 
         assert!(text.contains("from leak.py:12: ~4.") && text.contains("the GPU is full in ~16m"), "{text}");
         assert_never(&job, 0..=9);
     }
+}
+
+#[test]
+fn a_leaking_job_is_not_told_that_a_larger_batch_fits() {
+    let sentence = |rate: f64| {
+        let mut job = Run::new(Job::traced(), GPU).lasting(15, |second| 100.0 + rate * second);
+        let series = Series { process: JOB, memory: GPU };
+        let mut detail = Detail::clone(&job.history.scene_now()[&series].detail);
+        let needs = vec![Need { fixed: Bytes::gib(2), scaling: Bytes::gib(1) }];
+        (detail.sample.time, detail.steps) = (time(15.1), Some(Steps { finished: 150, since_attach: false, needs }));
+        job.history.apply(Record::Detail(Box::new(detail)));
+        steps::sentence(&job.history, &job.history.scene_now(), series, time(15.1)).unwrap()
+    };
+    assert!(sentence(0.0).contains("times the batch fits"));
+    assert_eq!(sentence(80.0), "150 steps finished.");
 }
 
 #[test]

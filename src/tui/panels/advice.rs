@@ -58,7 +58,7 @@ pub fn rows_for_first(advice: &[Advice], width: i32) -> i32 {
 }
 
 /// What to say of each item in so many rows. The first, alarms and offers come whole if they can; the notes
-/// after them get their remedies only once all have been named. A remedy is whole or absent.
+/// after them get their remedies only once all have been named. A remedy is whole or absent, and is given once.
 fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
     let height = |text: &str| wrap(text, width).len() as i32;
     let mut texts = Vec::new();
@@ -75,10 +75,11 @@ fn chosen(advice: &[Advice], width: i32, mut rows: i32) -> Vec<String> {
         rows -= height(&text);
         texts.push(text);
     }
-    for (text, item) in texts.iter_mut().zip(advice) {
-        let more = height(&whole(item)) - height(text);
-        if more <= rows {
-            (*text, rows) = (whole(item), rows - more);
+    for (index, item) in advice.iter().take(texts.len()).enumerate() {
+        let more = height(&whole(item)) - height(&texts[index]);
+        let is_said = texts[..index].iter().any(|text| text.ends_with(&format!("{ARROW}{}", item.remedy)));
+        if more <= rows && !is_said {
+            (texts[index], rows) = (whole(item), rows - more);
         }
     }
     texts
@@ -100,8 +101,15 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     }
     let (width, rows) = (canvas.width() - MARGINS, canvas.height() - 1);
     let texts = chosen(advice, width, rows);
-    let mut y = 1;
+    let height = |text: &str| wrap(text, width).len() as i32;
+    let (mut y, mut spare) = (1, rows - texts.iter().map(|text| height(text)).sum::<i32>());
     for (item, text) in advice.iter().zip(&texts) {
+        // An offer's ways are spelt out in place of their short list, if there are rows for that.
+        let mut ways = Prose::new(canvas);
+        add_ways(&mut ways, &item.ways, canvas.theme);
+        let more = height(&item.text) + ways.height() - height(text);
+        let ways = (!item.ways.is_empty() && more <= spare).then_some(ways);
+        let text = if ways.is_some() { &item.text } else { text };
         let (glyph, style) = sign(item.tone, canvas.theme);
         canvas.put(1, y, glyph, style);
         let style = if item.tone == Tone::Alarm { style.remove_modifier(Modifier::BOLD) } else { Theme::PLAIN };
@@ -113,8 +121,12 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
             canvas.fit(x, y, width + 3 - x, &line[split..].replace('\u{a0}', " "), canvas.theme.accent());
             y += 1;
         }
+        if let Some(ways) = ways {
+            let height = ways.height();
+            ways.draw(&mut canvas.rows(y, height), 0);
+            (y, spare) = (y + height, spare - more);
+        }
     }
-    draw_ways(&mut canvas.rows(y, rows + 1 - y), advice);
     let needed: usize = advice.iter().take(texts.len()).map(|item| wrap(&whole(item), width).len()).sum();
     let more = match advice.len() - texts.len() {
         0 if needed as i32 > rows => " w: in full ".into(),
@@ -123,20 +135,6 @@ pub fn draw_brief(canvas: &mut Canvas, advice: &[Advice]) {
     };
     if canvas.width() >= 40 {
         canvas.right(canvas.width() - 1, 0, &more, Theme::FAINT);
-    }
-}
-
-/// Spells out the offer in the rows that are left, if it fits them. The first way may go: its label is a key or a
-/// whole command.
-fn draw_ways(canvas: &mut Canvas, advice: &[Advice]) {
-    let ways = advice.iter().map(|item| &item.ways[..]).find(|ways| !ways.is_empty()).unwrap_or_default();
-    for ways in [ways, ways.get(1..).unwrap_or_default()] {
-        let mut prose = Prose::new(canvas);
-        add_ways(&mut prose, ways, canvas.theme);
-        if prose.height() <= canvas.height() {
-            prose.draw(canvas, 0);
-            return;
-        }
     }
 }
 
@@ -174,4 +172,16 @@ pub fn draw_in_full(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         prose.item(1, '!', &notice, theme.warning());
     }
     drawn.last_scroll = prose.draw(&mut canvas.rows(1, canvas.height() - 1), view.state.scroll);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remedy_that_two_findings_share_is_given_once() {
+        let item = |text: &str, remedy: &str| Advice::note(String::new(), text.into(), remedy.into());
+        let texts = chosen(&[item("A.", "Fork less."), item("B.", "Fork less."), item("C.", "Wait.")], 80, 9);
+        assert_eq!(texts, [format!("A. {ARROW}Fork less."), "B.".into(), format!("C. {ARROW}Wait.")]);
+    }
 }

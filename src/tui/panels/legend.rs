@@ -37,24 +37,30 @@ pub fn width(screen: i32) -> i32 {
 
 /// `layers` are in the order that they stack, top first.
 pub fn draw(canvas: &mut Canvas, moment: &str, total: [Figure; 2], layers: Vec<Layer>) {
-    draw_rows(canvas, moment, ("total", total), layers);
+    draw_heading(canvas, moment, &layers, canvas.height() - 1);
+    draw_rows(canvas, ("total", total), layers);
 }
 
 /// As [`draw`], where the total matters more than any layer: if rows are short, the smallest layers go before it.
 pub fn draw_with_total(canvas: &mut Canvas, moment: &str, name: &str, total: [Figure; 2], mut layers: Vec<Layer>) {
+    draw_heading(canvas, moment, &layers, (canvas.height() - 2).max(0));
     while layers.len() as i32 > canvas.height() - 2
         && let Some(smallest) = (0..layers.len()).min_by_key(|&index| largest(layers[index].figures))
     {
         layers.remove(smallest);
     }
-    draw_rows(canvas, moment, (name, total), layers);
+    draw_rows(canvas, (name, total), layers);
 }
 
-fn draw_rows(canvas: &mut Canvas, moment: &str, (name, total): (&str, [Figure; 2]), mut layers: Vec<Layer>) {
+/// It says so when the layers that hold something do not fit in `rows`.
+fn draw_heading(canvas: &mut Canvas, moment: &str, layers: &[Layer], rows: i32) {
     write(canvas, 0, [moment, "peak"].map(String::from), Theme::FAINT);
-    let mut rows = canvas.height() - 1;
     let filled = layers.iter().filter(|layer| largest(layer.figures) > Bytes::ZERO).count() as i32;
     canvas.text(1, 0, &if filled > rows { format!("MiB, top {rows}") } else { "MiB".into() }, Theme::FAINT);
+}
+
+fn draw_rows(canvas: &mut Canvas, (name, total): (&str, [Figure; 2]), mut layers: Vec<Layer>) {
+    let mut rows = canvas.height() - 1;
     // When rows are short: empty layers go, then the total, and last the smallest layers.
     while layers.len() as i32 >= rows {
         let Some((index, smallest)) = layers.iter().enumerate().min_by_key(|(_, layer)| largest(layer.figures)) else {

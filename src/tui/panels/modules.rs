@@ -22,7 +22,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let mut x = canvas.heading("By module");
     let Some(modules) = Modules::of(view) else {
         let mut prose = Prose::new(canvas);
-        prose.add(1, why_unknown(view), Theme::FAINT);
+        prose.add(1, &why_unknown(view), Theme::FAINT);
         prose.draw(&mut canvas.rows(1, canvas.height() - 1), 0);
         return;
     };
@@ -117,11 +117,10 @@ fn by_band(held: Held) -> [Bytes; 6] {
     })
 }
 
-fn why_unknown(view: &View) -> &'static str {
+fn why_unknown(view: &View) -> String {
     match view.process().map(|(_, listed)| listed.process.traced) {
-        None => "Select a process to see its modules.",
-        Some(false) if view.attachable().is_some() => "Only a traced job has modules. Press a to attach.",
-        Some(false) => "Only a traced job has modules. Start it as `vramscope run -- COMMAND`.",
-        Some(true) => "No torch.nn.Module of this process is known to hold GPU memory.",
+        None => "Select a process to see its modules.".into(),
+        Some(false) => format!("Only a traced job has modules. {}", view.way_to_trace("attach")),
+        Some(true) => "No torch.nn.Module of this process is known to hold GPU memory.".into(),
     }
 }

@@ -56,7 +56,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
             footer.add(1, footnote, if holders.is_stale { theme.warning() } else { Theme::FAINT });
         }
     } else if !is_waiting {
-        prose.add(1, why_unknown(view), Theme::FAINT);
+        prose.add(1, &why_unknown(view), Theme::FAINT);
     }
     let rows = prose.height().min(canvas.height() - 1 - footer.height());
     drawn.last_scroll = prose.draw(&mut canvas.rows(1, rows), view.state.scroll);
@@ -76,16 +76,13 @@ fn add_entry(prose: &mut Prose, holder: &Holder, theme: Theme) {
     }
 }
 
-fn why_unknown(view: &View) -> &'static str {
-    let Some((_, listed)) = view.process() else { return "Select a process to see who holds its memory." };
+fn why_unknown(view: &View) -> String {
+    let Some((_, listed)) = view.process() else { return "Select a process to see who holds its memory.".into() };
     let can_ask =
         matches!(view.state.source, Source::Watch | Source::Run) && view.data.is_live() && listed.exit.is_none();
-    match (listed.process.traced, view.device(), can_ask) {
+    let reason = match (listed.process.traced, view.device(), can_ask) {
         _ if listed.process.in_snapshot => "A snapshot has no names. Start the job as `vramscope run -- COMMAND`.",
-        (false, ..) if view.attachable().is_some() => {
-            "Only a traced job can say who holds its memory. Press a to attach."
-        }
-        (false, ..) => "Only a traced job can say who holds its memory. Start it as `vramscope run -- COMMAND`.",
+        (false, ..) => &format!("Only a traced job can say who holds its memory. {}", view.way_to_trace("inspect")),
         (true, None, _) => "This process holds no GPU memory.",
         (true, _, true) if view.is_following() => {
             "It has not been inspected yet. Press i to ask it; it must be running Python."
@@ -94,5 +91,6 @@ fn why_unknown(view: &View) -> &'static str {
         (true, _, false) => {
             "It had not been inspected by this moment. A job is inspected at each mark: n goes to the next."
         }
-    }
+    };
+    reason.into()
 }

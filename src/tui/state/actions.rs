@@ -307,6 +307,9 @@ impl State {
 
     fn ask_to_attach(&mut self, data: &Data) -> Option<Reply> {
         let view = View::new(self, data);
+        if let Some(advice) = view.missing_rights("attach") {
+            return self.say(&advice);
+        }
         let reason = match (view.attachable(), view.process()) {
             (Some((id, pid)), _) => {
                 self.prompt = Some(Prompt::Attach(id, pid));

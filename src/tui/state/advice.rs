@@ -67,7 +67,7 @@ pub fn of(view: &View) -> Vec<Advice> {
 }
 
 impl Advice {
-    fn note(title: String, text: String, remedy: String) -> Self {
+    pub fn note(title: String, text: String, remedy: String) -> Self {
         Self { tone: Tone::Note, kind: None, title, text, remedy, ways: Vec::new(), parts: Vec::new() }
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     findings::{self, Finding, Holders},
     history::{History, PeakInUse, ProcessHistory, Scene, Timeline, Track, Usage},
     model::{
-        record::{Detail, Memory, ProcessId, Sample, Series},
+        record::{Detail, Memory, Process, ProcessId, Sample, Series},
         units::{Bytes, Time},
     },
     tui::feed::Data,
@@ -140,14 +140,18 @@ impl<'a> View<'a> {
 
     pub fn findings(&self) -> Vec<Finding> {
         let Some((id, process)) = self.process() else { return Vec::new() };
-        let at = process.exit.map_or(self.at, |(exited, _)| self.at.min(exited));
-        findings::of(self.history, self.scene(), id, at)
+        findings::of(self.history, self.scene(), id, self.at_or_exit(process))
     }
 
     /// How many steps the selected process has finished, and what batch would fit.
     pub fn steps(&self) -> Option<String> {
-        let series = Series { process: self.process()?.0, memory: Memory::Gpu(self.device()?) };
-        findings::steps::sentence(self.history, self.scene(), series)
+        let (id, process) = self.process()?;
+        let series = Series { process: id, memory: Memory::Gpu(self.device()?) };
+        findings::steps::sentence(self.history, self.scene(), series, self.at_or_exit(process))
+    }
+
+    fn at_or_exit(&self, process: &ProcessHistory) -> Time {
+        process.exit.map_or(self.at, |(exited, _)| self.at.min(exited))
     }
 
     /// Who holds the selected process's memory on its charted GPU, if it had been inspected by this moment.
@@ -167,12 +171,33 @@ impl<'a> View<'a> {
         self.marks().rfind(|&(marked, _)| marked == time).map_or_else(|| time.to_string(), |(_, name)| name.into())
     }
 
-    /// The selected process and its PID, if it is alive on this machine and only watched.
-    pub fn attachable(&self) -> Option<(ProcessId, u32)> {
-        let (id, listed) =
-            self.process().filter(|_| self.state.source == super::Source::Watch && self.data.is_live())?;
+    /// The selected process, if it is alive on this machine and only watched.
+    fn watched_here(&self) -> Option<(ProcessId, &Process)> {
+        let (id, listed) = self.process().filter(|_| self.state.source == Source::Watch && self.data.is_live())?;
         (listed.exit.is_none() && !listed.process.traced && listed.process.uid.is_some())
-            .then_some((id, listed.process.pid))
+            .then_some((id, &listed.process))
+    }
+
+    /// The selected process and its PID, if this screen can attach to it. That takes the same rights as reading it.
+    pub fn attachable(&self) -> Option<(ProcessId, u32)> {
+        self.watched_here().filter(|(_, process)| !process.unreadable).map(|(id, process)| (id, process.pid))
+    }
+
+    /// What to do, if only rights are missing for an attach. `command` is what root is to run on the process.
+    pub fn missing_rights(&self, command: &str) -> Option<String> {
+        let pid = self.watched_here().filter(|(_, process)| process.unreadable)?.1.pid;
+        Some(if self.state.uid == 0 {
+            "No right to attach: a container needs `--cap-add SYS_PTRACE`.".into()
+        } else {
+            format!("No right to attach: run `sudo $(which vramscope) {command} {pid}`.")
+        })
+    }
+
+    /// The next step for a page that needs the selected process to be traced.
+    pub fn way_to_trace(&self, command: &str) -> String {
+        let other =
+            if self.attachable().is_some() { "Press a to attach." } else { "Start it as `vramscope run -- COMMAND`." };
+        self.missing_rights(command).unwrap_or_else(|| other.into())
     }
 
     pub fn job_is_running(&self) -> bool {

@@ -145,6 +145,20 @@ fn unattributed_bytes_come_with_every_way_to_place_them() {
 }
 
 #[test]
+fn the_ways_are_spelt_out_once_and_under_their_own_finding() {
+    let mut script = Script::machine(1);
+    script.start(process(5, "job")).holds(5, GPU, [500, 0, 0, 0, 0, 2_048]).at(1_000);
+    let rig = Rig::new(Source::Watch, script).sized(160, 48);
+    let text = rig.text();
+    let row = |words| text.lines().position(|row| row.contains(words)).unwrap_or_else(|| panic!("{words}:\n{text}"));
+    assert!(
+        row("is unattributed") < row("Start the job as") && row("Start the job as") < row("CUDA context"),
+        "{text}"
+    );
+    rig.hides("To place it");
+}
+
+#[test]
 fn details_give_owners_and_lines_and_a_line_opens() {
     let mut rig = Rig::new(Source::Watch, Script::training());
     rig.press("nn←←\n");

@@ -151,3 +151,36 @@ fn attaching_is_asked_about_first_and_only_in_the_live_view() {
     assert_eq!(traced.press("a"), None);
     traced.shows(&["traced already"]);
 }
+
+#[test]
+fn without_rights_no_attach_is_offered_but_the_command_that_has_them() {
+    let rig = |uid| {
+        let mut script = Script::machine(1);
+        script.start(Process { unreadable: true, ..process(5, "job") }).holds(5, GPU, [0, 0, 0, 0, 0, 2_048]).at(1_000);
+        let mut rig = Rig::new(Source::Watch, script).sized(160, 48);
+        rig.state.uid = uid;
+        rig
+    };
+    rig(1_000).hides("a attach");
+    for (key, command) in [("a", "attach"), ("i", "inspect"), ("M", "attach")] {
+        for (uid, advice) in [(1_000, &*format!("`sudo $(which vramscope) {command} 5`")), (0, "SYS_PTRACE")] {
+            let mut rig = rig(uid);
+            assert_eq!(rig.press(key), None);
+            rig.shows(&["No right to attach", advice]);
+            assert_eq!(rig.press("y"), None);
+        }
+    }
+}
+
+#[test]
+fn a_jobs_legend_says_when_it_leaves_processes_out() {
+    let mut script = Script::machine(1);
+    script.start(process(5, "python")).holds(5, GPU, [0, 0, 0, 0, 0, 2_048]);
+    for pid in 6..=10 {
+        script.start(Process { parent: Some(5), ..process(pid, "loader") });
+    }
+    script.at(5_000);
+    let rig = Rig::new(Source::Watch, script);
+    rig.shows(&["job's PSS 600 600", "MiB, top "]);
+    rig.sized(160, 48).hides("MiB, top ");
+}

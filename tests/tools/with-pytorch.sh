@@ -13,6 +13,7 @@ libraries=$(python3 "$repository/tests/tools/install_pytorch.py" "$1" "$venv")
 shift
 
 machine=$(mktemp -d)
+chmod 755 "$machine"
 trap 'rm -rf "$machine"' EXIT
 mkdir -p "$machine"/{state,cache,data,standin/gpu,standin/usage/0}
 mkdir -m 700 "$machine/run"

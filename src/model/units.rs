@@ -116,6 +116,14 @@ impl Time {
     pub fn as_seconds(self) -> f64 {
         self.0 as f64 / 1e6
     }
+
+    /// For a forecast, in one unit: `~8 s`, `~35 min`, `~3 h`, `~2 days`.
+    pub fn roughly(self) -> String {
+        let seconds = self.as_seconds();
+        let units = [(86_400.0, "days"), (3_600.0, "h"), (60.0, "min")];
+        let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2.0 * length).unwrap_or((1.0, "s"));
+        format!("~{:.0} {unit}", (seconds / length).max(1.0))
+    }
 }
 
 impl From<Time> for Duration {
@@ -172,6 +180,12 @@ mod tests {
     fn sizes_round_into_the_next_unit() {
         let shown = [0, 1536, (1 << 20) - 1, 610 << 20, (1 << 30) - 1, 7 << 29].map(|n| Bytes(n).to_string());
         assert_eq!(shown, ["0 B", "2 KiB", "1.0 MiB", "610 MiB", "1.0 GiB", "3.5 GiB"]);
+    }
+
+    #[test]
+    fn a_forecast_has_one_unit() {
+        let shown = [0, 90, 2_072, 10_000, 200_000].map(|seconds| Time::seconds(seconds).roughly());
+        assert_eq!(shown, ["~1 s", "~90 s", "~35 min", "~3 h", "~2 days"]);
     }
 
     #[test]

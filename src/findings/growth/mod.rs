@@ -107,8 +107,8 @@ fn describe(input: &RuleInput, Leak { climb, line, holder }: &Leak) -> Claim {
 /// The rise, its rate, and the time until a limit is reached, unless `most_to_come` is too little to reach it.
 fn sentence(input: &RuleInput, climb: &Climb, origin: &str, most_to_come: Bytes) -> String {
     let room = headroom(input, climb.to).filter(|room| input.life.alive_at(input.at) && room.bytes <= most_to_come);
-    let left = room
-        .map(|room| format!("; {} in ~{}", room.when_gone, Time((room.bytes.0 as f64 / climb.rate() * 1e6) as u64)));
+    let time_for = |bytes: Bytes| Time((bytes.0 as f64 / climb.rate() * 1e6) as u64);
+    let left = room.map(|room| format!("; {} in {}", room.when_gone, time_for(room.bytes).roughly()));
     format!(
         "{} more is held than {} ago, step after step{origin}: {} a minute{}.",
         climb.rise,

@@ -80,7 +80,7 @@ fn a_leak_among_larger_temporaries_is_named_whether_or_not_samples_catch_them() 
         let job = Run { temporary, ..Run::new(Job::traced(), GPU) }.lasting(15, |second| 80.0 * second);
         let Finding { bytes, text, .. } = at(&job, 15).unwrap();
         assert!((Bytes::mib(1000)..=Bytes::mib(1200)).contains(&bytes), "{bytes}");
-        assert!(text.contains("from leak.py:12: ~4.") && text.contains("the GPU is full in ~16m"), "{text}");
+        assert!(text.contains("from leak.py:12: ~4.") && text.contains("the GPU is full in ~17 min"), "{text}");
         assert_never(&job, 0..=9);
     }
 }
@@ -115,7 +115,7 @@ fn a_host_leak_gives_the_time_to_the_cgroups_limit() {
     let job = Job::of(Process { traced: true, host_limit: Some(Bytes::mib(5120)), ..Process::default() });
     let job = Run::new(job, Memory::Host).lasting(20, |second| 1000.0 + 40.0 * second);
     let text = at(&job, 20).unwrap().text;
-    assert!(text.contains("during leak.py:12") && text.contains("the cgroup's limit is reached in ~1m 1"), "{text}");
+    assert!(text.contains("during leak.py:12") && text.contains("the cgroup's limit is reached in ~70 s"), "{text}");
 }
 
 #[test]
@@ -310,7 +310,7 @@ fn a_leak_that_would_fill_the_gpu_in_seconds_asks_for_an_inspection_and_is_raise
     let job = leaking(8000, 140, &[69], list);
     assert_eq!((69..=140).find(|&tenth| job.finding(f64::from(tenth) / 10.0, Kind::Growth).is_none()), None);
     let text = job.finding(7.0, Kind::Growth).unwrap().text;
-    assert!(text.contains("outputs[*]") && text.contains("the GPU is full in ~8."), "{text}");
+    assert!(text.contains("outputs[*]") && text.contains("the GPU is full in ~8 s"), "{text}");
 }
 
 #[test]

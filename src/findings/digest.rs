@@ -18,7 +18,8 @@ pub struct Digest {
 
 /// What a job pays for using CUDA at all.
 pub struct Overhead {
-    pub bytes: Bytes,
+    /// The sum, with `~` if a part is an estimate.
+    pub figure: String,
     pub text: String,
     /// That of the context, with which all of it goes.
     pub remedy: String,
@@ -61,12 +62,11 @@ impl Overhead {
         // The stack reservation is a part of the context.
         let counted = || parts.iter().filter(|part| part.kind != Kind::StackReservation);
         let bytes = counted().map(|part| part.bytes).sum();
-        let named =
-            counted().filter_map(|it| Some(format!("{} {}", overhead_name(it)?, figure(it.bytes, it.estimated))));
+        let named = counted().filter_map(|it| Some(format!("{} {}", overhead_name(it)?, it.figure())));
         let whole = figure(bytes, counted().any(|part| part.estimated));
         let text = format!("{whole} is fixed overhead: {}.", named.collect::<Vec<_>>().join(", "));
         let context = parts.iter().find(|part| part.kind == Kind::Context);
-        Self { bytes, text, remedy: context.map(|it| it.remedy.clone()).unwrap_or_default(), parts }
+        Self { figure: whole, text, remedy: context.map(|it| it.remedy.clone()).unwrap_or_default(), parts }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a finding says.
 
+use super::input::figure;
 use crate::model::{record::Memory, units::Bytes};
 
 /// Why some bytes are held, and how to get them back.
@@ -14,6 +15,13 @@ pub struct Finding {
     /// May quote names from the job: show it through `text::printable`.
     pub text: String,
     pub remedy: String,
+}
+
+impl Finding {
+    /// Its bytes, with `~` if they are an estimate.
+    pub fn figure(&self) -> String {
+        figure(self.bytes, self.estimated)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]

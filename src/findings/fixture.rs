@@ -83,7 +83,10 @@ impl Job {
         let at = time(second);
         let alive = self.history.processes[&JOB].alive_at(at);
         let scene = if alive { self.history.scene_at(at) } else { self.history.scene_last_held() };
-        super::of(&self.history, &scene, JOB, at)
+        let findings = super::of(&self.history, &scene, JOB, at);
+        // Every rule's tests come through here.
+        assert_eq!(findings.iter().find(|it| it.text.starts_with('~') && !it.estimated), None);
+        findings
     }
 
     pub fn finding(&self, second: f64, kind: Kind) -> Option<Finding> {

@@ -203,6 +203,7 @@ fn finding(finding: &Finding) -> impl Serialize + use<> {
         memory: memory_name(finding.memory),
         device: device_of(finding.memory),
         bytes: finding.bytes,
+        estimated: finding.estimated,
         text: finding.text.clone(),
         remedy: finding.remedy.clone(),
     }

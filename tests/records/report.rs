@@ -100,6 +100,20 @@ fn estimates_are_marked() {
 }
 
 #[test]
+fn a_finding_says_whether_its_bytes_are_an_estimate() {
+    for (bands, is_estimate, shown) in [(0, false, "<b>500 MiB</b><small>"), (1, true, "<b>~500 MiB</b><small>")] {
+        let mut story = Story::of("job");
+        story.holds(100, &gpu(0), [500, 0, 70, 0, 0, 0], Value::Null).snapshots.remove(3);
+        story.snapshots[3]["Detail"]["sample"]["estimated"] = bands.into();
+        let sandbox = story.exit(0).sandbox();
+        let finding = &sandbox.json(&["report", "--json", "a.vrs"])["processes"][0]["findings"][0];
+        assert_eq!((&finding["kind"], &finding["estimated"]), (&json!("context"), &json!(is_estimate)));
+        sandbox.stdout(&["report", "--html", "a.html", "a.vrs"]);
+        assert!(fs::read_to_string(sandbox.path("a.html")).unwrap().contains(shown), "{shown}");
+    }
+}
+
+#[test]
 fn a_failed_allocation_comes_first_with_what_everyone_held() {
     let mut story = training(2_048);
     story.process(7, json!({ "command": "neighbour", "traced": false }));

@@ -59,9 +59,9 @@ pub fn of(view: &View) -> Vec<Advice> {
     let (context, smaller): (Vec<_>, Vec<_>) = smaller.into_iter().partition(|it| it.kind == Kind::Context);
     advice
         .extend(smaller.into_iter().map(of_finding).chain(long_lived(view)).chain(context.into_iter().map(of_finding)));
-    advice.extend(overhead.map(|Overhead { bytes, text, remedy, parts }| Advice {
+    advice.extend(overhead.map(|Overhead { figure, text, remedy, parts }| Advice {
         parts: parts.into_iter().map(of_finding).collect(),
-        ..Advice::note(format!("fixed overhead: {bytes}"), text, remedy)
+        ..Advice::note(format!("fixed overhead: {figure}"), text, remedy)
     }));
     advice
 }
@@ -89,8 +89,8 @@ fn parked(view: &View) -> Option<Advice> {
 
 fn of_finding(finding: Finding) -> Advice {
     let title = match finding.memory {
-        Memory::Gpu(index) => format!("{}: {} on GPU {index}", finding.kind.name(), finding.bytes),
-        Memory::Host => format!("{}: {} on the host", finding.kind.name(), finding.bytes),
+        Memory::Gpu(index) => format!("{}: {} on GPU {index}", finding.kind.name(), finding.figure()),
+        Memory::Host => format!("{}: {} on the host", finding.kind.name(), finding.figure()),
     };
     let tone = if finding.level == Level::Alarm { Tone::Alarm } else { Tone::Note };
     Advice { tone, kind: Some(finding.kind), ..Advice::note(title, finding.text, finding.remedy) }

@@ -162,6 +162,18 @@ fn estimates_carry_a_tilde_and_the_host_has_its_limit() {
 }
 
 #[test]
+fn a_findings_heading_carries_its_tilde() {
+    let mut script = Script::machine(1);
+    script.start(process(5, "job")).at(1_000);
+    let mut detail = script.detail(5, GPU, [500, 0, 0, 0, 0, 0]);
+    detail.sample.estimated.insert(Band::Context);
+    script.add(Record::Sample(detail.sample)).add(Record::Detail(detail)).at(2_000);
+    let mut rig = Rig::new(Source::Watch, script);
+    rig.press("w");
+    rig.shows(&["context: ~500 MiB on GPU 0"]);
+}
+
+#[test]
 fn the_wheel_zooms_a_chart_and_a_click_places_the_cursor_or_selects() {
     let mut rig = Rig::new(Source::Watch, Script::training());
     let mut point = |kind, column, row| {

@@ -2,6 +2,7 @@
 
 mod ageing;
 pub mod change;
+pub mod family;
 mod job;
 pub mod module_tree;
 mod peak_in_use;

@@ -83,6 +83,11 @@ impl Track {
         self.past[..self.past.partition_point(|usage| usage.detail.sample.time <= time)].last()
     }
 
+    /// The latest detail kept whose PSS was read by `time`. A detail is written a little after its reading.
+    pub(super) fn with_pss_from(&self, time: Time) -> Option<&Detail> {
+        Some(&self.past[..self.past.partition_point(|usage| usage.detail.time_of_pss() <= time)].last()?.detail)
+    }
+
     pub(super) fn add_sample(&mut self, sample: Sample) {
         let first = self.timeline.last().is_none();
         self.timeline.push(sample);

@@ -9,7 +9,6 @@ use crate::model::{
 
 const WINDOW: Time = Time::millis(50);
 const BETWEEN_DETAILS: Time = Time::seconds(1);
-const BETWEEN_URGENT_DETAILS: Time = Time::millis(250);
 
 /// The extremes of one short stretch, each with its place in the order seen.
 struct Window {
@@ -28,7 +27,6 @@ pub struct Downsampler {
     most_in_use: RankInUse,
     /// Something that a detail would show has changed.
     changed: bool,
-    last_detail: Time,
     next_detail: Time,
     written: Option<Detail>,
     peak: Option<Detail>,
@@ -70,12 +68,13 @@ impl Downsampler {
         detail.sample.time = self.not_before(detail.sample.time);
         self.observe(detail.sample, out);
         // Samples do not carry PSS, so a large move in it that RSS does not show must not wait for the next detail.
+        // Its relatives' figures have moved with it, and add up only if all are written together.
         let others_share = |it: &Detail| it.pss.map(|pss| (it.sample.bands.total() - pss).0);
         if let (Some(old), Some(new), Some(pss)) =
             (self.written.as_ref().and_then(others_share), others_share(&detail), detail.pss)
             && old.abs_diff(new) > (pss.0 / 25).max(Bytes::mib(4).0)
         {
-            self.next_detail = self.next_detail.min(self.last_detail + BETWEEN_URGENT_DETAILS);
+            self.next_detail = Time::ZERO;
         }
         if detail.sample.bands.rank_in_use() > self.most_in_use {
             self.most_in_use = detail.sample.bands.rank_in_use();
@@ -115,7 +114,7 @@ impl Downsampler {
         out.extend(self.peak.take().into_iter().chain(in_use).map(|peak| Record::Peak(Box::new(peak))));
         detail.sample.time = Time::ZERO;
         if self.written.as_ref() != Some(&detail) {
-            (self.last_detail, self.next_detail) = (time, time + BETWEEN_DETAILS);
+            self.next_detail = time + BETWEEN_DETAILS;
             self.written = Some(detail.clone());
             detail.sample.time = time;
             out.push(Record::Detail(Box::new(detail)));

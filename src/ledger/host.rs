@@ -43,6 +43,7 @@ pub struct Host {
     resident: Option<Resident>,
     mappings: Option<Mappings>,
     share: Option<Share>,
+    share_time: Time,
     is_share_estimated: bool,
     /// The share came with mappings, and belongs to the next resident set. The kernel's running count of that can be
     /// megabytes away from the sum over `smaps`.
@@ -64,16 +65,21 @@ impl Host {
         }
     }
 
-    pub fn set_share(&mut self, share: Share, estimated: bool) {
-        (self.share, self.is_share_estimated, self.share_awaits_resident) = (Some(share), estimated, false);
+    pub fn set_share(&mut self, time: Time, share: Share, estimated: bool) {
+        (self.share, self.share_time) = (Some(share), time);
+        (self.is_share_estimated, self.share_awaits_resident) = (estimated, false);
     }
 
-    pub fn set_mappings(&mut self, mut mappings: Mappings) {
+    pub fn set_mappings(&mut self, time: Time, mut mappings: Mappings) {
         mappings.parts.sort_by_key(|part| Reverse(part.bytes));
         self.resident.get_or_insert(mappings.resident);
         if let Some(pss) = mappings.pss {
             let (private, copied) = (mappings.private.unwrap_or_default(), self.share.and_then(|share| share.copied));
-            self.set_share(Share { resident: mappings.resident, pss, private, copied, ..Share::default() }, false);
+            self.set_share(
+                time,
+                Share { resident: mappings.resident, pss, private, copied, ..Share::default() },
+                false,
+            );
             self.share_awaits_resident = true;
         }
         self.mappings = Some(mappings);
@@ -147,6 +153,7 @@ impl Host {
         let has_private = self.mappings.as_ref().is_none_or(|mappings| mappings.private.is_some());
         Detail {
             pss: Some(share.pss_at(now)),
+            pss_time: Some(self.share_time),
             pss_estimated: self.is_share_estimated || moved > (share.pss.0 / 100).max(Bytes::mib(1).0),
             private: has_private.then(|| share.private_at(now)),
             copied: share.copied,

@@ -104,7 +104,7 @@ impl ProcessLedger {
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
             EventKind::Mappings { mappings, .. } => {
-                self.host.set_mappings(*mappings);
+                self.host.set_mappings(time, *mappings);
                 self.unseen.entry(Memory::Host).or_insert(time);
             }
             EventKind::Parked { bytes, .. } => {
@@ -178,7 +178,7 @@ impl ProcessLedger {
     }
 
     pub fn set_share(&mut self, time: Time, share: Share, estimated: bool) {
-        self.host.set_share(share, estimated);
+        self.host.set_share(time, share, estimated);
         self.unseen.entry(Memory::Host).or_insert(time);
     }
 

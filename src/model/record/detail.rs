@@ -40,6 +40,9 @@ pub struct Detail {
     pub release: Option<Release>,
     /// Host: this process's share of pages that it has in common with others, for sums over a tree.
     pub pss: Option<Bytes>,
+    /// Host: when `pss` was last read or sampled. Since then it has only followed RSS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pss_time: Option<Time>,
     /// Host: `pss` and `private` were worked out from cheaper figures, not read.
     pub pss_estimated: bool,
     /// Host: the resident pages that no other process shares.
@@ -58,6 +61,16 @@ pub struct Detail {
 }
 
 impl Detail {
+    /// Older recordings have no `pss_time`.
+    pub fn time_of_pss(&self) -> Time {
+        self.pss_time.unwrap_or(self.sample.time)
+    }
+
+    /// The part of its PSS that is in pages which others map too.
+    pub fn shared_pss(&self) -> Bytes {
+        self.pss.zip(self.private).map_or(Bytes::ZERO, |(pss, private)| pss - private)
+    }
+
     pub fn owners_of(&self, band: Band) -> impl Iterator<Item = &Owner> {
         self.owners.iter().filter(move |owner| owner.band == band)
     }

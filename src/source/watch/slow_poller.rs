@@ -135,7 +135,8 @@ fn survey_newcomers(watch: &Watch, now: Time) {
         let has_grown = || survey.urgency(resident, now).is_some_and(|moved| moved >= Bytes::mib(16));
         let is_due =
             survey.last.is_none() || (survey.count < FREE_SURVEYS && entry.reason >= Reason::Chosen && has_grown());
-        is_due.then_some((survey.last.is_none(), entry.reason, entry.process.pid))
+        // One that has come since the families were read waits for the next round: its pages are in their figures.
+        (is_due && entry.family.is_some()).then_some((survey.last.is_none(), entry.reason, entry.process.pid))
     };
     let mut new: Vec<_> = watch.table().entries.values().filter_map(rank).collect();
     new.sort_unstable();

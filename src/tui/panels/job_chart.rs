@@ -11,7 +11,7 @@ use super::{
     table,
 };
 use crate::{
-    history::{ProcessHistory, Track},
+    history::family::{self, Member},
     model::{
         record::{Memory, ProcessId},
         units::{Bytes, Time},
@@ -27,30 +27,6 @@ const NAMED: usize = 5;
 /// Descendants that never held this much together, such as a compiler run at start-up, leave the chart in bands.
 const LEAST_OF_DESCENDANTS: Bytes = Bytes::mib(32);
 
-struct Member<'a> {
-    process: &'a ProcessHistory,
-    track: &'a Track,
-    is_root: bool,
-}
-
-impl Member<'_> {
-    /// Its PSS, and whether that is an estimate. PSS is read seldom, so the change of RSS since then is added to it.
-    fn held_at(&self, time: Time) -> (Bytes, bool) {
-        let Some(sample) = self.process.alive_at(time).then(|| self.track.timeline.at(time)).flatten() else {
-            return (Bytes::ZERO, false);
-        };
-        let rss = sample.bands.total();
-        match self.track.at(time).and_then(|usage| Some((usage.detail.pss?, &usage.detail))) {
-            Some((pss, detail)) => {
-                let then = detail.sample.bands.total();
-                ((pss + rss - then).min(rss), detail.pss_estimated || rss.0.abs_diff(then.0) >= Bytes::mib(1).0)
-            }
-            // A new child's pages are still counted in its parent's last reading.
-            None => (if self.is_root { rss } else { Bytes::ZERO }, true),
-        }
-    }
-}
-
 pub struct Job<'a> {
     /// The root, then the others in the order in which they started. The first `NAMED` have layers of their own.
     members: Vec<Member<'a>>,
@@ -61,14 +37,15 @@ impl<'a> Job<'a> {
     pub fn of(view: &View<'a>, root: ProcessId, window: Window) -> Option<Self> {
         let member = |id: ProcessId| {
             let process = view.history.processes.get(&id).filter(|process| process.alive_at(window.from))?;
-            let member = Member { process, track: process.tracks.get(&Memory::Host)?, is_root: id == root };
+            let member = Member { process, track: process.tracks.get(&Memory::Host)? };
             let highest = member.track.timeline.span(window.from, window.end())?.high.time.max(window.from);
             let last = (window.end() - Time(1)).min(view.history.now).min(member.track.last_held().detail.sample.time);
-            let size = member.held_at(highest).0.max(member.held_at(last).0);
+            let size = member.pss_at(highest).max(member.pss_at(last));
             (id == root || size > Bytes::ZERO).then_some((member, size))
         };
-        let mut members: Vec<_> = view.tree().family(root).into_iter().filter_map(member).collect();
-        members.first().filter(|(first, _)| first.is_root)?;
+        let mut members = vec![member(root)?];
+        members.extend(view.tree().family(root).into_iter().filter(|&id| id != root).filter_map(member));
+
         // Workers that last are the job. A short helper is not, however many of them there were.
         let lasts = |member: &Member| {
             let start = member.track.timeline.start().unwrap_or_default();
@@ -84,8 +61,8 @@ impl<'a> Job<'a> {
 
     fn layers_at(&self, time: Time) -> [(Bytes, bool); 6] {
         let mut layers = [(Bytes::ZERO, false); 6];
-        for (index, member) in self.members.iter().enumerate() {
-            let ((size, estimated), layer) = (member.held_at(time), &mut layers[index.min(NAMED)]);
+        for (index, (size, estimated)) in family::pss_at(&self.members, time).into_iter().enumerate() {
+            let layer = &mut layers[index.min(NAMED)];
             *layer = (layer.0 + size, layer.1 || estimated);
         }
         layers

@@ -7,8 +7,8 @@ use crate::{
     ledger::Ledger,
     model::{
         event::{
-            Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Found, GpuProcess, Operation, Role, Trace,
-            Via, Within,
+            Agent, Baseline, Callers, Counters, Driver, Event, EventKind, Found, GpuProcess, Operation, Resident, Role,
+            Share, Shares, Trace, Via, Within,
         },
         record::{Detail, Memory, Moment, MomentKind, Process, Record},
         units::{Bytes, Time},
@@ -184,6 +184,25 @@ fn a_request_granted_at_the_second_try_cancels_its_failure() {
     };
     assert!(!retried(script.take(0, 100, 100)));
     assert!(retried(script.take(100, 600, 700)));
+}
+
+#[test]
+fn each_large_move_of_pss_is_written_at_once_with_the_time_of_its_reading() {
+    let resident = Resident { total: Bytes::mib(900), anonymous: Bytes::mib(900) };
+    let mut script = Script::watched();
+    script.add(EventKind::Resident { pid: 1, resident });
+    for pss in [900, 450, 300, 301] {
+        let each = vec![Share { pid: 1, resident, pss: Bytes::mib(pss), ..Share::default() }];
+        script.add(EventKind::Shares(Box::new(Shares { each, ..Shares::default() }))).wait(100);
+    }
+    script.wait(2000).add(EventKind::Mark("end".into()));
+    let delay = |record| match record {
+        Record::Detail(detail) => Some((detail.pss?.0 >> 20, detail.sample.time - detail.pss_time?)),
+        _ => None,
+    };
+    let delays = records(script.0).into_iter().filter_map(delay);
+    let prompt: Vec<_> = delays.map(|(pss, delay)| (pss, delay < Time::millis(100))).collect();
+    assert_eq!(prompt, [(900, true), (450, true), (300, true), (301, false)]);
 }
 
 #[test]

@@ -215,7 +215,7 @@ messages! {
     Released { request: Request, outcome: Outcome, capturing: bool, pytorch_graph: bool, other_graph: bool };
     /// The job called `gc.collect()`, or emptied a cache.
     TriedToFree {};
-    /// The job is paused for an inspection. All up to `InspectionEnd` is its result.
+    /// The job is paused for an inspection. All up to `InspectionEnd` is its result, unless it begins again first.
     InspectionBegin {};
     /// A set of names, which the `Name` and `Storages` messages up to the next `Holding` belong to.
     Holding { native: bool, needs_collect: bool, frozen: bool, in_forward: bool, objects: u32 };

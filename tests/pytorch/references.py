@@ -206,6 +206,15 @@ def test_random_object_graphs_keep_every_promise(tmp_path):
     assert "native" not in kinds
 
 
+def test_parameters_are_native_only_if_two_walks_agree(tmp_path):
+    assert traced(tmp_path, "passing_holder.py") == {
+        "no holder": ["variable", 1],
+        "gone after one walk": ["variable", 2],
+        "lasting": ["native", 2],
+        "known": ["native", 1],
+    }
+
+
 def test_a_job_that_is_inspected_as_it_trains_has_its_model_named_and_nothing_suspect(tmp_path):
     answers = traced(tmp_path, "inspected_training.py")
     assert len(answers) >= 25

@@ -131,7 +131,12 @@ fn saved_offsets(text: &str) -> Option<Vec<u8>> {
 }
 
 fn walk(text: &str) -> Option<Vec<u8>> {
-    Some(if inspect::inspect(python()?, &Settings::parse(text)?) { "wanted" } else { "done" }.into())
+    let word = match inspect::inspect(python()?, &Settings::parse(text)?) {
+        inspect::Outcome::Sent => "done",
+        inspect::Outcome::MetWanted => "wanted",
+        inspect::Outcome::InDoubt => "doubt",
+    };
+    Some(word.into())
 }
 
 unsafe extern "C-unwind" fn instances(_: Object, argument: Object) -> Object {

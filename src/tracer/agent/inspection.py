@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from _operator import attrgetter, methodcaller
 
 from .link import TYPE_CHECKING, attempt, encode, loaded
@@ -94,7 +95,7 @@ def search_pytorch(torch: Any, lines: list[bytes]) -> None:
         say_graph_pools(torch, [item for item in found if issubclass(type(item), graphs)])
 
 
-def inspect_heap(uses_gpu: bool) -> None:
+def inspect_heap(uses_gpu: bool, tries: int = 3) -> None:
     global needs_search
     lines = [encode("type", role, id(kind)) for role, *place in TYPES if (kind := class_in(*place))]
     if class_in("torch", "Tensor"):
@@ -109,9 +110,15 @@ def inspect_heap(uses_gpu: bool) -> None:
     for module, name, *readers in ARRAYS:
         if uses_gpu and (kind := class_in(str(module), str(name))):
             lines.append(encode("type array", id(kind), *map(id, readers)))
+    if tries == 1:
+        lines.append(b"last try")
     outcome = walk(b"\n".join([*lines, *learned, *thread_names()]))
     if not outcome:
         raise RuntimeError
-    if outcome == b"wanted":
+    if outcome == b"doubt":
+        # Long enough for the job's threads to move on to other work.
+        time.sleep(0.02)
+        inspect_heap(uses_gpu, tries - 1)
+    elif outcome == b"wanted":
         needs_search = True
         inspect_heap(uses_gpu)

@@ -32,7 +32,8 @@ def exception(text: bytes) -> bytes:
 def walk(settings: bytes) -> bytes:
     """Inspects the job and sends the result. See `inspect/settings.rs`.
 
-    It gives `wanted` if it met an instance of a wanted type, and nothing if it failed.
+    It gives `wanted` if it met an instance of a wanted type, `doubt` if it sent no result and is to be tried again,
+    and nothing if it failed.
     """
 
 def instances(types: bytes) -> list[ref[Any]] | bytes:

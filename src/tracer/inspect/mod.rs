@@ -29,6 +29,8 @@ mod tensors;
 mod torch;
 mod unseen;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 pub use self::settings::Settings;
 use self::{
     classes::{Class, Classes},
@@ -48,13 +50,25 @@ use self::{
 };
 use crate::{
     channel,
-    wire::{Message, Stop},
+    wire::{Message, Stop, StorageRole},
 };
 
 /// In nanoseconds: for `instances`, for the walk, and for sending its result. Together they are under 1.5 s.
 const TO_SEARCH: u64 = 200_000_000;
 const TO_WALK: u64 = 1_000_000_000;
 const TO_SEND: u64 = 150_000_000;
+
+/// How many parameters no name would free, by the last walk.
+static NATIVE_PARAMETERS: AtomicUsize = AtomicUsize::new(0);
+
+pub enum Outcome {
+    Sent,
+    /// It was sent, and the walk met an instance of `Settings::wanted`.
+    MetWanted,
+    /// It was not sent: native code seems to hold parameters, and the last walk did not agree. A thread that is freeing
+    /// a tensor lets go of the GIL, and for that moment no object accounts for what it holds, or for the graph behind that.
+    InDoubt,
+}
 
 /// The tracked objects that are instances of one of `bases`. `None` if there was no time to look at them all.
 pub fn instances(python: Python, bases: &[u64]) -> Option<Vec<Object>> {
@@ -70,8 +84,7 @@ pub fn instances(python: Python, bases: &[u64]) -> Option<Vec<Object>> {
     outcome.ok().map(|()| found)
 }
 
-/// Returns whether it met an instance of `Settings::wanted`.
-pub fn inspect(python: Python, settings: &Settings) -> bool {
+pub fn inspect(python: Python, settings: &Settings) -> Outcome {
     channel::send(Message::InspectionBegin {});
     let mut walk = Walk {
         python,
@@ -81,16 +94,18 @@ pub fn inspect(python: Python, settings: &Settings) -> bool {
         tensors: Tensors::default(),
         pinned_garbage: 0,
     };
-    let outcome = walk
-        .run()
-        .unwrap_or_else(|stop| report::send_unnamed(&walk.tensors.storages, &Limits::new(TO_SEND)).and(Err(stop)));
+    let outcome = match walk.run() {
+        Ok(Some(sent)) => sent,
+        Ok(None) => return Outcome::InDoubt,
+        Err(stop) => report::send_unnamed(&walk.tensors.storages, &Limits::new(TO_SEND)).and(Err(stop)),
+    };
     channel::send(Message::InspectionEnd {
         stop: outcome.err().unwrap_or(Stop::Finished),
         host_parameters: walk.tensors.host_parameters.values().sum(),
         pinned: tensors::pinned_bytes(walk.tensors.storages.iter()),
         pinned_garbage: walk.pinned_garbage,
     });
-    walk.classes.has_met(&settings.wanted)
+    if walk.classes.has_met(&settings.wanted) { Outcome::MetWanted } else { Outcome::Sent }
 }
 
 struct Walk<'a> {
@@ -103,8 +118,8 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// The outer error is the walk's, and the inner one that of sending its result.
-    fn run(&mut self) -> Result<Result<(), Stop>, Stop> {
+    /// The outer error is the walk's, and the inner one that of sending its result. `None` is a result in doubt.
+    fn run(&mut self) -> Result<Option<Result<(), Stop>>, Stop> {
         let Self { python, settings, ref limits, ref mut classes, ref mut tensors, .. } = *self;
         let arrays = arrays::read_all(python, &settings.array_readers, classes, limits)?;
         report::send_origins(&arrays::origins(&arrays), limits)?;
@@ -150,7 +165,7 @@ impl Walk<'_> {
         }
         numbered?;
         if tensors.storages.is_empty() {
-            return Ok(Ok(()));
+            return Ok(Some(Ok(())));
         }
 
         let types = notable.iter().filter(|(_, class)| *class == Class::Type).map(|(kind, _)| kind.address()).collect();
@@ -162,11 +177,16 @@ impl Walk<'_> {
         let mut names = Naming::new(python, &heap, &memory, &roots).run(&mut subgraph, limits)?;
         let Audit { unseen, modules } = Audit::of(&subgraph, tensors, &roots, &tree.parents);
         let found = holders::find(&subgraph, &unseen, &heap, &roots, &mut names, limits)?;
+        let parameters = tensors.storages.iter().zip(&found.of).filter(|(it, _)| it.role == StorageRole::Parameter);
+        let native = parameters.filter(|&(_, &set)| found.sets[set].native).count();
+        if NATIVE_PARAMETERS.swap(native, Ordering::Relaxed) != native && native > 0 && !settings.is_last_try {
+            return Ok(None);
+        }
         let is_garbage = |&(index, _): &(usize, _)| found.sets[found.of[index]].is_collectable();
         self.pinned_garbage =
             tensors::pinned_bytes(tensors.storages.iter().enumerate().filter(is_garbage).map(|(_, storage)| storage));
-        Ok(report::Named { found: &found, names: &names, roots: &roots, modules: &modules }
-            .send(&tensors.storages, &Limits::new(TO_SEND)))
+        let named = report::Named { found: &found, names: &names, roots: &roots, modules: &modules };
+        Ok(Some(named.send(&tensors.storages, &Limits::new(TO_SEND))))
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Settings<'a> {
     /// Types whose instances the agent would want to look at before the next inspection.
     pub wanted: Vec<u64>,
     pub threads: Map<u64, &'a str>,
+    /// The result is to be sent even if it is in doubt.
+    pub is_last_try: bool,
 }
 
 impl<'a> Settings<'a> {
@@ -42,6 +44,7 @@ impl<'a> Settings<'a> {
                 self.array_readers.push([address, size, dtype, shape]);
             }
             ("type", _, &[kind]) => self.types.push((kind, Class::named(name)?)),
+            ("last", "try", []) => self.is_last_try = true,
             ("wanted", _, &[kind]) => self.wanted.push(kind),
             ("layout", _, &[value]) => drop(self.layout.insert(name, value)),
             ("saved", ..) => drop(self.saved.insert(name, numbers)),

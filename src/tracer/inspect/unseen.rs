@@ -67,12 +67,13 @@ impl Audit {
         };
         let modules = subgraph.spread(starts, WITHIN_A_MODULE, stays_inside);
 
-        // An operator that is running has its own references to its arguments, to those in lists, and to their storages.
+        // An operator that is running has its own references to its arguments, to those in lists, to the tensor whose
+        // method it is, and to their storages.
         let arguments =
             all().filter(|(_, vertex)| roots.temporaries.get(&vertex.number).is_some_and(|&(_, is_last)| is_last));
         let is_unpacked = |edge: &Edge| {
             matches!(edge.link, Link::Native | Link::View)
-                || matches!(subgraph.vertices[edge.from].class, Class::Collection | Class::Tuple)
+                || matches!(subgraph.vertices[edge.from].class, Class::Collection | Class::Tuple | Class::Method)
         };
         let in_operator = subgraph.spread(arguments.map(|(index, _)| (index, ())), 4, is_unpacked);
         // Up to 3.12, each thread has its own reference to its dict in a `threading.local`.

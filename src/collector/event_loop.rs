@@ -30,7 +30,7 @@ use crate::{
     report::Budget,
     source::{
         Filter, Watcher,
-        rings::{Drained, RequestState, Rings},
+        rings::{Drained, Occasion, RequestState, Rings},
     },
     wire::Request,
 };
@@ -210,6 +210,9 @@ impl Collector {
                 | requests::Request::ReadSpan { pid, .. }
                 | requests::Request::DiscountSpan { pid, .. } => {
                     self.rings.announce_soon(pid);
+                    if matches!(caller.request, requests::Request::BeginSpan { .. }) && self.known.contains_key(&pid) {
+                        self.rings.sample_line(pid, Occasion::SpanBegins).into_iter().for_each(|it| self.apply(it));
+                    }
                     self.measures.ask(caller);
                     continue;
                 }
@@ -338,14 +341,14 @@ impl Collector {
                             continue;
                         }
                         let moved = if let EventKind::Resident { pid, resident } = event.kind {
-                            Some((pid, resident.total))
+                            Some((pid, Occasion::Moved(resident.total)))
                         } else {
                             None
                         };
                         self.drained.events.push(event);
                         self.drained
                             .events
-                            .extend(moved.into_iter().flat_map(|(pid, total)| self.rings.sample_line(pid, total)));
+                            .extend(moved.into_iter().flat_map(|(pid, moved)| self.rings.sample_line(pid, moved)));
                     }
                 }
             }

@@ -151,6 +151,21 @@ fn with_no_gpu_the_host_is_measured_also_below_an_earlier_peak() {
 }
 
 #[test]
+fn what_is_freed_just_before_a_span_is_not_taken_off_its_lines() {
+    Rig::with(0).python(
+        "
+        def spike(size, seconds):
+            held = b'x' * (size * MiB); time.sleep(seconds)
+        vramscope.attach()
+        for _ in range(8):
+            spike(200, 0.05)
+            with vramscope.measure() as m: spike(100, 0.2)
+            assert 'job.py:3  spike' in str(m), str(m)
+        ",
+    );
+}
+
+#[test]
 fn a_forked_child_measures_itself() {
     Rig::with(0).python(
         "

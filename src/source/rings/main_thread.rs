@@ -35,6 +35,14 @@ const WORTH_A_LOOK: u64 = 256 << 10;
 /// A look that took longer was held up by something else.
 const LONGEST_LOOK: Duration = Duration::from_millis(5);
 
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    /// The resident set has been seen to move to this.
+    Moved(Bytes),
+    /// The look cannot be put off, or what came before the span would be charged to a line inside it.
+    SpanBegins,
+}
+
 struct Remote(Pid);
 
 impl Memory for Remote {
@@ -80,10 +88,13 @@ impl MainThread {
         })
     }
 
-    /// Call it when the resident set has moved to `resident`.
-    pub fn sample(&mut self, resident: Bytes) -> Vec<Trace> {
+    pub fn sample(&mut self, occasion: Occasion) -> Vec<Trace> {
         let began = Instant::now();
-        if self.resident.is_some_and(|last| resident.0.abs_diff(last.0) < WORTH_A_LOOK) || began < self.next_look {
+        let resident = match occasion {
+            Occasion::Moved(resident) => (began >= self.next_look).then_some(resident),
+            Occasion::SpanBegins => self.read_resident(),
+        };
+        if resident.is_none_or(|now| self.resident.is_some_and(|last| now.0.abs_diff(last.0) < WORTH_A_LOOK)) {
             return Vec::new();
         }
         let Some(mut changes) = self.find_causes() else { return Vec::new() };
@@ -98,10 +109,14 @@ impl MainThread {
         traces
     }
 
+    fn read_resident(&self) -> Option<Bytes> {
+        Some(Statm::open(self.pid)?.read()?.total)
+    }
+
     /// The state of each Python thread, with its part of the change since the last look. `None` for that is all of it.
     fn find_causes(&mut self) -> Option<Vec<(u64, Option<i64>)>> {
         // Read again, so that it is of the same moment as the counts of faults.
-        let resident = Statm::open(self.pid)?.read()?.total;
+        let resident = self.read_resident()?;
         let old = std::mem::replace(&mut self.faults, tasks::faults(self.pid)?);
         let since = |thread: &u32| {
             self.faults.by_thread[thread].saturating_sub(old.by_thread.get(thread).copied().unwrap_or(0))

@@ -17,6 +17,7 @@ mod tests;
 
 use std::{collections::BTreeMap, io};
 
+pub use self::main_thread::Occasion;
 use self::{drainer::Drainer, process::TracedProcess, symbols::Files};
 pub use self::{
     library::{Preload, TRACER, tracer_loads},
@@ -28,7 +29,7 @@ use crate::{
     model::{
         event::{Event, EventKind, Trace},
         record::Exit,
-        units::{Bytes, Time},
+        units::Time,
     },
     os::clock::Clock,
     wire::Request,
@@ -131,8 +132,8 @@ impl Rings {
     }
 
     /// Where the main thread is, if the resident set has moved enough since it was last looked at.
-    pub fn sample_line(&mut self, pid: u32, resident: Bytes) -> Vec<Event> {
-        let traces = self.processes.get_mut(&pid).map(|process| process.sample_line(resident)).unwrap_or_default();
+    pub fn sample_line(&mut self, pid: u32, occasion: Occasion) -> Vec<Event> {
+        let traces = self.processes.get_mut(&pid).map(|process| process.sample_line(occasion)).unwrap_or_default();
         let event = |trace: Trace| Event { time: self.clock.now(), kind: EventKind::Trace { pid, thread: pid, trace } };
         traces.into_iter().map(event).collect()
     }

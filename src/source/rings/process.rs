@@ -13,7 +13,7 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{
-    Drained,
+    Drained, Occasion,
     decode::{Decoded, Decoder},
     drainer::BufferedRing,
     symbols::Files,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     model::{
         event::{Event, EventKind, Found, Trace},
-        units::{Bytes, Time},
+        units::Time,
     },
     os::clock::Clock,
     source::{OomCounter, oom_kills},
@@ -276,9 +276,9 @@ impl TracedProcess {
         drained.marks.append(&mut marks);
     }
 
-    pub fn sample_line(&mut self, resident: Bytes) -> Vec<Trace> {
+    pub fn sample_line(&mut self, occasion: Occasion) -> Vec<Trace> {
         let thread = self.attachment.as_mut().and_then(|attachment| attachment.decoder.main_thread.as_mut());
-        thread.map(|thread| thread.sample(resident)).unwrap_or_default()
+        thread.map(|thread| thread.sample(occasion)).unwrap_or_default()
     }
 
     pub fn acknowledge(&mut self, mark: &PendingMark, recorded: Time) {

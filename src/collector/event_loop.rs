@@ -16,7 +16,7 @@ use super::{
     job::Ending,
     measures::Measures,
     recorder::Recorder,
-    requests::{self, Answer, Caller},
+    requests::{self, Answer, Caller, Listener},
     waiting::{Waiter, Waiting},
 };
 use crate::{
@@ -92,11 +92,12 @@ impl Collector {
         interval: Time,
         job: Job,
         rings: Rings,
+        listener: Listener,
         recorder: Recorder,
         sender: Sender<Message>,
     ) -> Self {
         let forward = sender.clone();
-        if let Err(error) = requests::listen(rings.name(), move |caller| drop(forward.send(Message::Request(caller)))) {
+        if let Err(error) = listener.serve(move |caller| drop(forward.send(Message::Request(caller)))) {
             log::warn!("this run cannot be asked for anything: {error}");
         }
         let watcher = Watcher::start(Filter::default(), interval, clock, move |events| {

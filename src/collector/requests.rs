@@ -108,17 +108,26 @@ fn address(rings_socket: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(name(rings_socket))
 }
 
-/// Hands over each request from a thread of its own, for as long as the process lives.
-pub fn listen(rings_socket: &str, mut each: impl FnMut(Caller) + Send + 'static) -> io::Result<()> {
-    let listener = UnixListener::bind_addr(&address(rings_socket)?)?;
-    let receive = |stream: UnixStream| {
-        let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
-        let mut channel = Channel::new(Some(stream).filter(|_| user == 0 || user == geteuid().as_raw())?).ok()?;
-        channel.wait_at_most(Duration::from_secs(1)).ok()?;
-        Some(Caller { request: channel.receive()?, heard: Instant::now(), channel })
-    };
-    let accept = move || listener.incoming().map_while(Result::ok).filter_map(receive).for_each(&mut each);
-    thread::Builder::new().name("requests".into()).spawn(accept).map(drop)
+/// A process counts as traced only while this is open, so it opens before any process has a ring.
+pub struct Listener(UnixListener);
+
+impl Listener {
+    /// Requests queue until `serve`.
+    pub fn open(rings_socket: &str) -> io::Result<Self> {
+        UnixListener::bind_addr(&address(rings_socket)?).map(Self)
+    }
+
+    /// Hands over each request from a thread of its own, for as long as the process lives.
+    pub fn serve(self, mut each: impl FnMut(Caller) + Send + 'static) -> io::Result<()> {
+        let receive = |stream: UnixStream| {
+            let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
+            let mut channel = Channel::new(Some(stream).filter(|_| user == 0 || user == geteuid().as_raw())?).ok()?;
+            channel.wait_at_most(Duration::from_secs(1)).ok()?;
+            Some(Caller { request: channel.receive()?, heard: Instant::now(), channel })
+        };
+        let accept = move || self.0.incoming().map_while(Result::ok).filter_map(receive).for_each(&mut each);
+        thread::Builder::new().name("requests".into()).spawn(accept).map(drop)
+    }
 }
 
 /// The collector of a traced process.

@@ -25,6 +25,7 @@ use super::{
     event_loop::{Collector, Message},
     job, job_log,
     recorder::Recorder,
+    requests::Listener,
 };
 use crate::{
     model::record::{Job, Origin},
@@ -55,6 +56,7 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     let (options, clock) = (&launch.options, Clock::start());
     let origin = source::origin(clock, options.interval);
     let mut rings = Rings::open(clock).context("cannot open the collector's socket")?;
+    let listener = Listener::open(rings.name()).context("cannot open the collector's socket for requests")?;
     let mut recorder = Recorder::create(launch, &origin, control.try_clone()?)?;
     let (sender, messages) = mpsc::channel();
     let start = if launch.is_parent { start_job } else { await_job };
@@ -79,7 +81,7 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
         let _ = control.send(&Reply::Started { pid: described.pid, recording: recorder.path.clone().into() });
     }
     let listening = Reply::Listening { socket: rings.name().into(), recording: recorder.path.clone().into() };
-    let mut collector = Collector::new(clock, options.interval, described, rings, recorder, sender);
+    let mut collector = Collector::new(clock, options.interval, described, rings, listener, recorder, sender);
     if let Some(attached) = attached {
         collector.set_attached(attached);
         let _ = control.send(&listening);

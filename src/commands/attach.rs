@@ -60,16 +60,29 @@ pub struct Args {
     looks: Looks,
 }
 
+struct Traced {
+    /// `None` if the process or its collector ended at once.
+    collector: Option<Collector>,
+    /// This command started the collector, so its options apply.
+    is_new: bool,
+}
+
+impl Traced {
+    fn already(collector: Collector) -> Self {
+        Self { collector: Some(collector), is_new: false }
+    }
+}
+
 pub fn run(&Args { pid, no_tui, ref recording, ref looks }: &Args) -> anyhow::Result<ExitCode> {
     let Recording { record, events, duration, .. } = recording;
     ensure!(record.as_deref() != Some(Path::new("-")), "an attached job cannot be recorded to a pipe; name a file");
     let known = Collector::of(pid).map_err(|error| attach::check(pid).err().map_or(error, Into::into))?;
-    let is_new = known.is_none();
+    let Traced { collector, is_new } =
+        known.map_or_else(|| start(pid, recording), |known| Ok(Traced::already(known)))?;
     ensure!(
         is_new || record.is_none() && events.is_none() && duration.is_none(),
         "process {pid} is traced already, so --record, --events and --duration cannot apply"
     );
-    let collector = known.map_or_else(|| start(pid, recording), |known| Ok(Some(known)))?;
     let answer = collector.with_context(|| gone(pid))?.ask(&Request::Inspect { pid })?;
     ensure!(answer.is_traced, answer.failures.join("; "));
     for failure in &answer.failures {
@@ -100,7 +113,7 @@ pub fn ensure_attached(pid: u32) -> anyhow::Result<Option<Collector>> {
     match Collector::of(pid) {
         Ok(Some(collector)) => Ok(Some(collector)),
         // The refusal says more than why the memory map cannot be read.
-        _ => start(pid, &Recording::default()),
+        _ => start(pid, &Recording::default()).map(|traced| traced.collector),
     }
 }
 
@@ -108,29 +121,27 @@ pub fn gone(pid: u32) -> String {
     format!("process {pid} has ended, or has been detached from")
 }
 
-fn start(pid: u32, recording: &Recording) -> anyhow::Result<Option<Collector>> {
+fn start(pid: u32, recording: &Recording) -> anyhow::Result<Traced> {
     // The collector checks too, but here a refusal can quote the user's own command.
     attach::check(pid)?;
     start_collector(Order { pid, duration: recording.duration, is_invited: false, is_listed: true }, recording, None)
 }
 
-/// For a process that has asked to be traced, and loads the tracer itself when `enter` tells it to.
+/// For a process that has asked to be traced, and loads the tracer itself when `enter` tells it to. False if
+/// another command has attached first.
 pub fn invite(
     pid: u32,
     record: Option<PathBuf>,
     force: bool,
     is_listed: bool,
     enter: &mut Enter,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<bool> {
     let order = Order { pid, duration: None, is_invited: true, is_listed };
-    start_collector(order, &Recording { record, force, ..Recording::default() }, Some(enter)).map(drop)
+    start_collector(order, &Recording { record, force, ..Recording::default() }, Some(enter))
+        .map(|traced| traced.is_new)
 }
 
-fn start_collector(
-    order: Order,
-    recording: &Recording,
-    mut enter: Option<&mut Enter>,
-) -> anyhow::Result<Option<Collector>> {
+fn start_collector(order: Order, recording: &Recording, mut enter: Option<&mut Enter>) -> anyhow::Result<Traced> {
     let (pid, Recording { record, events, force, .. }) = (order.pid, recording);
     crate::park::ensure_not_parked(pid)?;
     let (record, events, command) = (record.clone(), events.clone(), command_line(pid));
@@ -146,9 +157,13 @@ fn start_collector(
         control::start_collector(&launch, Stdio::null()).context("cannot start the collector; check `ulimit -u`")?;
     loop {
         match control.receive() {
-            Some(Reply::Listening { socket, .. }) => return Ok(Collector::at(&socket)),
+            Some(Reply::Listening { socket, .. }) => {
+                return Ok(Traced { collector: Collector::at(&socket), is_new: true });
+            }
             // Another command may have attached in the meantime.
-            Some(Reply::Failed { text, .. }) => return Collector::of(pid).ok().flatten().context(text).map(Some),
+            Some(Reply::Failed { text, .. }) => {
+                return Collector::of(pid).ok().flatten().context(text).map(Traced::already);
+            }
             Some(Reply::Load(argument)) if let Some(enter) = &mut enter => {
                 control.send(&enter(c"vramscope_attach", &argument)?)?;
             }

@@ -84,13 +84,9 @@ fn collector(pid: u32) -> anyhow::Result<Collector> {
 }
 
 fn attach(Args { pid, record, force, unlisted, .. }: &Args) -> anyhow::Result<Value> {
-    let request = if Collector::of(*pid)?.is_some() {
-        ensure!(record.is_none() || *unlisted, "this process is traced already, so it has its recording");
-        Request::Flush
-    } else {
-        attach::invite(*pid, record.clone(), *force, !unlisted, &mut call)?;
-        Request::Inspect { pid: *pid }
-    };
+    let is_new = Collector::of(*pid)?.is_none() && attach::invite(*pid, record.clone(), *force, !unlisted, &mut call)?;
+    ensure!(is_new || record.is_none() || *unlisted, "this process is traced already, so it has its recording");
+    let request = if is_new { Request::Inspect { pid: *pid } } else { Request::Flush };
     let answer = collector(*pid)?.ask(&request)?;
     ensure!(answer.is_traced, answer.failures.join("; "));
     Ok(json!({ "socket": Collector::socket_of(*pid)?, "recording": answer.recording }))

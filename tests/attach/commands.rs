@@ -3,7 +3,8 @@
 use std::{
     fs,
     os::unix::process::CommandExt,
-    process::{Command, Stdio},
+    process::{Command, Output, Stdio},
+    thread,
 };
 
 use nix::{sys::signal::Signal, unistd::geteuid};
@@ -110,11 +111,36 @@ fn attaching_twice_and_again_after_a_detach_is_harmless() {
 
 #[test]
 fn a_job_under_run_is_left_to_its_own_collector() {
-    let job = Job::new("");
+    let sandbox = &Job::new("").sandbox;
     let script = r#""$0" attach $$ && ! "$0" detach $$ && "$0" inspect $$"#;
-    let output = job.sandbox.vramscope(&["run", "--no-tui", "--", "sh", "-c", script, BINARY]).output().unwrap();
-    assert!(succeeded(&output).contains("traced already"));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("traces it until it exits"));
+    let run = || sandbox.vramscope(&["run", "--no-tui", "--", "sh", "-c", script, BINARY]).output().unwrap();
+    // On a crowded machine, a job may ask before its collector has heard that it started.
+    for output in (0..4).flat_map(|_| at_once(6, |_| run())) {
+        assert!(succeeded(&output).contains("traced already"), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("traces it until it exits"), "{output:?}");
+    }
+}
+
+fn at_once(count: usize, run: impl Fn(usize) -> Output + Sync) -> Vec<Output> {
+    thread::scope(|scope| {
+        let run = &run;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || run(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn of_attaches_at_once_only_the_one_that_records_succeeds() {
+    let job = Job::new("start(); allocate(64)");
+    let (pid, sandbox) = (job.pid(), &job.sandbox);
+    let file = |index: usize| format!("{index}.vrs");
+    let outputs = at_once(6, |index| sandbox.vramscope(&["attach", &pid, "--record", &file(index)]).output().unwrap());
+    assert_eq!(outputs.iter().filter(|output| output.status.success()).count(), 1, "{outputs:#?}");
+    for (index, output) in outputs.iter().enumerate() {
+        assert_eq!(sandbox.path(&file(index)).exists(), output.status.success(), "{outputs:#?}");
+    }
+    job.vramscope("detach", &[]);
+    assert_eq!(job.running.output(), "");
 }
 
 #[test]

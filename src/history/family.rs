@@ -3,6 +3,8 @@
 //! A fork or an exit moves shared pages between a parent's PSS and its children's, and leaves their sum as it was.
 //! The parent's last reading may be from before that, or its next may have been thinned away.
 
+use std::collections::BTreeMap;
+
 use super::{ProcessHistory, Track};
 use crate::model::units::{Bytes, Time};
 
@@ -51,8 +53,13 @@ impl Member<'_> {
 
 /// Each member's PSS, and whether that is an estimate. The first member is the ancestor of the others.
 pub fn pss_at(members: &[Member], time: Time) -> Vec<(Bytes, bool)> {
+    let mut children = BTreeMap::<_, Vec<_>>::new();
+    for member in members {
+        children.entry(member.process.process.parent).or_default().push(member);
+    }
+    let children_of = |parent: &Member| children.get(&Some(parent.process.process.pid)).map_or(&[][..], Vec::as_slice);
     let figure = |(index, member): (usize, &Member)| match member.reading_at(time) {
-        Some(reading) => with_children(members, member, reading, time),
+        Some(reading) => with_children(children_of(member), reading, time),
         // A new child's pages are still counted in its parent's last reading.
         None => {
             member.rss_at(time).map_or((Bytes::ZERO, false), |rss| (if index == 0 { rss } else { Bytes::ZERO }, true))
@@ -62,8 +69,8 @@ pub fn pss_at(members: &[Member], time: Time) -> Vec<(Bytes, bool)> {
 }
 
 /// Where children have come or gone since the parent's reading, it loses what they gained, and gains what they lost.
-fn with_children(members: &[Member], parent: &Member, reading: Reading, time: Time) -> (Bytes, bool) {
-    let children = || members.iter().filter(|it| it.process.process.parent == Some(parent.process.process.pid));
+fn with_children(children: &[&Member], reading: Reading, time: Time) -> (Bytes, bool) {
+    let children = || children.iter();
     if children().all(|child| child.is_there(reading.time) == child.is_there(time)) {
         return (reading.pss, reading.is_estimated);
     }

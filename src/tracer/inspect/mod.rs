@@ -95,8 +95,8 @@ pub fn inspect(python: Python, settings: &Settings) -> Outcome {
         pinned_garbage: 0,
     };
     let outcome = match walk.run() {
-        Ok(Some(sent)) => sent,
-        Ok(None) => return Outcome::InDoubt,
+        Ok(Walked::Sent(sent)) => sent,
+        Ok(Walked::InDoubt) => return Outcome::InDoubt,
         Err(stop) => report::send_unnamed(&walk.tensors.storages, &Limits::new(TO_SEND)).and(Err(stop)),
     };
     channel::send(Message::InspectionEnd {
@@ -117,9 +117,15 @@ struct Walk<'a> {
     pinned_garbage: u64,
 }
 
+/// A walk that got to its end.
+enum Walked {
+    /// With what cut the sending short, if anything did.
+    Sent(Result<(), Stop>),
+    InDoubt,
+}
+
 impl Walk<'_> {
-    /// The outer error is the walk's, and the inner one that of sending its result. `None` is a result in doubt.
-    fn run(&mut self) -> Result<Option<Result<(), Stop>>, Stop> {
+    fn run(&mut self) -> Result<Walked, Stop> {
         let Self { python, settings, ref limits, ref mut classes, ref mut tensors, .. } = *self;
         let arrays = arrays::read_all(python, &settings.array_readers, classes, limits)?;
         report::send_origins(&arrays::origins(&arrays), limits)?;
@@ -165,7 +171,7 @@ impl Walk<'_> {
         }
         numbered?;
         if tensors.storages.is_empty() {
-            return Ok(Some(Ok(())));
+            return Ok(Walked::Sent(Ok(())));
         }
 
         let types = notable.iter().filter(|(_, class)| *class == Class::Type).map(|(kind, _)| kind.address()).collect();
@@ -180,13 +186,13 @@ impl Walk<'_> {
         let parameters = tensors.storages.iter().zip(&found.of).filter(|(it, _)| it.role == StorageRole::Parameter);
         let native = parameters.filter(|&(_, &set)| found.sets[set].native).count();
         if NATIVE_PARAMETERS.swap(native, Ordering::Relaxed) != native && native > 0 && !settings.is_last_try {
-            return Ok(None);
+            return Ok(Walked::InDoubt);
         }
         let is_garbage = |&(index, _): &(usize, _)| found.sets[found.of[index]].is_collectable();
         self.pinned_garbage =
             tensors::pinned_bytes(tensors.storages.iter().enumerate().filter(is_garbage).map(|(_, storage)| storage));
         let named = report::Named { found: &found, names: &names, roots: &roots, modules: &modules };
-        Ok(Some(named.send(&tensors.storages, &Limits::new(TO_SEND))))
+        Ok(Walked::Sent(named.send(&tensors.storages, &Limits::new(TO_SEND))))
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     words::utc,
 };
 use crate::{
-    findings::{Finding, Fit},
+    findings::{Finding, Fit, steps},
     history::{DeviceHistory, History, PeakInUse, Refusal, Scene, Usage},
     model::{
         bands::{Band, BandSet, Bands},
@@ -72,7 +72,8 @@ fn device(DeviceHistory { device, load, used }: &DeviceHistory) -> impl Serializ
 
 fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl Serialize + use<'a> {
     let (process, findings) = (view.process, view.findings(history, scene));
-    let usage = |memory| usage(view, memory, Fit::of(history, scene, Series { process: view.id, memory }).as_ref());
+    let fit = |memory| steps::fit(history, scene, Series { process: view.id, memory }, view.at);
+    let usage = |memory| usage(view, memory, fit(memory).as_ref());
     let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
     let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {

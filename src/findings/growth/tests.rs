@@ -87,17 +87,21 @@ fn a_leak_among_larger_temporaries_is_named_whether_or_not_samples_catch_them() 
 
 #[test]
 fn a_leaking_job_is_not_told_that_a_larger_batch_fits() {
-    let sentence = |rate: f64| {
+    let said = |rate: f64| {
         let mut job = Run::new(Job::traced(), GPU).lasting(15, |second| 100.0 + rate * second);
         let series = Series { process: JOB, memory: GPU };
         let mut detail = Detail::clone(&job.history.scene_now()[&series].detail);
         let needs = vec![Need { fixed: Bytes::gib(2), scaling: Bytes::gib(1) }];
         (detail.sample.time, detail.steps) = (time(15.1), Some(Steps { finished: 150, since_attach: false, needs }));
         job.history.apply(Record::Detail(Box::new(detail)));
-        steps::sentence(&job.history, &job.history.scene_now(), series, time(15.1)).unwrap()
+        let scene = job.history.scene_now();
+        let json = serde_json::to_value(crate::report::json(&job.history, &scene)).unwrap();
+        let in_json = json["processes"][0]["gpu"][0]["fit"].is_object();
+        (steps::sentence(&job.history, &scene, series, time(15.1)).unwrap(), in_json)
     };
-    assert!(sentence(0.0).contains("times the batch fits"));
-    assert_eq!(sentence(80.0), "150 steps finished.");
+    let (level, in_json) = said(0.0);
+    assert!(level.contains("times the batch fits") && in_json);
+    assert_eq!(said(80.0), ("150 steps finished.".into(), false));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{cell::OnceCell, ops::Range};
 
-use super::{Row, Source, State, Target, Tree, Window};
+use super::{Prompt, Row, Source, State, Target, Tree, Window};
 use crate::{
     findings::{self, Finding, Holders},
     history::{History, PeakInUse, ProcessHistory, Scene, Timeline, Track, Usage},
@@ -195,8 +195,11 @@ impl<'a> View<'a> {
 
     /// The next step for a page that needs the selected process to be traced.
     pub fn way_to_trace(&self, command: &str) -> String {
-        let other =
-            if self.attachable().is_some() { "Press a to attach." } else { "Start it as `vramscope run -- COMMAND`." };
+        let other = match (self.attachable(), &self.state.prompt) {
+            (Some(_), Some(Prompt::Attach(..))) => "Press y to attach.",
+            (Some(_), _) => "Press a to attach.",
+            (None, _) => "Start it as `vramscope run -- COMMAND`.",
+        };
         self.missing_rights(command).unwrap_or_else(|| other.into())
     }
 

@@ -146,6 +146,11 @@ fn attaching_is_asked_about_first_and_only_in_the_live_view() {
         assert_eq!(rig.press("ny"), None);
         assert!(matches!(rig.press(&format!("{key}y")), Some(Reply::Request(Request::Attach(_)))));
     }
+    let mut asked = Rig::new(Source::Watch, Script::ranks());
+    asked.press("i");
+    asked.shows(&["Press y to attach."]);
+    asked.press("n");
+    asked.shows(&["Press a to attach."]);
     assert_eq!(Rig::new(Source::Replay, Script::ranks()).press("ay"), None);
     let mut traced = Rig::new(Source::Watch, deleted_model(false));
     assert_eq!(traced.press("a"), None);

@@ -24,6 +24,8 @@ const AFTER_TRYING_TO_FREE: Time = Time::millis(100);
 const SETTLING: Time = Time::millis(500);
 /// A busy job whose total stands still is inspected this many times its last inspection's length apart.
 const ROUTINE: u64 = 1_000;
+/// A walk whose result is in doubt is made again within this time of the first, as part of the same inspection.
+const WALKS_AGAIN: Time = Time::seconds(3);
 /// The least time between inspections of a job whose memory keeps growing.
 const WHILE_GROWING: Time = Time::seconds(1);
 /// How often a job is checked for having gone idle.
@@ -85,8 +87,9 @@ impl Inspections {
             Trace::Refused { .. } | Trace::RefusedAbove { .. } => schedule.wanted = Some(time),
             Trace::InspectionBegin => {
                 let Schedule { paid_off, asked, took, .. } = *schedule;
-                *schedule =
-                    Schedule { paid_off, asked, took, began: Some(time), inspecting: true, ..Schedule::default() };
+                let first_walk = schedule.began.filter(|&began| schedule.inspecting && time - began < WALKS_AGAIN);
+                let began = first_walk.or(Some(time));
+                *schedule = Schedule { paid_off, asked, took, began, inspecting: true, ..Schedule::default() };
             }
             // What the main thread did while it waited for these is not the job's own running.
             Trace::Mark(_) => schedule.window = Default::default(),
@@ -222,6 +225,18 @@ mod tests {
     #[test]
     fn a_steady_job_is_paused_for_a_thousandth_of_its_time() {
         assert_eq!(inspected(1_000, |now| (Some(GIVE), now)).len(), 5);
+    }
+
+    #[test]
+    fn a_walk_that_is_made_again_counts_twice_and_one_that_failed_long_ago_does_not() {
+        let took = |again: Time| {
+            let mut inspections = Inspections::default();
+            inspections.observe(PID, &Trace::InspectionBegin, Time::ZERO);
+            inspections.observe(PID, &Trace::InspectionBegin, again);
+            inspections.observe(PID, &Trace::Inspection(Box::default()), again + TOOK);
+            inspections.0[&PID].took
+        };
+        assert_eq!([TOOK, Time::seconds(60)].map(took), [TOOK + TOOK, TOOK]);
     }
 
     #[test]

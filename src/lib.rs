@@ -12,6 +12,7 @@ mod findings;
 mod history;
 mod ledger;
 mod model;
+mod nodes;
 mod os;
 mod park;
 mod probe;

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{channel::Channel, options::Options};
 use crate::{
+    model::task::Task,
     model::units::{Bytes, Time},
     os::signals::Inherited,
     recording::runs::Category,
@@ -43,6 +44,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// The job's place among the tasks of its launcher. Another process's is not in our environment.
+    pub fn task(&self) -> Option<Task> {
+        Task::own().filter(|_| self.attach.is_none_or(|order| order.is_invited))
+    }
+
     /// Which of the user's recordings this one is counted with. `None` keeps it off their list.
     pub fn category(&self) -> Option<Category> {
         self.attach.map_or(Some(Category::Run), |order| order.category)

@@ -8,7 +8,7 @@ use crate::model::units::Time;
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
 pub struct Options {
-    /// Record to this file, instead of the state folder
+    /// Record to this file, instead of the state folder. In a FOLDER/, each task of a job gets a file of its own
     #[arg(long, value_name = "FILE")]
     #[serde(with = "any_path")]
     pub record: Option<PathBuf>,

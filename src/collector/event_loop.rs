@@ -136,6 +136,10 @@ impl Collector {
         self.receive(messages.try_iter());
         // The other readings wait for the rings: a quick job has done much by now, and that came before them.
         self.apply_early(|kind| matches!(kind, EventKind::Device(_)));
+        if self.attached.is_some() {
+            self.gather(messages);
+            self.put_lists_before_inventories();
+        }
         let mut last_poll = Time::ZERO;
         loop {
             self.receive(messages.recv_timeout(POLL_INTERVAL).into_iter());

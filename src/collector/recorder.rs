@@ -24,7 +24,7 @@ use crate::{
         units::{Bytes, Time},
     },
     os::private_file::{Provisional, create_private},
-    recording::{Writer, is_live, runs},
+    recording::{Writer, is_live, runs, tasks},
     report::{self, Budget, BudgetCheck, HostTally},
     source::code::SourceFiles,
 };
@@ -57,6 +57,9 @@ impl Recorder {
     pub fn create(launch: &Launch, origin: &Origin, control: Channel) -> anyhow::Result<Self> {
         let options = &launch.options;
         let path = match &options.record {
+            Some(path) if tasks::is_folder(path) => {
+                tasks::new_path(&path::absolute(path)?, launch.task(), options.force)?
+            }
             Some(path) => path::absolute(path)?,
             None => runs::new_path(origin, launch.category().unwrap_or(runs::Category::Automatic))?,
         };

@@ -74,7 +74,10 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
         .map(|(order, admission)| Attached::start(order, rings.name(), admission, control))
         .transpose()?;
     let (described, notices) = match launch.attach {
-        Some(order) => (Job { command: command_line(&options.command), pid: order.pid, log: None }, Vec::new()),
+        Some(order) => (
+            Job { command: command_line(&options.command), pid: order.pid, log: None, task: launch.task() },
+            Vec::new(),
+        ),
         None => start(launch, &recorder.path, rings.name(), control, sender.clone())?,
     };
     // A pipe that we kept open would never reach its end, nor tell its writer that the job has gone.
@@ -141,7 +144,15 @@ fn start_job(
     let pid = job::spawn(&mut command)?;
     let _ = started.send(pid);
     notices.extend(provisional.keep().err().map(|error| format!("{error:#}")));
-    Ok((Job { command: command_line(&options.command), pid, log: Some(log_path.to_string_lossy().into()) }, notices))
+    Ok((
+        Job {
+            command: command_line(&options.command),
+            pid,
+            log: Some(log_path.to_string_lossy().into()),
+            task: launch.task(),
+        },
+        notices,
+    ))
 }
 
 /// With no screen, `run` is the job's parent, and reports its start and its end.
@@ -161,5 +172,5 @@ fn await_job(
     thread::Builder::new().name("orders".into()).spawn(listen).context(NO_THREAD)?;
     control.send(&Reply::Listening { socket: socket.into(), recording: recording.into() })?;
     let Ok(Some(Order::Started { pid, notices })) = starts.recv() else { anyhow::bail!("the job did not start") };
-    Ok((Job { command: command_line(&launch.options.command), pid, log: None }, notices))
+    Ok((Job { command: command_line(&launch.options.command), pid, log: None, task: launch.task() }, notices))
 }

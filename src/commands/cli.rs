@@ -9,8 +9,8 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, package, park,
-        probe, record, release, replay, report, resume, run, serve, watch,
+        attach, collect, completions, demo, detach, diagnostics, diff, doctor, help, inspect, kernel, node, package,
+        park, probe, record, release, replay, report, resume, run, serve, watch,
     },
     model::text::printable,
 };
@@ -69,6 +69,8 @@ enum Command {
     #[command(hide = true)]
     KeepLog,
     #[command(hide = true)]
+    Node,
+    #[command(hide = true)]
     Package(package::Args),
 }
 
@@ -101,6 +103,7 @@ pub fn main() -> ExitCode {
         Some(Command::Help(args)) => help::run(&args, <Cli as clap::CommandFactory>::command()),
         Some(Command::Collect) => collect::run(),
         Some(Command::KeepLog) => collect::keep_log(),
+        Some(Command::Node) => node::run(),
         Some(Command::Package(args)) => package::run(&args),
     };
     outcome.unwrap_or_else(|error| {

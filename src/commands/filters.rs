@@ -14,7 +14,7 @@ use crate::{model::units::Time, source::Filter};
 const SHORTEST_INTERVAL: Time = Time::millis(1);
 const LONGEST_INTERVAL: Time = Time::seconds(60);
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args, serde::Serialize, serde::Deserialize)]
 pub struct Filters {
     /// Only these processes and their children, whether or not they use a GPU
     #[arg(short = 'p', long = "pid", value_name = "PID", num_args = 1.., value_delimiter = ',')]

@@ -37,6 +37,7 @@ pub struct Input {
     pub kind: Kind,
     first: Vec<u8>,
     rest: Rest,
+    is_brief: bool,
 }
 
 enum Rest {
@@ -49,7 +50,12 @@ impl Input {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
         let (kind, first, rest) = sniff(path).with_context(|| format!("cannot read {name}"))?;
-        Ok(Self { name, kind, first, rest })
+        Ok(Self { name, kind, first, rest, is_brief: false })
+    }
+
+    /// See `recording::read_briefly`.
+    pub fn briefly(self) -> Self {
+        Self { is_brief: true, ..self }
     }
 
     /// Whether it is a recording that is not packed, which may still be being written.
@@ -74,6 +80,7 @@ impl Input {
     pub fn read(self, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
         let name = self.name.clone();
         let read = || match self.kind {
+            Kind::Recording if self.is_brief => recording::read_briefly(UpToTheCut(self.into_bytes()), each),
             Kind::Recording | Kind::Empty => recording::read_from(UpToTheCut(self.into_bytes()), each),
             Kind::Snapshot => ledger::snapshot::records(snapshot::read(self.into_bytes())?, &name, each),
             Kind::Other => bail!(

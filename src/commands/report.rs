@@ -1,37 +1,35 @@
 //! `vramscope report`: explains a recording, a PyTorch snapshot or a TensorRT log.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     fs::{self, OpenOptions},
     io::{self, ErrorKind, Write},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{OpenOptionsExt, PermissionsExt},
-    },
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use anyhow::{Context, bail, ensure};
 
-use super::input::{Input, Kind};
+use super::{
+    input::{Input, Kind},
+    tasks::{Tasks, find_rank, rank_in},
+};
 use crate::{
     history::History,
-    model::{
-        record::{Moment, MomentKind, Record},
-        text::printable,
-    },
+    model::text::printable,
     probe::{self, baseline},
     recording::{self, runs},
-    report::{self, Budget, Listed, Verdict},
+    report::{self, Budget, JsonPart, Listed, Overview, Verdict},
     tensorrt,
 };
 
 #[derive(clap::Args)]
 #[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Args {
-    /// A recording, a PyTorch snapshot or a TensorRT log, perhaps gzip'd; `-` is standard input. `FILE:MARK` explains the job as it was at a mark [default: the last run, or inside a job its own]
-    file: Option<OsString>,
+    /// A recording, a PyTorch snapshot or a TensorRT log, perhaps gzip'd; `-` is standard input. Several files, or a folder, are one job. `FILE:MARK` explains it as it was at a mark, and `FILE:rank2` one rank [default: the last job, or inside a job its own run]
+    #[arg(value_name = "FILE")]
+    files: Vec<OsString>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -55,7 +53,7 @@ pub struct Args {
     #[allow(clippy::option_option, reason = "how clap spells a flag whose value may be left out")]
     job_only: Option<Option<u32>>,
     /// List your recorded runs, the newest last
-    #[arg(long, conflicts_with_all = ["file", "html", "pids", "contexts", "job_only"])]
+    #[arg(long, conflicts_with_all = ["files", "html", "pids", "contexts", "job_only"])]
     list: bool,
     /// For a TensorRT log: how many execution contexts each engine will have [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -66,17 +64,20 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if args.list {
         return list(args.json).map(|()| ExitCode::SUCCESS);
     }
-    let (path, mark) = split(args.file.as_deref().unwrap_or_default())?;
+    let mut tasks = Tasks::of(&args.files)?;
+    tasks.job_only = args.job_only;
+    let Some(path) = tasks.only().map(Path::to_owned) else {
+        return explain_job(args, tasks).map(|()| ExitCode::SUCCESS);
+    };
     let input = Input::open(&path)?;
-    if matches!(input.kind, Kind::Recording | Kind::Snapshot) || mark.is_some() {
-        let mut history = input.into_history()?;
-        if let Some(name) = mark.filter(|name| name != "end" || history.find_mark(name).is_some()) {
-            history = up_to_mark(&path, &history, &name)?;
-        }
-        if let Some(first) = args.job_only {
-            report::keep_job_only(&mut history, first)?;
-        }
-        explain_recording(args, &history)?;
+    if matches!(input.kind, Kind::Recording | Kind::Snapshot) || tasks.moment.is_some() {
+        let whole = input.into_history()?;
+        let rank = tasks.take_rank(Some(&whole));
+        tasks.mark = tasks.moment.take();
+        let mut history = tasks.narrow(&path, whole)?;
+        tasks.note_gaps(&mut history);
+        let rank = rank.map(|rank| rank_in(&history, rank)).transpose()?.map(|id| history.processes[&id].process.pid);
+        explain_recording(args, &history, &[&args.pids, rank.as_slice()].concat(), None)?;
     } else {
         let name = input.name.clone();
         let log = read_log(input).with_context(|| format!("cannot read {name}"))?;
@@ -91,43 +92,8 @@ pub fn load(path: &Path) -> anyhow::Result<History> {
     Input::open(path)?.into_history()
 }
 
-/// Both a file's name and a mark's may hold colons, so the file is the longest start that exists.
-pub fn split(argument: &OsStr) -> anyhow::Result<(PathBuf, Option<String>)> {
-    let bytes = argument.as_bytes();
-    let file = |end: usize| Path::new(OsStr::from_bytes(&bytes[..end]));
-    let colons = || memchr::memchr_iter(b':', bytes);
-    let found = colons().chain([bytes.len()]).rfind(|&end| file(end).exists());
-    let end = found.or_else(|| colons().next()).unwrap_or(bytes.len());
-    let moment = bytes.get(end + 1..).map(|name| String::from_utf8_lossy(name).into_owned());
-    Ok((if end == 0 { last_run()? } else { file(end).into() }, moment))
-}
-
-/// Reads the recording again, as far as the mark. `whole` is all of it.
-fn up_to_mark(path: &Path, whole: &History, name: &str) -> anyhow::Result<History> {
-    let Some(mark) = whole.find_mark(name) else {
-        bail!("{} has no mark {name:?}; choose from {}\"end\"", path.display(), report::mark_names(whole))
-    };
-    ensure!(path.is_file(), "a mark cannot be explained from a pipe; save the recording to a file");
-    let mut history = History::default();
-    Input::open(path)?.read(&mut |record| {
-        if !history.stops_at_mark {
-            history.stops_at_mark = matches!(&record,
-                Record::Moment(Moment { time, kind: MomentKind::Mark(name), .. }) if (time, name) == (&mark.time, &mark.name));
-            history.apply(record);
-        }
-    })?;
-    Ok(history)
-}
-
 pub fn check_budget(budget: &Budget, recording: &Path) -> anyhow::Result<Verdict> {
     budget.check(|each| recording::read_in_full(recording, each))
-}
-
-/// Inside a job it is that job's run, whatever has started since.
-pub fn last_run() -> anyhow::Result<PathBuf> {
-    runs::own()
-        .or_else(|| runs::list().pop())
-        .context("no run has been recorded yet; trace a job with `vramscope run -- CMD`, or name a file")
 }
 
 fn read_log(input: Input) -> anyhow::Result<tensorrt::Log> {
@@ -138,21 +104,49 @@ fn read_log(input: Input) -> anyhow::Result<tensorrt::Log> {
     )
 }
 
-fn explain_recording(args: &Args, history: &History) -> anyhow::Result<()> {
+/// The whole job first, and then one task in depth: that of the rank or PID that was named, or else the one that matters.
+fn explain_job(args: &Args, mut tasks: Tasks) -> anyhow::Result<()> {
+    let rank = tasks.take_rank(None);
+    tasks.mark = tasks.moment.take();
+    let cluster = tasks.cluster()?;
+    let overview = Overview { cluster: &cluster, gaps: tasks.gaps(&cluster) };
+    if args.json {
+        let parts = tasks.map(|source, history| {
+            let history = history.map(|it| it.with_medians(cluster.medians_in(source)));
+            history.map(|history| JsonPart::of(&history, &history.scene_last_held())).unwrap_or_default()
+        });
+        return Ok(report::write_json(io::stdout().lock(), &report::cluster_json(&overview, &parts))?);
+    }
+    let has_pid = |pid| cluster.members().find(|(_, it)| it.rank.pid == pid).map(|(source, it)| (source, it.rank.id));
+    let (source, id) = match (rank, args.pids.first()) {
+        (Some(rank), _) => find_rank(&cluster, rank)?,
+        (None, Some(&pid)) => {
+            has_pid(pid).with_context(|| format!("no rank has the PID {pid}; name one as FOLDER:rank2"))?
+        }
+        (None, None) => cluster.focus().context("no process was recorded")?,
+    };
+    let history = tasks.load(&cluster, source)?;
+    let pids = Vec::from_iter(history.processes.get(&id).map(|past| past.process.pid));
+    explain_recording(args, &history, &pids, Some(&overview))
+}
+
+fn explain_recording(args: &Args, history: &History, pids: &[u32], job: Option<&Overview>) -> anyhow::Result<()> {
     ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is not one; leave it out");
-    if let Some(pid) = args.pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
+    if let Some(pid) = pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
         bail!("the recording has no PID {pid}; the report without -p lists its processes");
     }
     let mut out = io::stdout().lock();
-    match args.html.as_ref().map(|path| (path, report::html(history, &args.pids))) {
+    match args.html.as_ref().map(|path| (path, report::html(history, pids, job))) {
         Some((path, page)) if path == Path::new("-") => out.write_all(page.as_bytes())?,
         Some((path, page)) => {
             save(path, &page, args.force).with_context(|| format!("cannot write {}", path.display()))?;
         }
         // With thousands of marks it runs to hundreds of megabytes, so it is never whole in memory.
         None if args.json => report::write_json(out, &report::json(history, &history.scene_last_held()))?,
-        None if args.folded => out.write_all(report::folded(history, &args.pids, args.by)?.as_bytes())?,
-        None => out.write_all(report::text(history, &args.pids).as_bytes())?,
+        None if args.folded => out.write_all(report::folded(history, pids, args.by)?.as_bytes())?,
+        None => {
+            out.write_all(job.map_or_else(|| report::text(history, pids), |job| job.text(history, pids)).as_bytes())?
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Puts the screen on a source: this machine, a run, or a recording.
 
-mod actions;
+pub mod actions;
 mod job;
 mod prober;
 
@@ -18,6 +18,7 @@ use self::prober::Prober;
 use super::{filters::Filters, input::Input};
 use crate::{
     collector::live::Live,
+    history::History,
     os::{host_name, lock::lock},
     recording::Writer,
     tui::{Feed, Screen, ScreenExit, ScreenRequest, Source, Theme},
@@ -62,24 +63,17 @@ pub fn watch(filters: &Filters, recorder: Option<Writer>, looks: &Looks) -> anyh
             *recorder = Some(Err(error));
         }
         feed.push(records);
-        feed.age();
+        feed.change(History::age);
     })?);
 
     let feed = screen.feed();
-    actions::hold_attaches(screen.feed());
+    hold_attaches(screen.feed());
     let mut prober = Prober::new(screen.feed(), Arc::clone(&live));
     let ending = screen.run(Source::Watch, |request| match request {
-        ScreenRequest::Mark(name) => live.mark(name),
         ScreenRequest::CheckProbe(device) => prober.check(device),
         ScreenRequest::RunProbe { device, mapped_by } => prober.start(device, mapped_by),
         ScreenRequest::CancelProbe => prober.cancel(),
-        ScreenRequest::Inspect(pid) => actions::inspect(pid, feed.clone()),
-        ScreenRequest::Attach(pid) => {
-            let live = Arc::clone(&live);
-            actions::attach(pid, feed.clone(), move || live.look_for_runs());
-        }
-        ScreenRequest::Release { pid, agreed } => actions::release(pid, agreed, &feed),
-        ScreenRequest::InterruptJob => {}
+        request => actions::carry_out(request, Some(&live), actions::tell(feed.clone())),
     });
     prober.stop();
     live.stop();
@@ -102,7 +96,7 @@ pub fn follow_recording(input: Input, path: &Path, looks: &Looks) -> anyhow::Res
     let screen = looks.screen();
     follow(input, &screen.feed())?;
     if screen.feed().with_history(|history| history.origin.host == host_name()) {
-        actions::hold_attaches(screen.feed());
+        hold_attaches(screen.feed());
     }
     let own_run = path.is_file() && job::is_ours(path, &screen.feed());
     pass_on_signal(if own_run { show_run(screen, &mut false)? } else { screen.run(Source::Replay, drop)? });
@@ -116,6 +110,10 @@ pub fn pass_on_signal(ending: ScreenExit) {
     }
 }
 
+fn hold_attaches(feed: Feed) {
+    actions::hold_attaches(move || actions::traced_pids(&feed));
+}
+
 fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<ScreenExit> {
     let feed = screen.feed();
     job::tail_output(&feed)?;
@@ -125,9 +123,7 @@ fn show_run(screen: Screen, interrupted: &mut bool) -> anyhow::Result<ScreenExit
             job::interrupt(&feed);
         }
         ScreenRequest::Mark(name) => job::mark(name, &feed),
-        ScreenRequest::Inspect(pid) => actions::inspect(pid, feed.clone()),
-        ScreenRequest::Release { pid, agreed } => actions::release(pid, agreed, &feed),
-        _ => {}
+        request => actions::carry_out(request, None, actions::tell(feed.clone())),
     })
 }
 

@@ -9,11 +9,11 @@ use anyhow::ensure;
 
 use super::{
     filters::Filters,
-    once,
+    many, once,
     record::discard_if_mistaken,
     screen::{self, Looks},
 };
-use crate::recording::Writer;
+use crate::{nodes::NodeArgs, recording::Writer};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,9 +33,23 @@ pub struct Args {
     force: bool,
     #[command(flatten)]
     looks: Looks,
+    #[command(flatten)]
+    nodes: NodeArgs,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if let Some(launcher) = args.nodes.launcher()? {
+        ensure!(
+            args.record.is_none(),
+            "--record is for one machine; record a job with `vramscope run --record FOLDER/`"
+        );
+        if args.once || args.json || !screen::usable() {
+            many::once(&launcher, &args.filters, args.json)?;
+        } else {
+            many::watch(&launcher, &args.filters, &args.looks)?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
     // Before the recording is made, so that a mistyped PID leaves no file behind.
     args.filters.checked()?;
     ensure!(

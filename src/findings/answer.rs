@@ -12,6 +12,7 @@ use crate::{
 };
 
 /// One thing that needs attention.
+#[derive(Clone)]
 pub struct Lead {
     /// Where several processes have it, the one with the most bytes.
     pub process: ProcessId,
@@ -24,29 +25,18 @@ pub struct Lead {
 ///
 /// `scene` is the moment `at`. A process that had exited by then is judged as it was at its exit.
 pub fn answer(history: &History, scene: &Scene, job: impl IntoIterator<Item = ProcessId>, at: Time) -> Vec<Lead> {
-    let mut found = Vec::new();
-    for (process, life) in job.into_iter().filter_map(|id| Some((id, history.processes.get(&id)?))) {
-        let findings = super::of(history, scene, process, life.exit.map_or(at, |(exited, _)| exited.min(at)));
-        // A failure may lead with the very words of another finding.
-        let failure = findings.iter().find(|it| it.kind == Kind::FailedAllocation).map(|it| it.text.clone());
-        let is_said =
-            |it: &Finding| it.kind != Kind::FailedAllocation && failure.iter().any(|text| text.contains(&it.text));
-        for finding in findings.into_iter().filter(|finding| finding.needs_attention && !is_said(finding)) {
-            let quotes = quotes(history, scene, process, &finding);
-            found.push(Lead { process, finding, quotes });
-        }
-    }
+    let mut found: Vec<_> = job.into_iter().flat_map(|process| of_process(history, scene, process, at)).collect();
     found.sort_by_key(|lead| Reverse(lead.finding.bytes));
 
     // Workers and ranks run the same code, so what they have in common is said once.
     let mut groups: Vec<Vec<Lead>> = Vec::new();
     for lead in found {
-        let likeness = |it: &Lead| {
+        let key = |it: &Lead| {
             // A recording of a machine has unrelated programs.
             let command = history.origin.job.is_none().then(|| &history.processes[&it.process].process.command);
-            (it.finding.kind, it.finding.memory == Memory::Host, it.quotes.clone(), command)
+            (likeness(it), command)
         };
-        match groups.iter_mut().find(|group| likeness(&group[0]) == likeness(&lead)) {
+        match groups.iter_mut().find(|group| key(&group[0]) == key(&lead)) {
             Some(group) => group.push(lead),
             None => groups.push(vec![lead]),
         }
@@ -61,6 +51,25 @@ pub fn answer(history: &History, scene: &Scene, job: impl IntoIterator<Item = Pr
         (failed_at(lead).unwrap_or(Time::MAX), lead.finding.level != Level::Alarm, Reverse(lead.finding.bytes))
     });
     leads
+}
+
+/// What needs attention in one process.
+pub fn of_process(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec<Lead> {
+    let Some(life) = history.processes.get(&process) else { return Vec::new() };
+    let findings = super::of(history, scene, process, life.exit.map_or(at, |(exited, _)| exited.min(at)));
+    // A failure may lead with the very words of another finding.
+    let failure = findings.iter().find(|it| it.kind == Kind::FailedAllocation).map(|it| it.text.clone());
+    let is_said =
+        |it: &Finding| it.kind != Kind::FailedAllocation && failure.iter().any(|text| text.contains(&it.text));
+    let wanted = findings.into_iter().filter(|finding| finding.needs_attention && !is_said(finding));
+    wanted.map(|finding| Lead { process, quotes: quotes(history, scene, process, &finding), finding }).collect()
+}
+
+/// It is the same for two leads that can be said as one.
+pub fn likeness(lead: &Lead) -> impl Ord + use<> {
+    // Ranks can be heavier for different reasons, with no line to tell those apart.
+    let reason = (lead.finding.kind == Kind::Imbalance).then(|| lead.finding.remedy.replace(char::is_numeric, ""));
+    (lead.finding.kind, lead.finding.memory == Memory::Host, lead.quotes.clone(), reason)
 }
 
 /// The same finding in several processes, in the words of the one at `index`.
@@ -83,11 +92,16 @@ fn quotes(history: &History, scene: &Scene, process: ProcessId, finding: &Findin
     let scenes = failures.clone().map(|refusal| &refusal.scene).chain([scene]);
     let details = scenes.flatten().filter(|(series, _)| series.process == process).map(|(_, usage)| &usage.detail);
     // A line that has since freed its memory may be left only in a peak.
-    let peaks = history.processes[&process].tracks.values().filter_map(|track| track.peak_detail.as_ref());
+    let tracks = history.processes[&process].tracks.values();
+    let peaks = tracks.flat_map(|track| [&track.peak_detail, &track.now().in_use.latest_detail]).flatten();
     let places =
         details.chain(peaks).flat_map(|detail| detail.places()).chain(failures.flat_map(|it| &it.failure.place));
-    let mut named: Vec<_> =
-        places.filter_map(|place| Some((position(&finding.text, place)?, place.quote()?))).collect();
+    quotes_in(&finding.text, places)
+}
+
+/// Those of the places that a text names, in its order.
+pub fn quotes_in<'a>(text: &str, places: impl Iterator<Item = &'a Place>) -> Vec<String> {
+    let mut named: Vec<_> = places.filter_map(|place| Some((position(text, place)?, place.quote()?))).collect();
     named.sort();
     named.dedup_by_key(|(position, _)| *position);
     named.into_iter().map(|(_, quote)| quote).collect()

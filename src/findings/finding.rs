@@ -66,12 +66,18 @@ pub enum Kind {
     SharedMemory,
     IdleContext,
     OrphanHolder,
+    Imbalance,
 }
 
 impl Kind {
     /// As the JSON and the metrics spell it: `still-referenced`.
     pub fn name(self) -> &'static str {
         self.into()
+    }
+
+    /// For a row of a table.
+    pub fn label(self) -> &'static str {
+        if self == Self::FailedAllocation { "out of memory" } else { self.name() }
     }
 
     pub const fn level(self) -> Level {

@@ -36,7 +36,12 @@ pub fn library_state(input: &RuleInput) -> Option<Claim> {
         let remedy = "`vramscope run` names each library, and the call that frees it.";
         return Some(input.claim(bytes, Band::Libraries, text, remedy));
     }
-    let parts = first_few(owners.iter().map(|(bytes, name)| format!("{name} {bytes}")), ", ");
+    let part = |&(bytes, name): &(Bytes, &str)| match input.life.process.communicators.filter(|_| name == "NCCL") {
+        Some(1) => format!("{name} {bytes} (the process has 1 communicator)"),
+        Some(count) => format!("{name} {bytes} (the process has {count} communicators)"),
+        None => format!("{name} {bytes}"),
+    };
+    let parts = first_few(owners.iter().map(part), ", ");
     let largest = input.detail().library_calls.first().filter(|call| call.bytes >= Bytes::mib(4));
     let origin = largest.map(|call| format!(" {} is for {}.", call.bytes, call.name())).unwrap_or_default();
     let text = format!("{figure} is held by libraries, outside any pool: {parts}.{origin}");

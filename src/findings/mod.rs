@@ -3,6 +3,7 @@
 mod answer;
 mod builder;
 mod cause;
+pub mod cluster;
 mod copy_on_write;
 mod digest;
 mod driver;
@@ -15,6 +16,7 @@ mod fixture;
 mod growth;
 mod holders;
 mod host;
+mod imbalance;
 mod input;
 mod kept;
 mod killed;
@@ -40,7 +42,7 @@ pub use self::{
     holders::{Holder, Holders},
 };
 use crate::{
-    history::{History, Scene},
+    history::{History, Scene, ranks::fullest},
     model::{
         record::{Memory, ProcessId, Series},
         units::{Bytes, Time},
@@ -75,6 +77,7 @@ const RULES: &[(Kind, Option<Rule>, Option<Rule>)] = &[
     (Kind::CopyOnWrite, None, Some(copy_on_write::copy_on_write)),
     (Kind::IdleContext, Some(waste::idle_context), None),
     (Kind::OrphanHolder, Some(waste::orphan_holder), Some(waste::orphan_holder)),
+    (Kind::Imbalance, Some(imbalance::imbalance), Some(imbalance::imbalance)),
 ];
 
 /// The findings of one process in `scene`, which is the moment `at`: alarms first, then largest first.
@@ -93,6 +96,16 @@ pub fn of(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec
     let mut findings: Vec<_> = held.chain([failure::failed_allocation(history, process, at)]).flatten().collect();
     findings.sort_by_key(|finding| Reverse((finding.level, finding.bytes)));
     findings
+}
+
+/// Only why a rank needs more than the others, in either memory.
+pub fn imbalances(history: &History, scene: &Scene, process: ProcessId, at: Time) -> Vec<Finding> {
+    let in_memory = |on_host| {
+        let ((memory, usage), life) = (fullest(scene, process, on_host)?, history.processes.get(&process)?);
+        let input = RuleInput { history, scene, life, series: Series { process, memory }, usage, at };
+        gather(Kind::Imbalance, vec![(memory, imbalance::imbalance(&input)?)])
+    };
+    [false, true].into_iter().filter_map(in_memory).collect()
 }
 
 /// One finding from the claims on several GPUs: the words of the largest, and the bytes of all.

@@ -38,7 +38,7 @@ pub fn idle_context(input: &RuleInput) -> Option<Claim> {
             let choice = POOLS.iter().filter(|row| input.uses(row.allocator)).find_map(|row| row.choose_device);
             let choice = choice.unwrap_or("Choose the device before any other CUDA call");
             let remedy = format!("{choice}, or hide this GPU with CUDA_VISIBLE_DEVICES.");
-            (format!("while the process works on GPU {other}"), remedy)
+            (format!("while the process works on {}", input.life.name_of(Memory::Gpu(other))), remedy)
         }
         // From outside, a small job without counters looks the same.
         None if was_never_used && is_still && input.bands().get(Band::Unattributed) == Bytes::ZERO => {
@@ -50,7 +50,8 @@ pub fn idle_context(input: &RuleInput) -> Option<Claim> {
     };
     let bytes = input.bands().total();
     let made = input.detail().context_place.as_ref().map(|place| format!(", made at {place}")).unwrap_or_default();
-    let text = format!("{} is a bare context on GPU {index}{made}, {rest}.", input.figure(bytes, Band::Context));
+    let gpu = input.life.name_of(input.series.memory);
+    let text = format!("{} is a bare context on {gpu}{made}, {rest}.", input.figure(bytes, Band::Context));
     Some(input.claim(bytes, Band::Context, text, remedy).needing_attention_if(true))
 }
 

@@ -12,6 +12,12 @@ const FEWEST_POINTS: usize = 12;
 const OLD_FAILURES: usize = 20;
 
 impl History {
+    /// Thins every timeline to so many points, with details in proportion. It is for one of many nodes.
+    pub fn thin_to(&mut self, points: usize) {
+        let tracks = self.processes.values_mut().flat_map(|process| process.tracks.values_mut());
+        tracks.for_each(|track| track.thin_to(points, self.now));
+    }
+
     /// Thins the processes that exited long ago, and drops old failed allocations. No peak and no mark is lost.
     ///
     /// It is for the live view alone: a recording is shown as it was made. Most calls do nothing.

@@ -14,6 +14,17 @@ impl ProcessHistory {
         self.gpus().map(|(_, track)| track.now().peak.bands.total()).max().unwrap_or_default()
     }
 
+    /// The job's own number for a GPU, where that is another than NVML's or the job uses several.
+    pub fn ordinal_to_show(&self, memory: Memory) -> Option<u32> {
+        let ordinal = self.tracks.get(&memory)?.last_held().detail.ordinal?;
+        (memory != Memory::Gpu(ordinal) || self.gpus().nth(1).is_some()).then_some(ordinal)
+    }
+
+    /// `GPU 2`, or `GPU 2 (cuda:0)`.
+    pub fn name_of(&self, memory: Memory) -> String {
+        self.ordinal_to_show(memory).map_or_else(|| memory.to_string(), |ordinal| format!("{memory} (cuda:{ordinal})"))
+    }
+
     /// Where a chart of `life` starts: shortly before the first use of a GPU, if imports and the like took up much of it.
     pub fn chart_start(&self, life: &Range<Time>) -> Time {
         let first_use = self.gpus().filter_map(|(_, track)| track.timeline.start()).min();
@@ -40,7 +51,7 @@ impl History {
         let listed = self.processes.get(&parent);
         self.processes.values().filter(move |child| {
             // A process that began after the parent's exit belongs to a later holder of the same PID.
-            let began = || child.tracks.values().filter_map(|track| track.timeline.start()).min().unwrap_or_default();
+            let began = || child.start().unwrap_or_default();
             listed.is_some_and(|it| child.process.parent == Some(it.process.pid) && it.alive_at(began()))
         })
     }

@@ -7,6 +7,7 @@ pub mod family;
 mod job;
 pub mod module_tree;
 mod peak_in_use;
+pub mod ranks;
 mod restated;
 pub mod step_charts;
 mod steps;
@@ -60,6 +61,8 @@ pub struct History {
     pub ended: bool,
     /// The records after its last mark were left unread, to explain that mark.
     pub stops_at_mark: bool,
+    /// For the ranks of a job that goes beyond this history: the medians of the whole job.
+    pub medians: BTreeMap<ProcessId, Arc<ranks::Medians>>,
     /// In order of time, and thinned when there are too many.
     host_loads: Vec<HostLoad>,
     /// When `age` last did its work.

@@ -77,7 +77,7 @@ impl Timeline {
         self.buckets.len()
     }
 
-    /// For a timeline that has ended: gives back the memory too.
+    /// Gives back the memory too.
     pub(super) fn thin_to(&mut self, most: usize, now: Time) {
         while self.buckets.len() > most.max(1) {
             self.thin(now);

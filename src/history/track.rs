@@ -159,7 +159,7 @@ impl Track {
         }
     }
 
-    /// For a track that has ended. It keeps details in proportion to points, and the first, the last and the peak's.
+    /// It keeps details in proportion to points, and the first, the last and the peak's.
     pub(super) fn thin_to(&mut self, points: usize, now: Time) {
         self.timeline.thin_to(points, now);
         while self.past.len() > (points / POINTS_A_DETAIL).max(2) {

@@ -81,7 +81,7 @@ impl Watched {
             });
         }
         estimate_outside_pool(&mut builder, baseline, counters.is_some());
-        Detail { pools, ..builder.into_detail(time, series) }
+        Detail { pools, ordinal: self.counters.and_then(|pool| pool.ordinal), ..builder.into_detail(time, series) }
     }
 }
 

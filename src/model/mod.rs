@@ -16,6 +16,7 @@ pub mod record;
 pub mod release;
 pub mod shared_files;
 pub mod snapshot;
+pub mod task;
 pub mod text;
 pub mod topic;
 pub mod units;

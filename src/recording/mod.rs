@@ -11,6 +11,7 @@ mod frame;
 mod reader;
 pub mod runs;
 mod summary;
+pub mod tasks;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -18,6 +19,6 @@ mod writer;
 pub use self::{
     file::is_live,
     frame::is_recording,
-    reader::{follow, follow_from, open, read, read_from, read_in_full},
+    reader::{follow, follow_from, open, origin_of, read, read_briefly, read_from, read_in_full},
     writer::Writer,
 };

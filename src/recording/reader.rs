@@ -19,7 +19,7 @@ use super::{
     file::has_writer,
     frame::{self, Piece, Scanner},
 };
-use crate::model::record::Record;
+use crate::model::record::{Origin, Record};
 
 /// How much of a recording's end is read in full, by `effort`. What comes before is read from summaries.
 const IN_FULL: usize = 48 << 20;
@@ -50,13 +50,28 @@ pub fn read_in_full(path: &Path, mut each: impl FnMut(Record)) -> anyhow::Result
     open(path).and_then(|file| read_within(0, file, &mut each)).with_context(|| cannot_read(path))
 }
 
+/// Reads summaries wherever there are any, which is many times as fast. Peaks, marks, failures and steps are the same.
+pub fn read_briefly(input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
+    Reader { is_brief: true, ..Reader::new(IN_FULL)? }.read(input, each)
+}
+
+/// Reads no more than it takes to find the first record. `None` until that is written.
+pub fn origin_of(path: &Path) -> Option<Origin> {
+    // A command line may be long.
+    [1 << 10, 64 << 10].into_iter().find_map(|length| {
+        let mut found = None;
+        let _ = read_from(File::open(path).ok()?.take(length), |record| {
+            if let Record::Start(origin) = record {
+                found = Some(origin);
+            }
+        });
+        found
+    })
+}
+
 /// With nothing held back, no summary is ever seen in time to stand in for its entries.
-pub(super) fn read_within(in_full: usize, mut input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
-    let mut reader = Reader::new(in_full)?;
-    while reader.take_from(&mut input, each)? > 0 {}
-    reader.scan(true, each);
-    reader.catch_up(each);
-    Ok(())
+pub(super) fn read_within(in_full: usize, input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
+    Reader::new(in_full)?.read(input, each)
 }
 
 /// Gives what is there and then what comes, until the end, until the writer is gone, or until `each` says false.
@@ -135,6 +150,8 @@ struct Reader {
     held: VecDeque<Piece>,
     effort: usize,
     in_full: usize,
+    /// A summary is used as soon as it comes.
+    is_brief: bool,
     decoder: Decoder,
 }
 
@@ -146,7 +163,14 @@ fn effort(piece: &Piece) -> usize {
 impl Reader {
     fn new(in_full: usize) -> io::Result<Self> {
         let (scanner, decoder) = (Scanner::default(), Decoder::new()?);
-        Ok(Self { chunk: vec![0; CHUNK], scanner, held: VecDeque::new(), effort: 0, in_full, decoder })
+        Ok(Self { chunk: vec![0; CHUNK], scanner, held: VecDeque::new(), effort: 0, in_full, is_brief: false, decoder })
+    }
+
+    fn read(mut self, mut input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
+        while self.take_from(&mut input, each)? > 0 {}
+        self.scan(true, each);
+        self.catch_up(each);
+        Ok(())
     }
 
     fn take_from(&mut self, input: &mut dyn Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<usize> {
@@ -164,8 +188,9 @@ impl Reader {
     fn scan(&mut self, at_end: bool, each: &mut dyn FnMut(Record)) {
         while let Some(piece) = self.scanner.next(at_end) {
             self.effort += effort(&piece);
+            let is_due = self.is_brief && matches!(&piece, Piece::Frame(frame) if frame.kind == frame::SUMMARY);
             self.held.push_back(piece);
-            while self.effort > self.in_full {
+            while self.effort > if is_due { 0 } else { self.in_full } {
                 self.release_oldest(each);
             }
         }

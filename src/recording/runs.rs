@@ -1,6 +1,6 @@
 //! The folder that every run is recorded in. A run recorded elsewhere is a link there.
 
-mod name;
+pub(super) mod name;
 mod prune;
 
 use std::{
@@ -16,9 +16,9 @@ use jiff::Timestamp;
 pub use self::{name::Category, prune::count_as_run};
 use self::{
     name::{Entry, entries},
-    prune::{LIMITS, make_room},
+    prune::{LIMITS, group_by_job, make_room},
 };
-use super::file::is_live;
+use super::{file::is_live, tasks};
 use crate::{
     model::record::Origin,
     os::{
@@ -77,6 +77,16 @@ pub fn own() -> Option<PathBuf> {
 /// This user's runs, the newest last.
 pub fn list() -> Vec<PathBuf> {
     recordings(|_| true)
+}
+
+/// The last run, with the other tasks of its launch.
+pub fn last_job() -> Vec<PathBuf> {
+    let mut entries = entries(&folder::existing(&xdg::state()));
+    entries.retain(|entry| entry.path.is_file());
+    let job = group_by_job(entries).pop().unwrap_or_default();
+    let mut paths: Vec<_> = job.into_iter().map(|entry| fs::read_link(&entry.path).unwrap_or(entry.path)).collect();
+    let is_task = paths.last().and_then(|last| super::origin_of(last)?.job?.task).is_some();
+    if is_task { tasks::of_last_launch(paths, false).0 } else { paths.pop().into_iter().collect() }
 }
 
 /// The runs that are going on now on this machine. A home folder may be shared with others.

@@ -30,7 +30,7 @@ pub enum Mode<'a> {
     DryRun,
     Apply,
     /// Only the steps with these names, which someone has agreed to.
-    Only(&'a [&'static str]),
+    Only(&'a [String]),
 }
 
 /// As `release`, for a job that may not be traced yet.
@@ -48,7 +48,7 @@ pub fn release(pid: u32, its_collector: CollectorClient, mode: &Mode) -> anyhow:
     let scene = history.scene_now();
     let mut plan = Plan::of(&scene.values().map(|usage| &*usage.detail).collect::<Vec<_>>(), &job);
     if let Mode::Only(names) = mode {
-        plan.steps.retain(|step| names.contains(&step.name));
+        plan.steps.retain(|step| names.iter().any(|name| name == step.name));
     }
     let (is_dry_run, mut failure) = (matches!(mode, Mode::DryRun), None);
     if !is_dry_run {

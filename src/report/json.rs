@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     findings::{Finding, Fit, steps},
-    history::{DeviceHistory, History, PeakInUse, Refusal, Scene, Usage},
+    history::{DeviceHistory, History, Label, PeakInUse, Refusal, Scene, Usage},
     model::{
         bands::{Band, BandSet, Bands},
         breakdown::{BREAKDOWNS, Breakdown, Part, REFERENCES},
@@ -36,7 +36,7 @@ pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
         complete: history.ended,
         job: origin.job.as_ref().map(|job| object! { pid: job.pid, command: &job.command }),
         snapshot: &origin.snapshot,
-        devices: history.devices.values().map(device).collect::<Vec<_>>(),
+        devices: history.devices.values().map(|known| device(history, known)).collect::<Vec<_>>(),
         processes: processes(view::everyone(history, scene), scene),
         host_together: host_together(history).map(|sum| object! {
             time: sum.time.as_seconds(),
@@ -49,19 +49,28 @@ pub fn json<'a>(history: &'a History, scene: &'a Scene) -> impl Serialize + 'a {
             processes: processes(view::views(history, &mark.scene, mark.time), &mark.scene),
         })),
         failures: Lazy(move || history.failures.iter().map(move |refusal| failure(history, refusal))),
-        events: Lazy(move || history.labels.iter().map(move |label| object! {
-            time: label.time.as_seconds(),
-            pid: history.processes.get(&label.series.process).map(|past| past.process.pid),
-            memory: memory_name(label.series.memory),
-            device: device_of(label.series.memory),
-            text: &label.text,
-        })),
+        events: Lazy(move || history.labels.iter().map(move |label| event(history, label))),
         notices: history.notices.values().collect::<Vec<_>>(),
     }
 }
 
-fn device(DeviceHistory { device, load, used, .. }: &DeviceHistory) -> impl Serialize {
+pub fn event<'a>(history: &'a History, label: &'a Label) -> impl Serialize + 'a {
     object! {
+        time: label.time.as_seconds(),
+        node: &history.origin.host,
+        pid: history.processes.get(&label.series.process).map(|past| past.process.pid),
+        memory: memory_name(label.series.memory),
+        device: device_of(label.series.memory),
+        text: &label.text,
+    }
+}
+
+pub fn device<'a>(
+    history: &'a History,
+    DeviceHistory { device, load, used, .. }: &'a DeviceHistory,
+) -> impl Serialize + 'a {
+    object! {
+        node: &history.origin.host,
         index: device.index,
         uuid: &device.uuid,
         name: &device.name,
@@ -76,21 +85,24 @@ fn device(DeviceHistory { device, load, used, .. }: &DeviceHistory) -> impl Seri
     }
 }
 
-fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl Serialize + use<'a> {
+pub fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> impl Serialize + use<'a> {
     let (process, findings) = (view.process, view.findings(history, scene));
     let fit = |memory| steps::fit(history, scene, Series { process: view.id, memory }, view.at);
     let usage = |memory| usage(view, memory, fit(memory).as_ref());
     let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
     let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {
+        node: history.origin.host.clone(),
         pid: process.known_pid(),
         parent: process.parent,
         user: &process.user,
         command: &process.command,
         notebook: &process.notebook,
         container: &process.container,
+        pod: &process.pod,
         slurm_job: &process.slurm_job,
         rank: process.rank,
+        communicators: process.communicators,
         traced: process.traced,
         parked: view.parked(),
         exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
@@ -128,6 +140,7 @@ fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serializ
     let is_unknown = |band: &Band| detail.is_some_and(|it| view.process.is_unknown(*band, &it.sample, detail));
     let figures = object! {
         device: device_of(memory),
+        ordinal: detail.and_then(|detail| detail.ordinal),
         total: detail.map(|detail| detail.sample.bands.total()),
         bands: detail.map(|detail| bands(detail.sample.bands)),
         estimated: estimated(detail.map(|detail| detail.sample.estimated).unwrap_or_default()),
@@ -236,7 +249,7 @@ fn finding(finding: &Finding) -> impl Serialize + use<> {
     }
 }
 
-fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + 'a {
+pub fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + 'a {
     let Refusal { time, process, failure, scene, load, retried } = refusal;
     let holder = |view: ProcessView<'a>| {
         let sample = view.usages.get(&failure.memory)?.detail.sample;
@@ -250,6 +263,8 @@ fn failure<'a>(history: &'a History, refusal: &'a Refusal) -> impl Serialize + '
     };
     object! {
         time: time.as_seconds(),
+        node: &history.origin.host,
+        rank: history.processes.get(process).and_then(|past| past.process.rank),
         pid: history.processes.get(process).and_then(|past| past.process.known_pid()),
         memory: memory_name(failure.memory),
         device: device_of(failure.memory),

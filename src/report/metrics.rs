@@ -181,6 +181,8 @@ fn series_labels(history: &History, process: &Process, memory: Memory) -> Labels
         ("pid", process.pid.to_string()),
         ("user", process.user.clone()),
         ("container", process.container.clone().unwrap_or_default()),
+        ("pod", process.pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default()),
+        ("namespace", process.pod.as_ref().and_then(|pod| pod.namespace.clone()).unwrap_or_default()),
         ("slurm_job", process.slurm_job.clone().unwrap_or_default()),
         ("rank", process.rank.map(|rank| rank.to_string()).unwrap_or_default()),
     ];

@@ -2,6 +2,7 @@
 
 mod budget;
 mod chart;
+mod cluster;
 pub mod diff;
 mod flame;
 mod html;
@@ -24,6 +25,7 @@ mod words;
 
 pub use self::{
     budget::{Budget, BudgetCheck, HostTally, Verdict},
+    cluster::{JsonPart, Overview, cluster_json, nodes_text},
     flame::{By, folded},
     html::html,
     job_only::keep_job_only,

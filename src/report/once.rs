@@ -48,7 +48,11 @@ pub fn once_text(history: &History) -> String {
             page.paragraph(2, &format!("Parked: `vramscope resume {pid}` moves its {bytes} back to the GPU."));
         }
         for (&memory, usage) in &view.usages {
-            page.hanging(2, 4, &format!("{memory} {}: {}", total(usage), usage.detail.sample.make_up()));
+            page.hanging(
+                2,
+                4,
+                &format!("{} {}: {}", view.past.name_of(memory), total(usage), usage.detail.sample.make_up()),
+            );
             let modules = words::largest_of(&MODULES, &usage.detail, MOST_MODULES);
             for sentence in [about_model(&usage.detail), modules, view.steps(history, &scene, memory)].iter().flatten()
             {

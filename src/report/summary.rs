@@ -13,8 +13,9 @@ use super::{
 };
 use crate::{
     findings::Level,
-    history::{History, ProcessHistory},
+    history::{History, ProcessHistory, ranks::fullest},
     model::{
+        record::Memory,
         text::printable,
         units::{Bytes, Time},
     },
@@ -26,7 +27,10 @@ const MOST_NOTES: usize = 3;
 /// Leads with the first failure, and then with what else needs attention.
 pub fn summary(history: &History) -> String {
     let mut page = Page::default();
-    let troubles = troubles(history);
+    let (troubles, task) = (troubles(history), history.origin.job.as_ref().and_then(|job| job.task));
+    if let Some(task) = task.filter(|task| task.rank > 0) {
+        return in_a_line(history, task.rank, !troubles.is_empty());
+    }
     if let Some((first, rest)) = troubles.split_first() {
         write_trouble(&mut page, first);
         if !rest.is_empty() {
@@ -93,7 +97,26 @@ pub fn summary(history: &History) -> String {
         }
     }
     write_notices(&mut page, history);
+    if let Some(tasks) = task.and_then(|task| task.count).filter(|&count| count as usize > on_gpus.max(1)) {
+        page.line(&format!("That is rank 0 of {tasks}. `vramscope report` compares them all."));
+    }
     page.finish()
+}
+
+/// All tasks of a job print to one place, so only the first says more than this.
+fn in_a_line(history: &History, rank: u32, has_failed: bool) -> String {
+    let scene = history.scene_last_held();
+    let mut job = by_importance(history, &scene);
+    job.retain(|view| is_of_interest(history, view.process));
+    let peak = |on_host| {
+        let (memory, usage) = fullest(&scene, job.first()?.id, on_host)?;
+        Some(format!(", {} peak {}", if memory == Memory::Host { "host" } else { "GPU" }, usage.peak.bands.total()))
+    };
+    let ending = words::job_exit(history).map_or_else(|| "was still running".into(), |(_, exit)| words::ending(exit));
+    let lead = leads(history, &scene, &job).first().map(|lead| format!("; {}", lead.finding.kind.name()));
+    let failed = if has_failed { "ran out of memory and " } else { "" };
+    let figures: String = [peak(false), peak(true), lead].into_iter().flatten().collect();
+    format!("vramscope: rank {rank} {failed}{ending}{figures}\n")
 }
 
 /// One of the user's runs. It keeps little, so that a folder of long runs can be listed.

@@ -82,7 +82,7 @@ pub fn processes(views: &[ProcessView], most: usize) -> (Table, usize) {
 
 /// `GPU 0: peak 4.0 GiB at 12.3 s, peak in use 3.1 GiB; 730 MiB held at the end`
 pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
-    let (peak, held) = (usage.peak.bands.total(), usage.detail.sample.bands.total());
+    let (peak, held, name) = (usage.peak.bands.total(), usage.detail.sample.bands.total(), view.past.name_of(memory));
     let last = view.past.tracks.get(&memory).and_then(|track| track.timeline.last());
     let released = last.filter(|last| last.bands.total() == Bytes::ZERO && last.time + Time::seconds(1) < view.at);
     let end = match released {
@@ -92,7 +92,7 @@ pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
     };
     if view.process.peaks_unknown {
         let in_use = usage.detail.sample.bands.in_use();
-        return format!("{memory}: peak not known; {held} held at the dump, {in_use} of it in use");
+        return format!("{name}: peak not known; {held} held at the dump, {in_use} of it in use");
     }
     let in_use = match (usage.separate_peak_in_use(), usage.peak_in_use()) {
         (Some(in_use), _) => format!(", peak in use {in_use} at {}", in_use.sample.time),
@@ -100,7 +100,7 @@ pub fn headline(view: &ProcessView, memory: Memory, usage: &Usage) -> String {
         (None, Some(_)) if memory != Memory::Host => ", all in use".into(),
         _ => String::new(),
     };
-    format!("{memory}: peak {peak} at {}{in_use}; {end}", usage.peak.time)
+    format!("{name}: peak {peak} at {}{in_use}; {end}", usage.peak.time)
 }
 
 /// A sentence if the kernel's high-water mark of RSS shows a spike that fell between two samples.

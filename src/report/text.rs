@@ -70,7 +70,17 @@ pub fn text(history: &History, pids: &[u32]) -> String {
     page.finish()
 }
 
-fn write_troubles(page: &mut Page, history: &History) {
+/// For a task of a larger job, whose report has said what needs attention.
+pub fn write_in_depth(page: &mut Page, history: &History, pids: &[u32]) {
+    let scene = history.scene_last_held();
+    let everyone = by_importance(history, &scene);
+    let leads = leads(history, &scene, ours_and_others(history, &everyone).0);
+    for view in in_depth(history, &everyone, pids, 1) {
+        process(page, history, &scene, view, &leads);
+    }
+}
+
+pub fn write_troubles(page: &mut Page, history: &History) {
     let (all, retries) = (troubles(history), retries(history));
     if !all.is_empty() {
         page.heading("What went wrong");

@@ -65,7 +65,8 @@ fn refused(history: &History, refusal: &Refusal, account: &Account) -> Trouble {
     let Refusal { time, process, failure, scene, load, .. } = refusal;
     let asker = history.processes.get(process).map_or_else(|| "a process".into(), |past| who(&past.process));
     let Failure { memory, asked, by, place, .. } = failure;
-    let request = format!("{asker} asked for {asked} on {memory}{}, and {by} refused.", account.whereabouts());
+    let name = history.processes.get(process).map_or_else(|| memory.to_string(), |past| past.name_of(*memory));
+    let request = format!("{asker} asked for {asked} on {name}{}, and {by} refused.", account.whereabouts());
     let (mut evidence, remedy) = account.explain();
     evidence.extend(if evidence.is_empty() { [request, remedy] } else { [remedy, request] });
     let headline = format!("Out of memory at {time}: {}", evidence.remove(0));

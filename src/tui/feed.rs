@@ -21,6 +21,8 @@ pub struct Data {
     pub release: Option<super::ReleaseProgress>,
     /// Nothing more will come.
     pub closed: bool,
+    /// How often the history has been replaced. Choices made in one mean nothing in the next.
+    pub generation: u32,
     last_record: Option<Instant>,
     reason: RedrawReason,
 }
@@ -39,6 +41,19 @@ impl Data {
 
     pub(super) fn take_reason(&mut self) -> RedrawReason {
         std::mem::take(&mut self.reason)
+    }
+}
+
+/// What a machine tells the screen, which may be on another.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Update {
+    Records(Vec<Record>),
+    Release(super::ReleaseProgress),
+}
+
+impl Update {
+    pub fn notice(topic: &str, text: String) -> Self {
+        Self::Records(vec![Record::Notice { topic: topic.into(), text }])
     }
 }
 
@@ -67,13 +82,33 @@ impl Feed {
         }
     }
 
-    /// For a source that has no end: see [`History::age`].
-    pub fn age(&self) {
-        self.lock().history.age();
+    /// An empty feed for the same screen.
+    pub(super) fn sibling(&self) -> Self {
+        Self::new(self.inputs.clone())
+    }
+
+    pub fn update(&self, update: Update) {
+        match update {
+            Update::Records(records) => self.push(records),
+            Update::Release(progress) => self.release(progress),
+        }
+    }
+
+    /// For a change that needs no frame of its own, such as [`History::age`].
+    pub fn change(&self, change: impl FnOnce(&mut History)) {
+        change(&mut self.lock().history);
+    }
+
+    pub fn replace(&self, history: History, closed: bool) {
+        let mut data = self.lock();
+        let fresh = Data { history, closed, generation: data.generation + 1, ..Data::default() };
+        let _former = std::mem::replace(&mut *data, fresh);
+        self.announce(&mut data, RedrawReason::Change);
+        drop(data);
     }
 
     pub fn notice(&self, topic: &str, text: String) {
-        self.push([Record::Notice { topic: topic.into(), text }]);
+        self.update(Update::notice(topic, text));
     }
 
     /// Adds what the job printed.

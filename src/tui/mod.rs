@@ -7,6 +7,7 @@ mod keys;
 mod output;
 mod panels;
 mod screen;
+mod sources;
 mod state;
 mod terminal;
 #[cfg(test)]
@@ -15,8 +16,9 @@ mod wakeups;
 
 pub use self::{
     draw::Theme,
-    feed::Feed,
+    feed::{Feed, Update},
     screen::{Closer, Screen},
+    sources::Sources,
     state::{ReleaseProgress, ScreenRequest, Source},
     wakeups::{ProbeUpdate, ScreenExit},
 };

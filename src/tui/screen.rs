@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::mpsc::{self, Receiver},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver},
+    },
     time::{Duration, Instant},
 };
 
@@ -14,12 +17,12 @@ use nix::{
 };
 
 use super::{
-    Feed, ScreenRequest, Source, Theme, input, panels,
-    state::{Reply, State},
+    Feed, ScreenRequest, Source, Sources, Theme, input, panels,
+    state::{Reply, State, Target, nodes::Nodes},
     terminal::{self, Terminal},
     wakeups::{Input, RedrawReason, ScreenExit},
 };
-use crate::model::units::Time;
+use crate::{findings::cluster::Cluster, model::units::Time};
 
 const LIVE_FRAME: Duration = Duration::from_millis(400);
 /// While no total moves, unless the chart is zoomed in.
@@ -34,6 +37,8 @@ pub struct Screen {
     feed: Feed,
     inputs: Receiver<Input>,
     theme: Theme,
+    /// With many nodes or tasks, `feed` is that of the one that is selected.
+    sources: Option<Sources>,
 }
 
 /// Closes a screen from another thread, as `q` would.
@@ -48,11 +53,16 @@ impl Closer {
 impl Screen {
     pub fn new(theme: Theme) -> Self {
         let (sender, inputs) = mpsc::channel();
-        Self { feed: Feed::new(sender), inputs, theme }
+        Self { feed: Feed::new(sender), inputs, theme, sources: None }
     }
 
     pub fn feed(&self) -> Feed {
         self.feed.clone()
+    }
+
+    /// Makes it a screen of many nodes or tasks.
+    pub fn sources(&mut self) -> Sources {
+        self.sources.insert(Sources::new(self.feed())).clone()
     }
 
     pub fn closer(&self) -> Closer {
@@ -61,6 +71,15 @@ impl Screen {
 
     /// Shows the feed until the user leaves. The program must end soon after: the listening threads stay.
     pub fn run(self, source: Source, mut carry_out: impl FnMut(ScreenRequest)) -> anyhow::Result<ScreenExit> {
+        self.run_with_sources(source, |_, request| carry_out(request))
+    }
+
+    /// The same, where each request comes with the number of the source that it is for.
+    pub fn run_with_sources(
+        self,
+        source: Source,
+        mut carry_out: impl FnMut(usize, ScreenRequest),
+    ) -> anyhow::Result<ScreenExit> {
         input::listen_for_signals(&self.feed).context("cannot listen for signals")?;
         let feed = self.feed();
         terminal::guard_against_panics(move |message| feed.send(Input::Panic(message)));
@@ -69,7 +88,17 @@ impl Screen {
         input::listen_to_terminal(&self.feed).context(unusable)?;
         let now = Instant::now();
         let state = State::new(source, getuid().as_raw(), std::process::id());
-        let mut session = Session { screen: self, terminal, state, opened: now, drawn: now, earned: 0, stale: false };
+        let mut session = Session {
+            screen: self,
+            terminal,
+            state,
+            nodes: Nodes::default(),
+            shown: None,
+            opened: now,
+            drawn: now,
+            earned: 0,
+            stale: false,
+        };
         Ok(session.run(&mut carry_out).unwrap_or(ScreenExit::TerminalGone))
     }
 }
@@ -78,6 +107,9 @@ struct Session {
     screen: Screen,
     terminal: Terminal,
     state: State,
+    nodes: Nodes,
+    /// The source that `state` is about, and its generation.
+    shown: Option<(usize, u32)>,
     opened: Instant,
     drawn: Instant,
     /// The bytes that a quiet frame may take.
@@ -86,11 +118,12 @@ struct Session {
 }
 
 impl Session {
-    fn run(&mut self, carry_out: &mut impl FnMut(ScreenRequest)) -> io::Result<ScreenExit> {
+    fn run(&mut self, carry_out: &mut impl FnMut(usize, ScreenRequest)) -> io::Result<ScreenExit> {
         let (mut urgent, mut reason) = (true, RedrawReason::Nothing);
         loop {
             let wait = self.next_frame(reason).map(|pause| pause.saturating_sub(self.drawn.elapsed()));
             if urgent || wait == Some(Duration::ZERO) {
+                self.follow_selection(true, carry_out);
                 self.frame(urgent)?;
                 (urgent, reason) = (false, RedrawReason::Nothing);
                 continue;
@@ -110,6 +143,38 @@ impl Session {
         }
     }
 
+    /// With many sources, turns `feed` and `state` to the selected one. Only before a frame may the selection move by
+    /// itself, so that a key acts on what the user saw.
+    fn follow_selection(&mut self, may_move: bool, carry_out: &mut impl FnMut(usize, ScreenRequest)) {
+        let Some(sources) = &self.screen.sources else { return };
+        if may_move {
+            self.nodes.settle(&sources.cluster());
+        }
+        let (source, feed) = (self.nodes.source, sources.feed(self.nodes.source));
+        let shown = (source, feed.lock().generation);
+        let former = self.shown.replace(shown);
+        if former.is_none_or(|(former, _)| former != source) {
+            carry_out(source, ScreenRequest::Load);
+        }
+        if former != Some(shown) {
+            // A node that has rejoined numbers its processes afresh.
+            if self.state.source == Source::Watch && former.is_some_and(|(former, _)| former == source) {
+                (self.nodes.is_open, self.nodes.process) = (false, None);
+            }
+            self.state = State::new(self.state.source, self.state.uid, 0);
+            self.state.is_of_many = true;
+        }
+        if let Some(id) = self.nodes.process.filter(|_| !self.nodes.is_open || former != Some(shown)) {
+            self.state.selection.choose(Target::Process(id));
+        }
+        self.screen.feed = feed;
+    }
+
+    /// The cluster, while it is what the screen shows.
+    fn overview(&self) -> Option<Arc<Cluster>> {
+        self.screen.sources.as_ref().filter(|_| !self.nodes.is_open).map(Sources::cluster)
+    }
+
     /// How long after the last frame the next is due, if one is.
     fn next_frame(&self, reason: RedrawReason) -> Option<Duration> {
         let lively = self.state.is_probing() || self.opened.elapsed() < Duration::from_secs(1);
@@ -124,27 +189,42 @@ impl Session {
     }
 
     fn frame(&mut self, urgent: bool) -> io::Result<()> {
-        let playing = self.state.playhead.playing;
+        let (playing, overview) = (self.state.playhead.playing, self.overview());
         let mut data = self.screen.feed.lock();
         let stale = data.silence().is_some();
         let changed =
             data.take_reason() > RedrawReason::TimePassed || std::mem::replace(&mut self.stale, stale) != stale;
         let passed = self.drawn.elapsed().min(2 * QUICK_FRAME);
         self.state.playhead.advance(Time(passed.as_micros() as u64), data.history.now);
-        panels::draw(self.terminal.blank_frame(), self.screen.theme, &mut self.state, &data);
+        let (buffer, theme) = (self.terminal.blank_frame(), self.screen.theme);
+        match &overview {
+            Some(cluster) => panels::nodes::draw(buffer, theme, &self.nodes, cluster, &mut self.state, &data),
+            None => panels::draw(buffer, theme, &mut self.state, &data),
+        }
         // A slow terminal must not hold up the source.
         drop(data);
 
         self.earned += (self.drawn.elapsed().as_secs_f64() * QUIET_RATE) as usize;
         self.drawn = Instant::now();
-        let is_quiet = !(urgent || changed || playing);
+        let is_quiet = !(urgent || changed || playing || overview.is_some());
         let most = if is_quiet { self.earned } else { usize::MAX };
         let spent = self.terminal.paint(most, self.state.drawn.clock.unwrap_or_default())?;
         self.earned = if is_quiet { self.earned.saturating_sub(spent) } else { 0 };
-        self.terminal.capture_mouse(self.state.wants_mouse())
+        self.terminal.capture_mouse(self.state.wants_mouse() && overview.is_none())
     }
 
-    fn handle(&mut self, input: Input, carry_out: &mut impl FnMut(ScreenRequest)) -> io::Result<Option<ScreenExit>> {
+    fn handle(
+        &mut self,
+        input: Input,
+        carry_out: &mut impl FnMut(usize, ScreenRequest),
+    ) -> io::Result<Option<ScreenExit>> {
+        if let (Input::Terminal(Event::Key(key)), Some(sources)) = (&input, &self.screen.sources) {
+            let cluster = sources.cluster();
+            self.follow_selection(false, carry_out);
+            if self.nodes.press(*key, &cluster, &self.state) {
+                return Ok(None);
+            }
+        }
         let feed = &self.screen.feed;
         let reply = match input {
             Input::End(ending) => return Ok(Some(ending)),
@@ -177,7 +257,7 @@ impl Session {
             // To the whole group, as the terminal would send it: the shell waits for all of a pipeline to stop.
             Some(Reply::Suspend) => kill(Pid::from_raw(0), Signal::SIGTSTP)?,
             Some(Reply::Repaint) => self.terminal.clear()?,
-            Some(Reply::Request(request)) => carry_out(request),
+            Some(Reply::Request(request)) => carry_out(self.nodes.source, request),
             None => {}
         }
         Ok(None)

@@ -207,14 +207,31 @@ fn a_killed_collector_leaves_the_job_running_and_open_to_another() {
 }
 
 #[test]
-fn imported_memory_is_not_counted() {
-    let mut job = Job::new("start(); old = allocate(64); cuda = C.CDLL('libcuda.so.1')");
-    job.exec("Handle = type('Handle', (C.Structure,), {'_fields_': [('words', C.c_uint64 * 8)]}); handle = Handle()");
-    job.exec(
-        "cuda.cuIpcGetMemHandle(C.byref(handle), old); cuda.cuIpcOpenMemHandle_v2(C.byref(C.c_uint64()), handle, 0)",
-    );
-    let process = &job.inspect()[0];
-    assert_eq!((&process["gpu"][0]["total"], bands(process)[0]), (&(564 * MIB).into(), 500));
+fn imported_memory_is_not_counted_under_its_own_gpu_or_a_peers() {
+    for ordinal in [0, 1] {
+        let mut job = Job::new("start(); old = allocate(64); cuda = C.CDLL('libcuda.so.1'); imported = C.c_uint64()");
+        job.exec(
+            "Handle = type('Handle', (C.Structure,), {'_fields_': [('words', C.c_uint64 * 8)]}); handle = Handle()",
+        );
+        // The stand-in takes the size from the handle, and the handle's parent from its fourth word.
+        job.exec(&format!("handle.words[0], handle.words[3] = 768 << 20, {ordinal}"));
+        job.exec("cuda.cuIpcOpenMemHandle_v2(C.byref(imported), handle, 0)");
+        for then in ["cuda.cuIpcCloseMemHandle(imported)", ""] {
+            let report: Value = serde_json::from_str(&job.vramscope("inspect", &["--json"])).unwrap();
+            let (process, gpus) = (&report["processes"][0], report["processes"][0]["gpu"].as_array().unwrap());
+            assert_eq!((gpus.len(), bands(process)), (1, [500, 0, 0, 64, 0, 0]), "under cuda:{ordinal}, before {then}");
+            assert_eq!((&gpus[0]["peak"]["total"], &report["notices"]), (&(564 * MIB).into(), &serde_json::json!([])));
+            job.exec(then);
+        }
+    }
+}
+
+#[test]
+fn a_gpu_has_the_jobs_own_number_beside_its_index() {
+    let job = Job::new("start(); allocate(64)");
+    let gpu = &job.inspect()[0]["gpu"][0];
+    assert_eq!((&gpu["device"], &gpu["ordinal"]), (&1.into(), &0.into()));
+    assert!(job.vramscope("inspect", &[]).contains("GPU 1 (cuda:0) 564 MiB"));
 }
 
 #[test]

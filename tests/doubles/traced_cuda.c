@@ -276,7 +276,7 @@ int cuMemFreeHost(void *address) {
 
 // Memory shared with another process. The importer is not charged for it.
 
-typedef struct { uint64_t size, address, pid, unused[5]; } IpcHandle;
+typedef struct { uint64_t size, address, pid, on_peer, unused[4]; } IpcHandle;
 
 int cuIpcGetMemHandle(IpcHandle *out, uint64_t address) {
     *out = (IpcHandle){find(address, 0).size, address, getpid()};
@@ -284,7 +284,7 @@ int cuIpcGetMemHandle(IpcHandle *out, uint64_t address) {
 }
 
 int cuIpcOpenMemHandle_v2(uint64_t *address, IpcHandle handle, unsigned flags) {
-    uint32_t fields[7] = {ROOT, DEVICE + current(), ++handles, 0, whole_pages(handle.size) >> 12};
+    uint32_t fields[7] = {ROOT, DEVICE + (handle.on_peer ? !current() : current()), ++handles, 0, whole_pages(handle.size) >> 12};
     call(0x34, 28, fields);
     return *address = remember(reserve(whole_pages(handle.size)), handle.size, fields[2], ON_DEVICE), 0;
 }

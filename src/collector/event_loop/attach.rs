@@ -7,7 +7,7 @@ use crate::{
     client::Request,
     collector::{attached::Attached, queue::Waiting},
     model::{
-        event::{Event, EventKind},
+        event::{Event, EventKind, Found, Trace},
         record::Exit,
         units::Time,
     },
@@ -22,6 +22,17 @@ impl Collector {
     pub fn set_attached(&mut self, attached: Attached) {
         // Only the job's parent learns its status.
         (self.attached, self.ended) = (Some(attached), Some(Exit::default()));
+    }
+
+    /// NVML can take longer to start than an inventory to finish, and only its figures tell imported memory apart.
+    pub(super) fn put_lists_before_inventories(&mut self) {
+        let is_begin =
+            |event: &&Event| matches!(event.kind, EventKind::Trace { trace: Trace::Found(Found::Begin), .. });
+        let Some(first) = self.drained.events.iter().filter(is_begin).map(|event| event.time).min() else { return };
+        for event in self.drained.events.iter_mut().filter(|event| matches!(event.kind, EventKind::GpuProcesses { .. }))
+        {
+            event.time = event.time.min(first);
+        }
     }
 
     /// False while the job's older memory is being listed, and after the attach has failed.

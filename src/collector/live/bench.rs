@@ -50,7 +50,10 @@ fn readings(tick: u64, ticks_a_job: u64) -> Vec<EventKind> {
         kinds.push(EventKind::Resident { pid, resident: Resident { total: anonymous + Bytes::gib(1), anonymous } });
     }
     let allocated = Bytes::mib(2_048 + random % 6_000);
-    kinds.push(EventKind::Counters { pid, pools: vec![Counters { device: 0, allocated, reserved, fragmented: None }] });
+    kinds.push(EventKind::Counters {
+        pid,
+        pools: vec![Counters { device: 0, ordinal: None, allocated, reserved, fragmented: None }],
+    });
     kinds
 }
 

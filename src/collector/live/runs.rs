@@ -1,8 +1,6 @@
 //! Finds this user's traced runs on this machine, and follows their recordings.
 
 use std::{
-    fs::File,
-    io::Read,
     path::PathBuf,
     sync::{
         atomic::{AtomicU32, Ordering},
@@ -19,8 +17,6 @@ use crate::{
 };
 
 const SEARCH_INTERVAL: Time = Time::seconds(2);
-/// Enough of a recording to hold its `Start`, whose command line may be long.
-const HEAD: u64 = 64 << 10;
 /// A run's recording is current when it reaches to within this of now.
 const CURRENT: Time = Time::millis(1_200);
 const HISTORY_TIMEOUT: Duration = Duration::from_millis(500);
@@ -37,13 +33,8 @@ impl Run {
     /// `None` until its first frame is written.
     fn at(path: PathBuf) -> Option<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let mut started = None;
-        let _ = recording::read_from(File::open(&path).ok()?.take(HEAD), |record| {
-            if let Record::Start(origin) = record {
-                started = Some(origin.started);
-            }
-        });
-        Some(Self { started: started?, number: COUNT.fetch_add(1, Ordering::Relaxed), path })
+        let started = recording::origin_of(&path)?.started;
+        Some(Self { started, number: COUNT.fetch_add(1, Ordering::Relaxed), path })
     }
 }
 

@@ -49,7 +49,7 @@ pub fn interrupt(feed: &Feed) {
 
 /// The mark reaches the screen through the recording, and a failure as a notice.
 pub fn mark(name: String, feed: &Feed) {
-    let pids = traced_pids(feed);
+    let pids = traced_pids(feed).unwrap_or_default();
     let ours = feed.clone();
     let ask = move || {
         let collector = pids.into_iter().find_map(|pid| CollectorClient::of(pid).ok().flatten());

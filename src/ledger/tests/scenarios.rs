@@ -85,6 +85,7 @@ impl Script {
         let gpu_processes = vec![GpuProcess { pid: 1, bytes: Some(Bytes::mib(total)) }];
         self.add(EventKind::GpuProcesses { device: 0, began: self.1, gpu_processes });
         let pool = |(allocated, reserved)| Counters {
+            ordinal: None,
             device: 0,
             allocated: Bytes::mib(allocated),
             reserved: Bytes::mib(reserved),

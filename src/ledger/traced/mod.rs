@@ -265,7 +265,7 @@ impl Traced {
             return;
         }
         self.attach.charge_mappings(false, &mut self.gpus, scope);
-        // Memory imported from another process is in the inventory but not in NVML's figure, which then gives the total.
+        // The first sample must not count memory that was imported, which only NVML's figure tells apart.
         self.driver.cross_checks().compare(true, &mut self.gpus, scope);
         self.gpus.start_sampling(scope);
         for gpu in self.gpus.iter().filter(|gpu| gpu.ledger_total() > Bytes::ZERO) {
@@ -304,11 +304,13 @@ impl Traced {
 
     fn write_details(&mut self, urgency: Urgency, scope: &mut Scope) {
         let has_ended = self.has_ended_details();
+        let ordinals: Vec<_> = self.gpus.ordinals(scope.machine).collect();
         for gpu in self.gpus.iter_mut() {
             if details::write_peaks_if_due(gpu, urgency, &self.sites, scope) && !has_ended {
                 let mut detail = details::of_present(gpu, &self.sites, scope);
                 self.inspections.describe(&mut detail, gpu, &self.sites);
                 detail.steps = self.steps.describe(gpu, &self.sites.modules);
+                detail.ordinal = ordinals.iter().find(|(device, _)| *device == gpu.index()).map(|&(_, it)| it);
                 gpu.write_detail(detail, scope);
             }
         }

@@ -229,6 +229,9 @@ pub enum MappingKind {
 pub struct Counters {
     /// By NVML's index.
     pub device: u32,
+    /// CUDA's number for it in this process, if the process has a pool there.
+    #[serde(default)]
+    pub ordinal: Option<u32>,
     pub allocated: Bytes,
     pub reserved: Bytes,
     /// Free bytes in segments that a live block pins.

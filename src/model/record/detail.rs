@@ -30,6 +30,9 @@ pub struct Detail {
     pub modules: Option<Vec<ModuleUse>>,
     /// GPU: `None` until a step has finished, and in a peak.
     pub steps: Option<Steps>,
+    /// GPU: the number by which the job calls it, as in `cuda:0`. A peak does not have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ordinal: Option<u32>,
     /// GPU: the most that the job lets its own pool take.
     pub cap: Option<Bytes>,
     pub pools: Vec<Pool>,

@@ -9,6 +9,7 @@ use super::{Detail, Memory, Sample};
 use crate::model::{
     bands::{Band, Bands},
     parking,
+    task::Task,
     units::{Bytes, Time},
 };
 
@@ -37,6 +38,9 @@ pub struct Job {
     pub pid: u32,
     /// The file that takes the job's output, where that is not the caller's terminal.
     pub log: Option<String>,
+    /// Set where the run is one of many that a launcher started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,7 +75,15 @@ pub struct Process {
     pub notebook: Option<String>,
     pub container: Option<String>,
     pub slurm_job: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
     pub rank: Option<u32>,
+    /// For a rank: `Task::launch`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<u32>,
+    /// How many communicators of NCCL's it has, on all its GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub communicators: Option<u32>,
     /// The cgroup's memory limit, where there is one.
     pub host_limit: Option<Bytes>,
     /// The machine's RAM.
@@ -105,6 +117,14 @@ pub struct Process {
     /// Traced: the frameworks that its agent has found loaded, by their pools.
     pub frameworks: BTreeSet<Allocator>,
     pub engine: Option<Engine>,
+}
+
+/// A pod of Kubernetes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub name: String,
+    pub namespace: Option<String>,
 }
 
 impl Device {

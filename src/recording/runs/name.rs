@@ -9,16 +9,12 @@ use std::{
 use jiff::{Timestamp, civil::DateTime};
 use serde::{Deserialize, Serialize};
 
-use crate::os::host_name;
+use crate::{model::task::Task, os::host_name};
 
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.3fZ";
 const AUTOMATIC: &str = "auto";
 /// The variable in which each scheduler gives a job's number, and the prefix of that number in a name.
 const SCHEDULERS: [(&str, &str); 3] = [("SLURM_JOB_ID", "slurm"), ("PBS_JOBID", "pbs"), ("LSB_JOBID", "lsf")];
-/// A launcher such as `torchrun` or `mpirun` sets one of these in each rank.
-const RANK_VARIABLES: [&str; 5] = ["RANK", "LOCAL_RANK", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"];
-/// These are the same in all ranks of one launch. They may also be the same in the next launch.
-const LAUNCH_VARIABLES: [&str; 4] = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE"];
 const LAUNCH_PREFIX: &str = "ranks";
 
 /// Each category of recordings has its own limits, so that one never pushes out the other.
@@ -79,11 +75,7 @@ pub fn new(started: Timestamp, category: Category) -> String {
 /// Names the job that this process is one rank or task of, if it is one.
 fn own_job() -> Option<String> {
     let scheduled = |(variable, prefix)| Some(format!("{prefix}{}", plain(&env::var(variable).ok()?)));
-    SCHEDULERS.into_iter().find_map(scheduled).or_else(|| {
-        RANK_VARIABLES.into_iter().find_map(env::var_os)?;
-        let settings = LAUNCH_VARIABLES.map(|variable| env::var(variable).unwrap_or_default()).join(" ");
-        Some(format!("{LAUNCH_PREFIX}{:08x}", crc32fast::hash(settings.as_bytes())))
-    })
+    SCHEDULERS.into_iter().find_map(scheduled).or_else(|| Some(format!("{LAUNCH_PREFIX}{:08x}", Task::own()?.launch)))
 }
 
 pub fn host() -> String {

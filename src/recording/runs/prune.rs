@@ -81,7 +81,7 @@ pub fn make_room(new: &Path, limits: Limits) {
 }
 
 /// Takes recordings oldest first, and gives the jobs in the order of their latest recordings.
-fn group_by_job(recordings: Vec<Entry>) -> Vec<Vec<Entry>> {
+pub fn group_by_job(recordings: Vec<Entry>) -> Vec<Vec<Entry>> {
     let mut jobs: Vec<Vec<Entry>> = Vec::new();
     for entry in recordings {
         let is_same_job = |latest: &Entry| {

@@ -31,7 +31,11 @@ pub struct Job {
 
 impl Job {
     pub fn steady() -> Self {
-        Self { calm: 600, ..Self::eventful(1) }
+        Self::steady_with_seed(1)
+    }
+
+    pub fn steady_with_seed(seed: u64) -> Self {
+        Self { calm: 600, ..Self::eventful(seed) }
     }
 
     pub fn eventful(seed: u64) -> Self {

@@ -1,6 +1,7 @@
 //! Recordings written and read back, whole and otherwise.
 
 mod bench;
+mod cluster;
 mod damage;
 mod files;
 mod job;

@@ -33,7 +33,7 @@ pub struct Diff<'a>(pub [Side<'a>; 2]);
 
 impl<'a> Diff<'a> {
     fn is_one_recording(&self) -> bool {
-        self.0[0].history.origin == self.0[1].history.origin
+        self.0[0].history.origin == self.0[1].history.origin && self.0[0].rank == self.0[1].rank
     }
 
     /// Within a recording a process is itself. Across two, it is the one with its rank and command, or else the next largest.

@@ -8,7 +8,7 @@ use crate::{
     history::History,
     model::{
         bands::{Band, Bands},
-        record::{Detail, Memory},
+        record::{Detail, Memory, ProcessId},
         units::{Bytes, Time},
     },
     report::{
@@ -24,6 +24,8 @@ pub struct Side<'a> {
     /// `None` where each process is taken at its own peak.
     pub(super) time: Option<Time>,
     pub(super) at_mark: bool,
+    /// The one process that is compared.
+    pub(super) rank: Option<ProcessId>,
     pub(super) views: Vec<ProcessView<'a>>,
 }
 
@@ -31,7 +33,8 @@ impl<'a> Side<'a> {
     /// `moment` is a mark's name, `peak`, `peak-in-use` or `end`.
     pub fn new(name: &'a str, history: &'a History, moment: Option<&str>) -> anyhow::Result<Self> {
         let mark = moment.and_then(|moment| history.find_mark(moment));
-        let mut side = Self { name, history, time: Some(history.now), at_mark: mark.is_some(), views: Vec::new() };
+        let mut side =
+            Self { name, history, time: Some(history.now), at_mark: mark.is_some(), rank: None, views: Vec::new() };
         side.views = by_importance(history, &history.scene_last_held());
         match (mark, moment) {
             (Some(mark), _) => {
@@ -57,6 +60,12 @@ impl<'a> Side<'a> {
             ),
         }
         Ok(side)
+    }
+
+    #[must_use]
+    pub fn only(mut self, rank: Option<ProcessId>) -> Self {
+        self.views.retain(|view| rank.is_none_or(|id| id == view.id));
+        Self { rank, ..self }
     }
 
     /// The stretch that a mark ends, or the whole life.

@@ -35,7 +35,8 @@ impl<'a> Diff<'a> {
         for &pair in pairs.iter().take(MOST_IN_TEXT) {
             page.heading(&match pair.map(|view| view.map(|view| view.process)) {
                 [Some(before), Some(after)] if before.known_pid().is_some_and(|pid| pid != after.pid) => {
-                    format!("PID {} -> {}", before.pid, words::who(after))
+                    let rank = before.rank.filter(|_| before.rank != after.rank).map(|rank| format!(" (rank {rank})"));
+                    format!("PID {}{} -> {}", before.pid, rank.unwrap_or_default(), words::who(after))
                 }
                 [Some(_), Some(after)] => words::who(after),
                 [Some(before), None] => format!("{}, gone", words::who(before)),

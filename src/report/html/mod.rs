@@ -19,6 +19,7 @@ use self::{
     steps::Steps,
 };
 use super::{
+    Overview,
     chart::Life,
     flame::By,
     layout::{Table, shorten},
@@ -63,6 +64,8 @@ impl Escaper for PrintableHtml {
 struct Page<'a> {
     title: String,
     circumstances: Vec<String>,
+    /// Of a job of many tasks: who failed first or is the heaviest.
+    headline: Option<String>,
     troubles: Vec<Trouble>,
     /// Each with the name of its process, if the job has several.
     leads: Vec<(Option<String>, &'a Lead)>,
@@ -100,8 +103,9 @@ struct MemorySection<'a> {
     findings: Digest,
 }
 
-/// Explains the processes with these PIDs in depth; with none given, the largest.
-pub fn html(history: &History, pids: &[u32]) -> String {
+/// Explains the processes with these PIDs in depth; with none given, the largest. `job` is there if the history is of
+/// one task of many.
+pub fn html(history: &History, pids: &[u32], job: Option<&Overview>) -> String {
     let scene = history.scene_last_held();
     let everyone = by_importance(history, &scene);
     let deep = in_depth(history, &everyone, pids, MOST_IN_DEPTH);
@@ -123,7 +127,8 @@ pub fn html(history: &History, pids: &[u32]) -> String {
     let needs_list =
         ours.len() != 1 || host_sum.is_some() || ours.iter().any(|view| view.unmeasured().next().is_some());
     let who = |lead: &Lead| words::who(&history.processes[&lead.process].process);
-    let page = Page {
+    let mut page = Page {
+        headline: None,
         title: shorten(&words::title(history), 400),
         circumstances: [words::circumstances(history), tables::devices(history), Vec::from_iter(about_brief)].concat(),
         troubles,
@@ -136,6 +141,15 @@ pub fn html(history: &History, pids: &[u32]) -> String {
         in_depth: deep.iter().map(|view| process(history, &scene, view, &leads)).collect(),
         others: (!others.is_empty()).then(|| list("Outside the job".into(), others, true)),
     };
+    if let Some(job) = job {
+        let (table, rest) = job.table(MOST_LISTED);
+        (page.circumstances, page.headline) = (vec![job.circumstances()], Some(job.cluster.headline().join(" ")));
+        page.leads =
+            job.leads(history).take(MOST_LISTED).map(|it| (Some(job.cluster.who(&it.members)), &it.lead)).collect();
+        page.notices.splice(..0, job.gaps.iter().cloned());
+        (page.ours, page.others) =
+            (Some(ProcessList { heading: "Ranks".into(), table, host_sum: rest, devices: Vec::new() }), None);
+    }
     page.to_string()
 }
 

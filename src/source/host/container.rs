@@ -1,6 +1,7 @@
 //! Names the container and the Slurm job that a process runs in.
 
 use super::{environment::Environment, proc_text, read_text, stat};
+use crate::model::record::Pod;
 
 const DEEPEST_TREE: usize = 64;
 
@@ -19,8 +20,23 @@ pub fn name(pid: u32, membership: &str, environment: &Environment) -> Option<Str
         let facts = read_text(format!("/proc/{pid}/root/run/.containerenv"), 4096)?;
         Some(facts.lines().find_map(|line| line.strip_prefix("name="))?.trim_matches('"').to_owned())
     };
-    let pod = || environment.get("KUBERNETES_SERVICE_HOST").and(environment.get("HOSTNAME")).map(str::to_owned);
-    Some(pod().or_else(docker).or_else(podman).unwrap_or_else(|| id[..12].to_owned()))
+    Some(pod_name(environment).or_else(docker).or_else(podman).unwrap_or_else(|| id[..12].to_owned()))
+}
+
+fn pod_name(environment: &Environment) -> Option<String> {
+    environment.get("KUBERNETES_SERVICE_HOST").and(environment.first_of(&["POD_NAME", "HOSTNAME"])).map(str::to_owned)
+}
+
+pub fn pod(pid: u32, environment: &Environment) -> Option<Pod> {
+    let name = pod_name(environment)?;
+    let read = |path: &str| read_text(format!("/proc/{pid}/root/{path}"), 4096);
+    let of_account = |folder| read(&format!("{folder}/secrets/kubernetes.io/serviceaccount/namespace"));
+    let searched = || Some(read("etc/resolv.conf")?.split_once(".svc.")?.0.rsplit(' ').next()?.to_owned());
+    let given = environment.get("POD_NAMESPACE").map(str::to_owned);
+    let namespace = given.or_else(|| ["run", "var/run"].into_iter().find_map(of_account)).or_else(searched);
+    // The pod chooses what is at those paths, so nothing but a namespace's name may be passed on.
+    let is_name = |text: &String| text.len() < 64 && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+    Some(Pod { name, namespace: namespace.map(|text| text.trim().to_owned()).filter(is_name) })
 }
 
 /// Another user's environment cannot be read, but the cgroup can.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::model::{
     pools::{POOLS, PoolRow},
+    task::Task,
     text::file_name,
 };
 
@@ -27,10 +28,8 @@ impl Environment {
         names.filter_map(|name| Some((name.to_owned(), self.get(name)?.to_owned()))).collect()
     }
 
-    pub fn rank(&self) -> Option<u32> {
-        let slurm = || self.get("SLURM_PROCID").filter(|_| self.get("SLURM_NTASKS").is_some_and(|tasks| tasks != "1"));
-        let launcher = self.first_of(&["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"]);
-        launcher.or_else(slurm)?.parse().ok()
+    pub fn task(&self) -> Option<Task> {
+        Task::of(|name| self.get(name).map(str::to_owned))
     }
 
     /// Programs that a notebook starts inherit its name, but only the kernel stands for it.

@@ -72,6 +72,7 @@ pub fn describe(pid: u32) -> Option<Identity> {
     let parent = Some(before.ppid as u32).filter(|&parent| parent > 0);
     let worker = Worker::of(&before, &command, &environment);
     let container = container::name(pid, &membership, &environment);
+    let task = environment.task();
     let process = Process {
         pid,
         parent,
@@ -82,7 +83,9 @@ pub fn describe(pid: u32) -> Option<Identity> {
         may_lack_gpus: parking::may_lack_gpus(pid, container.is_some(), &environment),
         container,
         slurm_job: container::slurm_job(pid, &membership, &environment),
-        rank: environment.rank(),
+        pod: container::pod(pid, &environment),
+        rank: task.map(|task| task.rank),
+        launch: task.map(|task| task.launch),
         host_limit: cgroup.as_ref().and_then(Cgroup::limit),
         host_total: machine::total_memory(),
         unreadable: is_unreadable(pid),
@@ -165,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_lone_slurm_task_is_no_rank() {
-        let rank = |text: &str| Environment(text.into()).rank();
+        let rank = |text: &str| Environment(text.into()).task().map(|task| task.rank);
         assert_eq!(rank("LOCAL_RANK=1\0RANK=9\0SLURM_PROCID=0"), Some(9));
         assert_eq!(rank("SLURM_PROCID=3\0SLURM_NTASKS=4"), Some(3));
         assert_eq!(rank("SLURM_PROCID=0\0SLURM_NTASKS=1\0RANKING=2"), None);

@@ -20,7 +20,7 @@ pub enum ParkingObstacle {
 pub fn obstacle(pid: u32) -> Option<ParkingObstacle> {
     let paths: HashSet<_> = mapping::all(pid).map(|mapping| mapping.path).collect();
     let maps = |name: &str| paths.iter().any(|path| path.contains(name));
-    if maps("/shm/nccl-") || has_nccl_thread(pid) || has_nccl_socket(pid) {
+    if maps("/shm/nccl-") || has_nccl_thread(pid) || communicators(pid) > 0 {
         Some(ParkingObstacle::Nccl)
     } else if maps("/shm/cuda.shm.") {
         Some(ParkingObstacle::Ipc)
@@ -56,13 +56,13 @@ fn has_nccl_thread(pid: u32) -> bool {
     names.any(|name| name.starts_with(b"pt_nccl") || name.starts_with(b"NCCL"))
 }
 
-/// A communicator's proxy listens on a Unix socket with this in its name.
-fn has_nccl_socket(pid: u32) -> bool {
+/// Counts NCCL's communicators by their proxies, each of which listens on a Unix socket.
+pub fn communicators(pid: u32) -> u32 {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     let own: HashSet<_> = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok()).collect();
     let table = fs::read(format!("/proc/{pid}/net/unix")).unwrap_or_default();
     let is_own = |line: &str| {
         line.split_whitespace().nth(6).is_some_and(|inode| own.contains(Path::new(&format!("socket:[{inode}]"))))
     };
-    String::from_utf8_lossy(&table).lines().any(|line| line.contains("nccl-socket-") && is_own(line))
+    String::from_utf8_lossy(&table).lines().filter(|line| line.contains("nccl-socket-") && is_own(line)).count() as u32
 }

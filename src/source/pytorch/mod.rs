@@ -32,8 +32,9 @@ pub struct Pools {
 }
 
 impl Stats {
-    fn on(self, device: u32) -> Counters {
-        Counters { device, allocated: self.allocated, reserved: self.reserved, fragmented: self.fragmented }
+    fn on(self, device: u32, ordinal: Option<usize>) -> Counters {
+        let ordinal = ordinal.map(|ordinal| ordinal as u32);
+        Counters { device, ordinal, allocated: self.allocated, reserved: self.reserved, fragmented: self.fragmented }
     }
 }
 
@@ -96,7 +97,7 @@ impl Pools {
     pub fn take_buffered(&mut self) -> impl Iterator<Item = (Time, Counters)> {
         self.buffered
             .drain(..)
-            .filter_map(|(time, ordinal, stats)| Some((time, stats.on(*self.matched.0.get(&ordinal)?))))
+            .filter_map(|(time, ordinal, stats)| Some((time, stats.on(*self.matched.0.get(&ordinal)?, Some(ordinal)))))
     }
 
     /// One entry for each device that the process is on; none while it is not certain which pool is on which.
@@ -109,10 +110,10 @@ impl Pools {
             self.matched = (devices, placing.held.keys().copied().collect());
         }
         let counters = |&device: &u32| {
-            let pool = self.matched.0.iter().find(|(_, on)| **on == device).and_then(|(ordinal, _)| used.get(ordinal));
+            let ordinal = self.matched.0.iter().find(|(_, on)| **on == device).map(|(&ordinal, _)| ordinal);
             let none =
                 Stats { allocated: Bytes::ZERO, reserved: Bytes::ZERO, fragmented: Some(Bytes::ZERO), used: false };
-            pool.unwrap_or(&none).on(device)
+            ordinal.and_then(|ordinal| used.get(&ordinal)).unwrap_or(&none).on(device, ordinal)
         };
         if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
     }

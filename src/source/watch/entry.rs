@@ -43,6 +43,7 @@ pub struct Entry {
     pub restore_failed: bool,
     /// At its last survey it had something that the driver cannot checkpoint.
     pub has_parking_obstacle: bool,
+    pub communicators: Option<u32>,
     /// Its family's files in /dev/shm were last sent as its own.
     pub has_shared_files: bool,
     pub resident: Option<Resident>,
@@ -78,6 +79,7 @@ impl Entry {
             parked: Bytes::ZERO,
             restore_failed: false,
             has_parking_obstacle: false,
+            communicators: None,
             has_shared_files: false,
             resident,
             survey,
@@ -100,6 +102,7 @@ impl Entry {
 
     pub fn describe(&mut self, mut process: Process, sink: &EventSink) {
         process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
+        process.communicators = self.communicators;
         process.unreadable &= self.reason != Reason::Followed;
         // `park` looks into a process by ptrace, which is written for x86-64 only.
         let can_look_in =

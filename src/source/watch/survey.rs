@@ -57,7 +57,9 @@ pub fn survey(watch: &Watch, pid: u32) -> Time {
     let may_use_gpu =
         |entry: &Entry| !entry.held.is_empty() || (has_driver && entry.identity.as_ref().is_some_and(|it| !it.forked));
     let may_use_gpu = watch.table().entries.get(&pid).is_some_and(may_use_gpu);
-    let has_parking_obstacle = may_use_gpu && parking::obstacle(pid).is_some();
+    let obstacle = may_use_gpu.then(|| parking::obstacle(pid)).flatten();
+    let communicators = (obstacle == Some(parking::ParkingObstacle::Nccl)).then(|| parking::communicators(pid));
+    let communicators = communicators.filter(|&count| count > 0);
     let now = watch.clock.now();
     let cost = (now - began).max(Time(1));
     log::trace!("surveyed {pid} in {cost}");
@@ -66,7 +68,8 @@ pub fn survey(watch: &Watch, pid: u32) -> Time {
         entry.started() == Some(started) && entry.survey.last.is_none_or(|(ended, cost, _)| ended - cost <= began)
     };
     if let Some(entry) = watch.table().entries.get_mut(&pid).filter(is_new) {
-        if std::mem::replace(&mut entry.has_parking_obstacle, has_parking_obstacle) != has_parking_obstacle {
+        if (entry.has_parking_obstacle, entry.communicators) != (obstacle.is_some(), communicators) {
+            (entry.has_parking_obstacle, entry.communicators) = (obstacle.is_some(), communicators);
             entry.describe(entry.process.clone(), &watch.sink);
         }
         let figures = mappings.as_ref().and_then(|it| {

@@ -30,7 +30,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
     canvas.text(1, 0, &canvas.theme.spell(&text), style);
 }
 
-fn draw_hints(canvas: &mut Canvas, hints: &[(String, &str)]) {
+pub fn draw_hints(canvas: &mut Canvas, hints: &[(String, &str)]) {
     let mut x = 1;
     for (keys, what) in hints {
         let keys = &canvas.theme.spell(keys);
@@ -111,6 +111,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
                 },
             );
             let mut hints = vec![if state.page == Page::Ranks { back } else { quit }, help];
+            hints.extend((state.is_of_many && state.page == Page::Charts).then(|| one(Action::Back, "nodes")));
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
             let has_steps = view.step_history().is_some_and(|it| !it.runs().is_empty() || it.failed().is_some());
             hints.extend(has_steps.then(|| one(Action::Steps, "steps")));
@@ -127,7 +128,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
                 two(Action::ZoomIn, Action::ZoomOut, "zoom"),
                 one(Action::Open, "details"),
             ]);
-            hints.extend((state.source == Source::Watch).then(|| one(Action::Probe, "probe")));
+            hints.extend((state.source == Source::Watch && !state.is_of_many).then(|| one(Action::Probe, "probe")));
             hints.extend((state.source == Source::Run).then(|| one(Action::Output, "output")));
             hints.extend([one(Action::Why, "why"), one(Action::Mark, "mark"), one(Action::Compare, "compare")]);
             if view.data.is_live() {

@@ -14,6 +14,7 @@ mod job_chart;
 mod largest;
 mod legend;
 mod modules;
+pub mod nodes;
 mod notices;
 mod output;
 mod picture;

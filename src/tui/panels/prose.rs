@@ -35,7 +35,11 @@ impl Prose {
 
     /// A line of code, which is cut at the edge and never wrapped.
     pub fn code(&mut self, indent: i32, text: &str) {
-        self.lines.push((indent, text.into(), Theme::FAINT));
+        self.line(indent, text, Theme::FAINT);
+    }
+
+    pub fn line(&mut self, indent: i32, text: &str, style: Style) {
+        self.lines.push((indent, text.into(), style));
     }
 
     pub fn gap(&mut self) {

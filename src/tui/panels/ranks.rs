@@ -4,9 +4,11 @@ use super::{
     chart::{self, GUTTER},
     first_shown,
     job_chart::Job,
+    prose::Prose,
     table, timelines,
 };
 use crate::{
+    findings,
     history::{ProcessHistory, Track},
     model::{
         bands::Band,
@@ -19,17 +21,18 @@ use crate::{
     },
 };
 
-/// Headings, and the widths that they need: the six bands, the total and the peak.
+/// Headings, and the widths that they need: the bands at the peak in use, that peak, and the total now and at its peak.
 const HEADS: [(&str, i32); 8] = [
     ("context", 9),
     ("libraries", 11),
     ("model", 7),
     ("workspace", 11),
-    ("cached", 8),
     ("unattr.", 9),
-    ("total", 7),
+    ("in use", 8),
+    ("now", 7),
     ("peak", 7),
 ];
+const IN_USE: [Band; 5] = [Band::Context, Band::Libraries, Band::Model, Band::Workspace, Band::Unattributed];
 const NAME: i32 = 10;
 
 struct Rank<'a> {
@@ -37,7 +40,10 @@ struct Rank<'a> {
     listed: &'a ProcessHistory,
     track: &'a Track,
     device: u32,
+    /// At its peak in use so far. One instant says little of ranks that are in different parts of a step.
     sample: Sample,
+    now: Bytes,
+    peak: Bytes,
 }
 
 impl Rank<'_> {
@@ -46,10 +52,11 @@ impl Rank<'_> {
     }
 
     fn figure(&self, column: usize) -> (Bytes, bool) {
-        match (Band::ALL.get(column), column) {
+        match (IN_USE.get(column), column) {
             (Some(&band), _) => (self.sample.bands.get(band), self.sample.estimated.contains(band)),
-            (None, 6) => (self.sample.bands.total(), false),
-            (None, _) => (self.track.now().peak.bands.total(), false),
+            (None, 5) => (self.sample.bands.in_use(), self.sample.estimated.contains(Band::Cached)),
+            (None, 6) => (self.now, false),
+            (None, _) => (self.peak, false),
         }
     }
 }
@@ -59,13 +66,11 @@ pub fn draw(canvas: &mut Canvas, view: &View, ids: &[ProcessId], drawn: &mut Dra
         let listed = view.history.processes.get(&id)?;
         let device = main_gpu(listed)?;
         let series = Series { process: id, memory: Memory::Gpu(device) };
-        Some(Rank {
-            id,
-            listed,
-            device,
-            track: view.history.track(series)?,
-            sample: view.sample(series).unwrap_or_default(),
-        })
+        let track = view.history.track(series)?;
+        let usage = view.scene().get(&series).unwrap_or(track.now());
+        let sample = usage.peak_in_use().map_or(usage.peak, |peak| peak.sample);
+        let now = view.sample(series).unwrap_or_default().bands.total();
+        Some(Rank { id, listed, device, track, sample, now, peak: usage.peak.bands.total() })
     };
     let ranks: Vec<_> = ids.iter().filter_map(rank).collect();
     let mut family: Vec<_> = ids.iter().flat_map(|&id| view.tree().family(id)).collect();
@@ -76,12 +81,17 @@ pub fn draw(canvas: &mut Canvas, view: &View, ids: &[ProcessId], drawn: &mut Dra
         table::proportional(view, &family, table::dropped_under(view, family.iter())).filter(|_| !family.is_empty());
     let host = host.map(|sum| format!("; {sum} of host memory (PSS)")).unwrap_or_default();
     let x = canvas.heading(&format!("{} ranks", ids.len()));
-    canvas.text(x, 0, &format!("in MiB, * far from the median{host} "), Theme::FAINT);
+    canvas.text(x, 0, &format!("MiB at each one's peak in use, * far from the median{host} "), Theme::FAINT);
 
     let count = ranks.len() as i32;
     let shown = count.min(canvas.height() - 2).max(0);
     draw_table(&mut canvas.rows(1, 1 + shown), view, &ranks);
-    let rest = &mut canvas.rows(2 + shown, canvas.height() - 2 - shown);
+    let mut reasons = Prose::new(canvas);
+    let found = ids.iter().flat_map(|&id| findings::imbalances(view.history, view.scene(), id, view.at));
+    found.take(4).for_each(|finding| reasons.item(1, '!', &finding.text, canvas.theme.warning()));
+    let top = 2 + shown + reasons.height();
+    reasons.draw(&mut canvas.rows(2 + shown, reasons.height()), 0);
+    let rest = &mut canvas.rows(top, canvas.height() - top);
     // The ranks' strips come first. A launcher's job has its host memory in the rows that they can spare.
     let window = view.window(timelines::columns(rest));
     let spare = (rest.height() - count - 1).min(rest.height() / 2).min(10);
@@ -99,8 +109,8 @@ pub fn draw(canvas: &mut Canvas, view: &View, ids: &[ProcessId], drawn: &mut Dra
 
 fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
     let needed = NAME + HEADS.iter().map(|(_, width)| width).sum::<i32>();
-    // Too narrow for the bands, it still has the total and the peak.
-    let (skipped, slack) = if canvas.width() > needed { (0, ((canvas.width() - needed) / 16).min(3)) } else { (6, 0) };
+    // Too narrow for the bands, it still has the sums.
+    let (skipped, slack) = if canvas.width() > needed { (0, ((canvas.width() - needed) / 16).min(3)) } else { (5, 0) };
     let selected = ranks.iter().position(|rank| Some(rank.id) == view.state.selection.process());
     let first = first_shown(selected.unwrap_or(0) as i32, ranks.len() as i32, canvas.height() - 1);
     let shown = || (1..).zip(ranks.iter().skip(first as usize));
@@ -108,7 +118,7 @@ fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
     for (column, (head, width)) in HEADS.into_iter().enumerate().skip(skipped) {
         end += width + slack;
         let start = canvas.right(end - 1, 0, head, Theme::FAINT);
-        if let Some(ink) = Band::ALL.get(column).map(|&band| canvas.theme.band(band)) {
+        if let Some(ink) = IN_USE.get(column).map(|&band| canvas.theme.band(band)) {
             canvas.part(start - 1, 0, 1, 1).swatch(0, 0, ink);
         }
         let mut sizes: Vec<_> = ranks.iter().map(|rank| rank.figure(column).0).collect();
@@ -116,7 +126,7 @@ fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
         let median = sizes.get(sizes.len().saturating_sub(1) / 2).copied().unwrap_or_default();
         for (y, rank) in shown() {
             let (size, estimated) = rank.figure(column);
-            let far = size.0.abs_diff(median.0) > (median.0 / 20).max(Bytes::mib(16).0);
+            let far = column < 6 && size.0.abs_diff(median.0) > (median.0 / 50).max(Bytes::mib(64).0);
             let usual = if rank.listed.alive_at(view.at) { Theme::PLAIN } else { Theme::FAINT };
             let text = format!("{}{}", mib(size, estimated), if far { "*" } else { " " });
             canvas.right(end, y, &text, if far { canvas.theme.warning() } else { usual });

@@ -102,10 +102,11 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
         Memory::Host => process.process.host_limit,
     };
     let (title, remark) = match series.memory {
-        Memory::Gpu(index) if process.gpus().count() > 1 => {
-            (format!("GPU {index}"), format!("one of {} GPUs (g)", process.gpus().count()))
+        Memory::Gpu(index) => {
+            let ordinal = process.ordinal_to_show(series.memory).map(|ordinal| format!("cuda:{ordinal}"));
+            let count = Some(process.gpus().count()).filter(|&it| it > 1).map(|it| format!("one of {it} GPUs (g)"));
+            (format!("GPU {index}"), ordinal.into_iter().chain(count).collect::<Vec<_>>().join(", "))
         }
-        Memory::Gpu(index) => (format!("GPU {index}"), String::new()),
         Memory::Host => ("Host".into(), limit.map(|limit| format!("cgroup limit {limit}")).unwrap_or_default()),
     };
     let chart = Chart {

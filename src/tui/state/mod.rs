@@ -5,6 +5,7 @@ pub mod advice;
 pub mod detail_table;
 mod landmarks;
 mod modules;
+pub mod nodes;
 mod playhead;
 mod probe;
 mod release;
@@ -44,8 +45,10 @@ pub enum Source {
 }
 
 /// What only the command around the screen can do.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ScreenRequest {
+    /// One of many sources has been selected, and is about to be drawn.
+    Load,
     Mark(String),
     /// Find out whether a probe of this device could disturb anyone.
     CheckProbe(u32),
@@ -62,7 +65,7 @@ pub enum ScreenRequest {
     /// Apply the steps that were agreed to, or with none make a plan. The answer comes through `Feed::release`.
     Release {
         pid: u32,
-        agreed: Option<Vec<&'static str>>,
+        agreed: Option<Vec<String>>,
     },
 }
 
@@ -124,6 +127,8 @@ pub struct Drawn {
 
 pub struct State {
     pub source: Source,
+    /// It is one of many nodes or tasks, and may be another machine.
+    pub is_of_many: bool,
     /// Our own.
     pub uid: u32,
     pub pid: u32,
@@ -157,6 +162,7 @@ impl State {
     pub fn new(source: Source, uid: u32, pid: u32) -> Self {
         Self {
             source,
+            is_of_many: false,
             uid,
             pid,
             selection: Selection::default(),

@@ -40,7 +40,7 @@ impl State {
     }
 
     pub(super) fn ask_for_probe(&mut self, data: &Data) -> Option<Reply> {
-        if self.source != Source::Watch {
+        if self.source != Source::Watch || self.is_of_many {
             return self
                 .show_message("The probe needs the live view of this machine: run `vramscope` or `vramscope probe`.");
         }

@@ -6,10 +6,10 @@ use super::{Page, Reply, ScreenRequest, Source, State, View};
 use crate::tui::feed::Data;
 
 /// How far the command around the screen has got. The text is that of `vramscope release`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ReleaseProgress {
     Working,
-    Planned { text: String, steps: Vec<&'static str> },
+    Planned { text: String, steps: Vec<String> },
     Over { text: String, failure: Option<String> },
 }
 

@@ -31,8 +31,7 @@ pub struct Tree<'a> {
 
 /// It has started, and has not exited.
 pub fn is_present(process: &ProcessHistory, at: Time) -> bool {
-    let start = process.tracks.values().filter_map(|track| track.timeline.start()).min();
-    process.alive_at(at) && start.is_none_or(|start| start <= at)
+    process.alive_at(at) && process.start().is_none_or(|start| start <= at)
 }
 
 fn host_peak(process: &ProcessHistory) -> Bytes {

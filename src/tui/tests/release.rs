@@ -19,7 +19,10 @@ fn job(traced: bool) -> Script {
 }
 
 fn request(agreed: Option<&[&'static str]>) -> Reply {
-    Reply::Request(ScreenRequest::Release { pid: 5, agreed: agreed.map(Vec::from) })
+    Reply::Request(ScreenRequest::Release {
+        pid: 5,
+        agreed: agreed.map(|names| names.iter().map(|&name| name.into()).collect()),
+    })
 }
 
 #[test]
@@ -28,7 +31,10 @@ fn nothing_is_released_until_the_plan_has_been_shown_and_agreed_to() {
     assert_eq!(rig.press("R"), Some(request(None)));
     rig.feed.release(ReleaseProgress::Working);
     assert_eq!(rig.press("y"), None);
-    rig.feed.release(ReleaseProgress::Planned { text: "  PyTorch pool  2.0 GiB".into(), steps: vec!["PyTorch pool"] });
+    rig.feed.release(ReleaseProgress::Planned {
+        text: "  PyTorch pool  2.0 GiB".into(),
+        steps: vec!["PyTorch pool".into()],
+    });
     rig.draw();
     rig.shows(&["PyTorch pool 2.0 GiB", "Release this memory? y releases it"]);
     assert_eq!(rig.press("ny"), None);

@@ -142,7 +142,12 @@ impl Gpu {
     pub fn grow<T>(&mut self, scope: &mut Scope, change: impl FnOnce(&mut Change) -> T) -> T {
         let outcome =
             change(&mut Change { account: &mut self.account, peaks: &mut self.peaks, spans: &mut self.spans });
-        if !self.is_sampled {
+        // A peer's GPU, on which it has only imported memory, gets no row.
+        let is_peers = self.was_found_by_attach
+            && !scope.downsamplers.contains_key(&Memory::Gpu(self.index))
+            && self.ledger_total() == Bytes::ZERO
+            && self.preexisting.imported() > Bytes::ZERO;
+        if !self.is_sampled || is_peers {
             return outcome;
         }
         let series = self.series(scope);

@@ -65,6 +65,11 @@ impl Gpus {
         by_uuid.or_else(|| self.only_device(machine)).unwrap_or(ordinal)
     }
 
+    /// The other way round: CUDA's numbers, by NVML's.
+    pub fn ordinals(&self, machine: &Machine) -> impl Iterator<Item = (u32, u32)> {
+        self.uuids.iter().filter_map(|(&ordinal, uuid)| Some((machine.index_of(uuid)?, ordinal)))
+    }
+
     /// If the process can use only one device, everything must be on that one.
     pub fn only_device(&self, machine: &Machine) -> Option<u32> {
         let visible = (self.uuids.len() == 1).then(|| machine.index_of(self.uuids.values().next()?)).flatten();
@@ -76,8 +81,9 @@ impl Gpus {
         self.is_attaching
     }
 
-    /// Holds back the samples of the GPUs that are added from now on, until `start_sampling`.
+    /// Holds back all samples until `start_sampling`. No hook is in yet, so a GPU that NVML has named is still empty.
     pub fn begin_attach(&mut self) {
+        self.by_index.clear();
         self.is_attaching = true;
     }
 

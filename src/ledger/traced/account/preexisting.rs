@@ -30,6 +30,8 @@ pub const STACK: Owner = Owner::estimate(Band::Context, "stack reservation");
 const LIBRARY_BUFFERS: Owner = Owner::estimate(Band::Libraries, NAME);
 const PROGRAM_BUFFERS: Owner = Owner::estimate(Band::Workspace, NAME);
 
+/// The owners that imported memory may be in, the likeliest first.
+const MAY_BE_IMPORTED: [Owner; 4] = [PROGRAM_BUFFERS, LIBRARY_BUFFERS, CONTEXT, STACK];
 /// The stack reservation holds at least 1 KiB for each resident thread, which is tens of MiB on the smallest GPU.
 pub const MIN_STACK: Bytes = Bytes::mib(8);
 
@@ -47,9 +49,15 @@ pub struct Preexisting {
     counted: Vec<(PoolKind, Bytes)>,
     /// The preexisting part of the stream-ordered pool, which frees allocations without releasing any address.
     in_async_pool: Bytes,
+    /// What has been taken out of each owner as imported.
+    imported: Vec<(Owner, Bytes)>,
 }
 
 impl Preexisting {
+    pub fn imported(&self) -> Bytes {
+        self.imported.iter().map(|(_, bytes)| *bytes).sum()
+    }
+
     pub fn has_unmapped(&self, size: Bytes) -> bool {
         self.unmapped_sizes.get(&size).is_some_and(|&count| count > 0)
     }
@@ -108,8 +116,36 @@ impl Account {
         }
     }
 
-    /// Discharges a preexisting allocation that the driver has freed, and returns who was paying for it.
+    /// The most that can have been imported from other processes: all that the inventory found outside the pools.
+    pub fn importable(&self) -> Bytes {
+        MAY_BE_IMPORTED.iter().map(|owner| self.outside.held_by(owner)).sum::<Bytes>() + self.preexisting.imported()
+    }
+
+    /// Takes so many bytes out of the account, in place of those taken before. The driver lists a handle to a peer's
+    /// memory like any other, and only the amount by which NVML's figure is lower shows that there are some.
+    pub fn set_imported(&mut self, mut bytes: Bytes) {
+        for (owner, taken) in mem::take(&mut self.preexisting.imported) {
+            self.outside.add(&owner, SiteId::default(), taken);
+        }
+        for owner in MAY_BE_IMPORTED {
+            let taken = self.outside.remove(&owner, SiteId::default(), bytes);
+            bytes -= taken;
+            self.preexisting.imported.extend((taken > Bytes::ZERO).then_some((owner, taken)));
+        }
+    }
+
+    /// Discharges a preexisting allocation that the driver has freed, and returns who was paying for it. If it may have
+    /// been imported it is taken to be, until the next comparison with NVML.
     pub fn free_preexisting(&mut self, size: Bytes) -> Charge {
+        let imported = self.preexisting.imported();
+        self.set_imported(Bytes::ZERO);
+        let payer = self.discharge_preexisting(size);
+        let was_imported = size <= imported && matches!(payer, Charge::Owner(_));
+        self.set_imported(if was_imported { imported - size } else { imported });
+        payer
+    }
+
+    fn discharge_preexisting(&mut self, size: Bytes) -> Charge {
         // Several threads may each be between a release and its free, so the sizes must be matched.
         if let Some(index) = self.preexisting.released.iter().rposition(|&(bytes, _)| bytes == size) {
             let (_, charge) = self.preexisting.released.remove(index);

@@ -73,6 +73,7 @@ impl Attach {
                 self.awaits_answer = true;
                 self.in_flight.begin();
                 gpus.begin_attach();
+                driver.cross_checks().take_latest_lists(scope);
                 pytorch.begin_attach();
             }
             Found::Allocation { root, parent, handle, size } => {
@@ -152,6 +153,12 @@ impl Attach {
         let device_of = |ordinal| (ordinal, gpus.device_at(ordinal, scope.machine));
         let devices: BTreeMap<_, _> = self.in_flight.ordinals().into_iter().map(device_of).collect();
         let is_alone = gpus.iter().count() == 1;
+        // A peer's memory can be mapped for this GPU while its handle is under the peer's.
+        let has = |gpu: &Gpu, mapping: &Mapping| gpu.preexisting.has_unmapped(mapping.size);
+        self.in_flight.take_mappings(0..u64::MAX, |mapping| {
+            let own = mapping.ordinal.and_then(|ordinal| gpus.get(devices[&ordinal]));
+            own.is_some_and(|own| !has(own, mapping) && gpus.iter().any(|other| has(other, mapping)))
+        });
         for gpu in gpus.iter_mut() {
             let mappings = self.in_flight.take_mappings(0..u64::MAX, |mapping| {
                 mapping.ordinal.map_or(is_alone, |ordinal| devices[&ordinal] == gpu.index())

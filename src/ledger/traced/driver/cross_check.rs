@@ -45,6 +45,19 @@ impl CrossChecks {
         self.by_device.entry(device).or_default().read(began, ended, bytes);
     }
 
+    /// At the start of an attach, takes NVML's latest lists for readings, since the next may come after the inventory.
+    pub fn take_latest_lists(&mut self, scope: &Scope) {
+        let lists =
+            || scope.machine.0.iter().filter_map(|(&device, card)| Some((device, card.gpu_processes.as_ref()?)));
+        // In a PID namespace NVML may list it nowhere. If it is listed on another GPU, it has nothing on this one.
+        let is_listed = lists().any(|(_, list)| list.iter().any(|it| it.pid == scope.pid));
+        for (device, list) in lists().filter(|_| is_listed) {
+            if let Some(bytes) = list.iter().find(|it| it.pid == scope.pid).map_or(Some(Bytes::ZERO), |it| it.bytes) {
+                self.note_reading(device, scope.time, scope.time, Some(bytes));
+            }
+        }
+    }
+
     /// Records whether a thread is in a call that may change the total.
     pub fn set_in_call(&mut self, thread: u32, is_in_call: bool) {
         self.activity.under_way.retain(|&busy| busy != thread);
@@ -64,7 +77,17 @@ impl CrossChecks {
     pub fn compare(&mut self, at_once: bool, gpus: &mut Gpus, scope: &mut Scope) {
         for gpu in gpus.iter_mut() {
             let cross_check = self.by_device.entry(gpu.index()).or_default();
-            cross_check.compare(scope.time, at_once, &self.activity, gpu.ledger_total(), gpu.misses_buffers());
+            // Until an attach has listed everything, the traced total is only a part.
+            let is_whole = at_once || gpu.is_sampled();
+            if let Some(nvml) = is_whole.then(|| cross_check.take_figure(scope.time, at_once, &self.activity)).flatten()
+            {
+                let excess = gpu.ledger_total() + gpu.preexisting.imported() - nvml;
+                let imported = if excess <= gpu.importable() { excess } else { Bytes::ZERO };
+                if imported != gpu.preexisting.imported() {
+                    gpu.change(scope, |account| account.set_imported(imported));
+                }
+                cross_check.compare(scope.time, at_once, nvml, gpu.ledger_total(), gpu.misses_buffers());
+            }
             let verdict = cross_check.verdict(self.is_broken);
             let guessed = || verdict.falls_back.then(|| gpu.preexisting_baseline())?;
             let baseline = scope.machine.baseline(gpu.index()).or_else(guessed);
@@ -126,18 +149,22 @@ impl CrossCheck {
 
     /// Normally a reading is used once it is clear that no call came near it. With `at_once`, the job is waiting at a
     /// mark, so the newest reading is used unless a call overlapped it.
-    /// `misses_buffers` says that the entry points have shown far more memory than the `ioctl` calls have.
-    fn compare(&mut self, now: Time, at_once: bool, activity: &Activity, ledger: Bytes, misses_buffers: bool) {
+    fn take_figure(&mut self, now: Time, at_once: bool, activity: &Activity) -> Option<Bytes> {
         let margin = if at_once { Time::ZERO } else { QUIET_MARGIN };
         let due = self.waiting.take_if(|reading| at_once || now - reading.ended >= QUIET_MARGIN);
-        let Some(reading) = (if at_once { self.latest } else { due }) else { return };
+        let reading = if at_once { self.latest } else { due }?;
         if !activity.under_way.is_empty() || activity.latest + margin > reading.began {
-            return;
+            return None;
         }
-        let Some(bytes) = reading.bytes else {
+        if reading.bytes.is_none() {
             self.residual = Bytes::ZERO;
-            return;
-        };
+        }
+        reading.bytes
+    }
+
+    /// `bytes` is NVML's figure. `misses_buffers` says that the entry points have shown far more memory than the `ioctl`
+    /// calls have.
+    fn compare(&mut self, now: Time, at_once: bool, bytes: Bytes, ledger: Bytes, misses_buffers: bool) {
         self.residual = bytes - ledger;
         if bytes < ledger || misses_buffers {
             self.lapsed = at_once || misses_buffers || now - *self.wrong_since.get_or_insert(now) >= MAX_DISAGREEMENT;
@@ -155,7 +182,10 @@ mod tests {
 
     fn total_after(cross_check: &mut CrossCheck, at: u64, nvml: u64, activity: &Activity) -> Bytes {
         cross_check.read(Time::millis(at), Time::millis(at + 1), Some(Bytes::mib(nvml)));
-        cross_check.compare(Time::millis(at + 100), false, activity, LEDGER, false);
+        let now = Time::millis(at + 100);
+        if let Some(nvml) = cross_check.take_figure(now, false, activity) {
+            cross_check.compare(now, false, nvml, LEDGER, false);
+        }
         cross_check.verdict(false).total(LEDGER)
     }
 

@@ -63,7 +63,7 @@ impl Tasks {
                 all.paths.extend(last);
             } else if path.is_dir() {
                 let listed = tasks::list(path).with_context(|| format!("cannot read {}", path.display()))?;
-                ensure!(!listed.is_empty(), "{} is a folder with no recording in it", path.display());
+                ensure!(!listed.is_empty(), "cannot read {}: it is a folder with no recording in it", path.display());
                 let (paths, earlier) = tasks::of_last_launch(listed, true);
                 all.paths.extend(paths);
                 (all.is_whole, all.earlier) = (true, all.earlier + earlier);

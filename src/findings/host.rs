@@ -18,7 +18,9 @@ pub fn pinned_cache(input: &RuleInput) -> Option<Claim> {
     let text = format!(
         "{figure} of pinned memory was freed and is kept for reuse. Each block is rounded up to a power of two."
     );
-    Some(input.claim(bytes, Band::Cached, text, remedy).needing_attention_if(input.is_much(bytes)))
+    // Each step of training takes it again, for its batch or to exchange gradients.
+    let needs_attention = input.is_much(bytes) && !input.is_training();
+    Some(input.claim(bytes, Band::Cached, text, remedy).needing_attention_if(needs_attention))
 }
 
 pub fn malloc_retained(input: &RuleInput) -> Option<Claim> {

@@ -78,12 +78,19 @@ impl RuleInput<'_> {
     /// If the job is training, or was until it ended: the most that its steps and evaluations have had in use.
     pub fn needed_by_training(&self) -> Option<Bytes> {
         let runs = self.history.track(self.series)?.steps.runs_until(self.at);
-        let last = runs.last().filter(|run| run.kind != StepKind::Inference)?;
-        let step = Time((last.end - last.start).0 / last.count.max(1));
-        let has_stopped = self.until() - last.end > LONGEST_PAUSE.max(step + step)
-            || self.owned(Band::Model, owner::PARAMETERS) == Bytes::ZERO
-            || self.life.alive_at(self.at) && self.detail().references.as_ref().is_some_and(|it| it.at_prompt);
-        runs.iter().map(|run| run.peak_in_use).max().filter(|_| !has_stopped)
+        let has_model = self.owned(Band::Model, owner::PARAMETERS) > Bytes::ZERO;
+        runs.iter().map(|run| run.peak_in_use).max().filter(|_| has_model && self.is_training())
+    }
+
+    /// Whether it is taking training steps on any GPU, or was until it ended.
+    pub fn is_training(&self) -> bool {
+        let at_prompt = self.life.alive_at(self.at) && self.detail().references.as_ref().is_some_and(|it| it.at_prompt);
+        let mut lasts = self.life.gpus().filter_map(|(_, track)| track.steps.runs_until(self.at).last());
+        !at_prompt
+            && lasts.any(|last| {
+                let step = Time((last.end - last.start).0 / last.count.max(1));
+                last.kind != StepKind::Inference && self.until() - last.end <= LONGEST_PAUSE.max(step + step)
+            })
     }
 
     /// Whether these bytes are enough to be why a person is looking at this memory.

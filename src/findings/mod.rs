@@ -40,6 +40,7 @@ pub use self::{
     fit::{Fit, Limit},
     growth::wants_inspection,
     holders::{Holder, Holders},
+    imbalance::is_clearly_more,
 };
 use crate::{
     history::{History, Scene, ranks::fullest},

@@ -372,3 +372,18 @@ def test_lightnings_predictions_go_with_its_option(run):
     assert "160 MiB is held by full.predict_loop._predictions" in found["text"] and found["needs_attention"]
     assert found["remedy"].startswith("Give predict() return_predictions=False")
     assert "_predictions" not in said(job.at("lean").process)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_pinned_memory_that_each_step_takes_again_needs_no_attention(run, trains):
+    source = f"""
+        net = torch.nn.Linear(8, 8, device="cuda")
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(5):
+            torch.empty(512 * MiB, dtype=torch.uint8, pin_memory=True).zero_()
+            if {trains}:
+                net(torch.ones(8, device="cuda")).sum().backward()
+                optimizer.step()
+        mark("end")
+    """
+    assert run(source).at("end").finding("pinned-cache", "host")["needs_attention"] != trains

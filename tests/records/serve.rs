@@ -116,3 +116,13 @@ fn a_port_in_use_is_explained_and_sigterm_ends_it_well() {
     kill(Pid::from_raw(server.job.pid() as i32), Signal::SIGTERM).unwrap();
     assert!(server.job.0.wait().unwrap().success());
 }
+
+#[test]
+fn a_process_in_a_pod_has_the_pod_and_its_namespace() {
+    let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
+    let pod = [("KUBERNETES_SERVICE_HOST", "x"), ("HOSTNAME", "train-0"), ("POD_NAMESPACE", "vision")];
+    let job = Job::start(sandbox.command("sleep").arg("600").envs(pod));
+    sandbox.hold(0, job.pid(), GIB);
+    let metrics = settle(&Server::start(&sandbox, &[]), BANDS, Some(GIB));
+    assert_eq!(sum(&metrics, BANDS, &["pod=\"train-0\"", "namespace=\"vision\""]), Some(GIB));
+}

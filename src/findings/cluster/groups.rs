@@ -12,8 +12,6 @@ use crate::{
     model::units::Bytes,
 };
 
-const MOST_RANGES: usize = 6;
-
 /// Ranks of one job that ended alike, need the same attention, and peaked within a little of each other.
 pub struct Group<'a> {
     /// The heaviest first.
@@ -80,7 +78,7 @@ impl Group<'_> {
         let median = cluster.medians_of(source, first).and_then(|medians| medians[0].as_ref()?.in_use(false));
         let shift = median.zip(first.rank.in_use(false)).map(|(before, after)| Shift { before, after });
         [
-            numbers.map_or_else(|| format!("{}{others}", first.rank.name), ranges),
+            numbers.map_or_else(|| format!("{}{others}", first.rank.name), short_ranges),
             node,
             in_use(false),
             shift.filter(|it| it.size() >= Bytes::mib(1)).map(Shift::signed).unwrap_or_default(),
@@ -91,15 +89,26 @@ impl Group<'_> {
     }
 }
 
-/// `0-3, 8, 10-11`. A long list ends with how many there are.
-pub fn ranges(mut numbers: Vec<u32>) -> String {
+/// `0-3, 8, 10-11`, for a sentence.
+pub fn ranges(numbers: Vec<u32>) -> String {
+    first_ranges(numbers, 6)
+}
+
+/// The same for a table's cell.
+pub fn short_ranges(numbers: Vec<u32>) -> String {
+    first_ranges(numbers, 3)
+}
+
+/// A longer list than `most` ends with how many numbers are left out.
+fn first_ranges(mut numbers: Vec<u32>, most: usize) -> String {
     numbers.sort_unstable();
     numbers.dedup();
     let runs: Vec<_> = numbers.chunk_by(|one, next| one + 1 == *next).collect();
-    let named = runs.iter().take(MOST_RANGES).map(|run| match run {
+    let (named, rest) = runs.split_at(if runs.len() > most { most - 1 } else { runs.len() });
+    let named = named.iter().map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });
-    let rest = (runs.len() > MOST_RANGES).then(|| format!("... ({} in all)", numbers.len()));
-    named.chain(rest).collect::<Vec<_>>().join(", ")
+    let named = named.collect::<Vec<_>>().join(", ");
+    if rest.is_empty() { named } else { format!("{named} +{}", rest.concat().len()) }
 }

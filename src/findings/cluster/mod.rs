@@ -6,7 +6,7 @@ mod outline;
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 pub use self::{
-    groups::{Group, ranges},
+    groups::{Group, ranges, short_ranges},
     outline::{Member, Outline},
 };
 use super::{Finding, Kind, Lead, Level, answer, imbalance};

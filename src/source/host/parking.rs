@@ -66,3 +66,17 @@ pub fn communicators(pid: u32) -> u32 {
     };
     String::from_utf8_lossy(&table).lines().filter(|line| line.contains("nccl-socket-") && is_own(line)).count() as u32
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    #[test]
+    fn only_a_processs_own_communicators_are_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let names = ["nccl-socket-0-1f", "nccl-socket-0-2e", "other"];
+        let _sockets = names.map(|name| UnixListener::bind(folder.path().join(name)).unwrap());
+        assert_eq!(super::communicators(std::process::id()), 2);
+        assert_eq!(super::communicators(std::os::unix::process::parent_id()), 0);
+    }
+}

@@ -8,7 +8,7 @@ use super::{first_shown, footer, prose::Prose, table, timelines};
 use crate::{
     findings::{
         Finding, Level,
-        cluster::{Cluster, Group, SharedLead, ranges},
+        cluster::{Cluster, Group, SharedLead, short_ranges},
     },
     model::{
         bands::{Band, Bands},
@@ -181,7 +181,7 @@ fn draw_row(
         }
     }
     let numbers: Vec<_> = members.iter().filter_map(|(_, rank)| rank.number).collect();
-    line.fit(columns.ranks, 0, 9, &if numbers.is_empty() { "-".into() } else { ranges(numbers) }, Theme::PLAIN);
+    line.fit(columns.ranks, 0, 9, &if numbers.is_empty() { "-".into() } else { short_ranges(numbers) }, Theme::PLAIN);
     let on_host = outline.gpus.is_empty();
     let heaviest = members
         .iter()

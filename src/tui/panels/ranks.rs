@@ -126,7 +126,7 @@ fn draw_table(canvas: &mut Canvas, view: &View, ranks: &[Rank]) {
         let median = sizes.get(sizes.len().saturating_sub(1) / 2).copied().unwrap_or_default();
         for (y, rank) in shown() {
             let (size, estimated) = rank.figure(column);
-            let far = column < 6 && size.0.abs_diff(median.0) > (median.0 / 50).max(Bytes::mib(64).0);
+            let far = column < 6 && findings::is_clearly_more(size.max(median), size.min(median), false);
             let usual = if rank.listed.alive_at(view.at) { Theme::PLAIN } else { Theme::FAINT };
             let text = format!("{}{}", mib(size, estimated), if far { "*" } else { " " });
             canvas.right(end, y, &text, if far { canvas.theme.warning() } else { usual });

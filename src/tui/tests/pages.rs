@@ -14,10 +14,10 @@ use crate::{
 };
 
 #[test]
-fn eight_gpus_their_ranks_and_both_charts_fit_80_by_24() {
+fn eight_gpus_their_ranks_and_the_heaviest_ones_chart_fit_80_by_24() {
     let rig = Rig::new(Source::Watch, Script::ranks());
     (0..8).for_each(|index| rig.shows(&[&format!("{index} H100")]));
-    rig.shows(&["58.1/80G", "► 203 dev 3 58.1 GiB", "of 9", "workspace 30000 30000", "Host", "Why is it still here?"]);
+    rig.shows(&["58.1/80G", "► 203 dev 3 58.1 GiB", "of 9", "workspace 30000 30000", "Rank 3 needs 9.8 GiB more"]);
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_launcher_compares_its_ranks_and_so_does_any_rank_on_request() {
     for keys in ["↑↑↑↑", "r"] {
         let mut rig = Rig::new(Source::Watch, Script::ranks());
         rig.press(keys);
-        rig.shows(&["8 ranks", "rank 2 600 900 24000 20000 4000 0 49500 49500", "24000 30000* 4000 0 59500* 59500*"]);
+        rig.shows(&["8 ranks", "rank 2 600 900 24000 20000 0 45500 49500 49500", "24000 30000* 0 55500* 59500"]);
     }
 }
 

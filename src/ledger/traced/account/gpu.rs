@@ -145,8 +145,7 @@ impl Gpu {
         // A peer's GPU, on which it has only imported memory, gets no row.
         let is_peers = self.was_found_by_attach
             && !scope.downsamplers.contains_key(&Memory::Gpu(self.index))
-            && self.ledger_total() == Bytes::ZERO
-            && self.preexisting.imported() > Bytes::ZERO;
+            && self.ledger_total() == Bytes::ZERO;
         if !self.is_sampled || is_peers {
             return outcome;
         }

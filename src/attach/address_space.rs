@@ -20,6 +20,8 @@ pub struct AddressSpace {
     pub loader: LoadedObject,
     /// Part of libc from glibc 2.34.
     pub pthread: Option<LoadedObject>,
+    /// The kernel's own code in the process.
+    pub vdso: Option<Range<u64>>,
     /// Code that may run with `malloc`'s or the loader's data half changed.
     pub unsafe_code: Vec<Range<u64>>,
     /// `malloc` is not libc's, but that of a library such as jemalloc.
@@ -53,11 +55,12 @@ impl AddressSpace {
 
         let is_part_of_libc = |name: &str| ["libpthread", "libdl.", "libdl-"].iter().any(|it| name.starts_with(it));
         let unsafe_objects = objects.iter().filter(|(name, object)| is_part_of_libc(name) || defines(object, "malloc"));
-        let vdso = maps.iter().filter(|map| map.pathname == MMapPath::Vdso).map(span);
+        let vdso = maps.iter().find(|map| map.pathname == MMapPath::Vdso).map(span);
         let unsafe_code = unsafe_objects.map(|(_, object)| object).chain([&libc, &loader]).map(|it| it.code.clone());
         Ok(Self {
             glibc: newest_glibc(&libc.names(&memory).ok_or(Reason::Starting)?),
-            unsafe_code: unsafe_code.chain(vdso).collect(),
+            unsafe_code: unsafe_code.chain(vdso.clone()).collect(),
+            vdso,
             has_other_allocator: objects
                 .iter()
                 .any(|(_, it)| it.bias != libc.bias && it.bias != loader.bias && defines(it, "malloc")),

@@ -56,10 +56,9 @@ pub struct Timeout {
 }
 
 impl Timeout {
-    /// In milliseconds. `None` if the thread, now stopped in `call`, had meanwhile gone on to a new wait.
-    pub fn left(&self, call: &SystemCall, caller: Caller) -> Option<u64> {
-        // The stop itself counts as one sleep.
-        let is_same_wait = *call == self.call && count_sleeps(caller)? <= self.sleeps + 1;
+    /// In milliseconds. `None` if the thread, now in `call` after so many stops, had meanwhile gone on to a new wait.
+    pub fn left(&self, call: &SystemCall, stops: u64, caller: Caller) -> Option<u64> {
+        let is_same_wait = *call == self.call && count_sleeps(caller)? <= self.sleeps + stops;
         is_same_wait.then(|| self.ends.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as u64)
     }
 }
@@ -104,7 +103,7 @@ impl Candidates {
             return Choice::Leave;
         }
         let previous = history.last_look.replace((now, None));
-        let Some((call, address)) = sleeping_call(caller) else {
+        let Some((call, address)) = caller.sleeping_call() else {
             let is_due = age >= if caller.thread == caller.process.pid() { EXACT_ONLY } else { LAST_RESORTS };
             let may_be_in_wait = history.last_seen_in_timed_wait.is_some_and(|then| now - then < TO_LEAVE_A_WAIT);
             return if is_due && !history.is_fragile && !may_be_in_wait { Choice::Stop } else { Choice::Leave };
@@ -138,16 +137,6 @@ impl Candidates {
         self.has_spared_a_call = true;
         Choice::Leave
     }
-}
-
-/// The call that a thread sleeps in, and the address from which it was made. `None` if the thread is running.
-fn sleeping_call(caller: Caller) -> Option<(SystemCall, u64)> {
-    // The file holds "running", or the call's number, its arguments, the stack pointer and the instruction pointer.
-    let text = caller.process.text(&format!("task/{}/syscall", caller.thread)).ok()?;
-    let mut words = text.split_whitespace();
-    let number = words.next()?.parse().ok()?;
-    let words: Vec<_> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
-    Some((SystemCall { number, arguments: *words.first_chunk()? }, *words.last()?))
 }
 
 fn count_sleeps(caller: Caller) -> Option<u64> {

@@ -5,36 +5,41 @@
 //! this process dies at any point; the worst that is left behind is one descriptor and a few pages.
 //!
 //! `search` drives it. `candidates` picks a thread from `/proc`, `moment` judges it once it is stopped, and `remainder`
-//! makes up for a system call that the stop has cut short. All that depends on the processor is in `x86_64`.
+//! makes up for a system call that the stop has cut short. All that depends on the processor is in `processor`.
 //!
 //! The module depends on nothing else in the crate: `tests/attach` compiles it by itself.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only the refusals are used there"))]
 
 mod address_space;
+mod borrowed;
 mod candidates;
+mod completion;
 mod descriptor;
 mod elf;
+mod fork_guard;
+mod gadgets;
 mod library;
 mod loader;
+mod machine_code;
 mod memory;
 mod moment;
 mod process;
+mod processor;
+mod ptrace;
 mod refusal;
 mod remainder;
 mod rights;
-#[cfg(target_arch = "x86_64")]
+mod routine;
 mod search;
 mod seccomp;
 mod sleep_time;
 mod system_call;
+mod tracee;
 mod transfer;
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
 
 use std::{ffi::CStr, time::Duration};
 
 pub use self::refusal::{Reason, Refusal};
-use self::{address_space::AddressSpace, library::Library, process::Process};
+use self::{address_space::AddressSpace, library::Library, process::Process, search::load};
 
 /// A process that has passed [`check`].
 pub struct Target {
@@ -56,9 +61,6 @@ pub type Enter<'a> = dyn FnMut(&CStr, &str) -> anyhow::Result<i32> + 'a;
 /// Finds out whether a library could be loaded into a process, without stopping or changing it.
 pub fn check(pid: u32) -> Result<Target, Refusal> {
     let checked = || {
-        if !cfg!(target_arch = "x86_64") {
-            return Err(Reason::Architecture);
-        }
         let process = Process::open(pid)?;
         process.check_state()?;
         let memory = rights::open_memory(&process)?;
@@ -101,12 +103,4 @@ impl Target {
             Ok(loaded.status)
         }
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-use self::search::load;
-
-#[cfg(not(target_arch = "x86_64"))]
-fn load(_: &Target, _: &Library, _: &[u8]) -> Result<(i32, Duration), Reason> {
-    Err(Reason::Architecture)
 }

@@ -9,6 +9,7 @@ use super::{
     address_space::AddressSpace,
     loader::Loader,
     memory::long,
+    processor::{ADDRESS_BITS, CONTROL_BLOCK, STACK_END},
     system_call::{Caller, Effect, SystemCall},
 };
 
@@ -20,8 +21,10 @@ const STACK_NEEDED: u64 = 96 << 10;
 /// Where a thread was when it stopped.
 pub struct Position {
     pub instruction: u64,
+    /// The register in which a function gets its return address, if the processor has one.
+    pub link: Option<u64>,
     pub stack_pointer: u64,
-    /// The address of glibc's control block for the thread.
+    /// glibc's control block for the thread is next to this address.
     pub thread_pointer: u64,
     pub blocked_signals: u64,
     /// The call that the stop has interrupted or cut short, if any.
@@ -88,13 +91,13 @@ impl<'a> Moments<'a> {
 
     /// glibc keeps a thread's control block at the top of its stack, and in it the stack's address, size and guard size.
     /// Their offset differs between versions, so they are known by describing a range that ends just past the block.
-    fn thread_stack(&self, control_block: u64) -> Option<Range<u64>> {
-        const CONTROL_BLOCK_SIZE: usize = 2304;
-        let block = self.space.memory.some_bytes(control_block, CONTROL_BLOCK_SIZE);
+    fn thread_stack(&self, pointer: u64) -> Option<Range<u64>> {
+        let control_block = pointer.checked_add_signed(CONTROL_BLOCK.start)?;
+        let block = self.space.memory.some_bytes(control_block, CONTROL_BLOCK.count());
         (0..block.len()).step_by(8).find_map(|at| {
             let [start, size, guard] = [0, 8, 16].map(|field| long(&block, at + field));
-            let past_block = start.checked_add(size)?.checked_sub(control_block)?;
-            let is_stack = start != 0 && start < control_block && guard < size && (1024..=8192).contains(&past_block);
+            let end = start.checked_add(size)?.checked_sub(pointer)?;
+            let is_stack = start != 0 && start < control_block && guard < size && STACK_END.contains(&end);
             is_stack.then(|| start + guard..control_block)
         })
     }
@@ -104,7 +107,8 @@ impl<'a> Moments<'a> {
     fn is_in_callback(&self, position: &Position) -> bool {
         let returns_to = |depth: usize, is_there: &dyn Fn(u64) -> bool| {
             let stack = self.space.memory.some_bytes(position.stack_pointer & !7, depth);
-            stack.chunks_exact(8).any(|word| is_there(long(word, 0)))
+            let words = stack.chunks_exact(8).map(|word| long(word, 0)).chain(position.link);
+            words.map(|word| word & ADDRESS_BITS).any(is_there)
         };
         let is_under = |function: &Option<Range<u64>>, depth| {
             function.as_ref().is_some_and(|function| returns_to(depth, &|address| function.contains(&address)))

@@ -111,7 +111,7 @@ impl Refusal {
             ),
             Reason::Seccomp => plain("it has a seccomp filter of its own, which might kill it for our calls", USE_RUN),
             Reason::ShadowStack => plain("it runs with a shadow stack, which forbids a call from outside", USE_RUN),
-            Reason::Architecture => plain("attaching works only for x86-64 programs", USE_RUN),
+            Reason::Architecture => plain("it is a 32-bit program", USE_RUN),
             Reason::Static => plain("it is linked statically, so it cannot load the tracer", JUST_WATCH),
             Reason::NotGlibc => plain("its C library is musl or another that is not glibc", JUST_WATCH),
             Reason::OldGlibc { has, needs } => (

@@ -6,7 +6,7 @@
 use super::{
     descriptor::Kind,
     system_call::{Caller, SystemCall},
-    transfer::{MOST_BYTES, Transfer},
+    transfer::{Transfer, most_bytes},
 };
 
 /// The kernel's code for an interrupted call that is to be restarted.
@@ -31,7 +31,7 @@ impl Remainder {
         let mut arguments = call.arguments;
         // Takes what is done off the count at this index, and gives `None` if nothing is left.
         let mut count_down = |index: usize| {
-            arguments[index] = arguments[index].min(MOST_BYTES).checked_sub(done).filter(|&left| left > 0)?;
+            arguments[index] = arguments[index].min(most_bytes()).checked_sub(done).filter(|&left| left > 0)?;
             Some(())
         };
         // A call that fills a pipe returns when the pipe is full.

@@ -10,15 +10,22 @@ use super::{
     Target,
     address_space::AddressSpace,
     candidates::{self, Candidates, Choice},
+    completion::complete,
+    fork_guard::ForkGuard,
+    gadgets::Gadgets,
     library::Library,
     loader::Loader,
     moment::Moments,
     process::{Process, Report},
+    processor,
+    ptrace::on_own_thread,
     refusal::Reason,
     remainder::Remainder,
-    rights, seccomp,
+    rights,
+    routine::Routine,
+    seccomp,
     system_call::{Caller, EPOLL_TIMEOUT},
-    x86_64::{ForkGuard, Gadgets, Routine, Tracee, complete, on_own_thread},
+    tracee::Tracee,
 };
 
 /// How long a safe moment is waited for. On a busy machine each try waits for a processor, so the search gets more.
@@ -142,27 +149,26 @@ impl Search<'_> {
     fn try_thread(&mut self, caller: Caller, choice: &Choice, survey: &Survey) -> Result<Option<i32>, Reason> {
         let Survey { space, gadgets, moments, routine } = survey;
         let began = Instant::now();
-        let Some(tracee) = self.stop(caller.thread)? else { return Ok(None) };
+        let Some(tracee) = self.stop(caller)? else { return Ok(None) };
         // The wait costs three times its length, since the thread then rests for twice as long.
         self.timeout = (self.timeout + 3 * began.elapsed().saturating_sub(PROMPT_STOP)).min(LONGEST_SEARCH);
         if space.memory.is_replaced() {
             return Err(Reason::Starting);
         }
-        let state = tracee.state()?;
-        let mut position = state.position();
+        let (can_call, mut position) = (processor::can_call(&tracee.thread)?, tracee.position()?);
         if let (Choice::StopAndShorten(timeout), Some(call)) = (choice, &position.interrupted)
-            && let Some(left) = timeout.left(call, caller)
+            && let Some(left) = timeout.left(call, tracee.thread.stops(), caller)
         {
             tracee.set_argument(EPOLL_TIMEOUT, left)?;
         }
-        if let Some((call, done)) = state.returning_call()
+        if let Some((call, done)) = tracee.state.get().returning_call()
             && let Some(remainder) = Remainder::of(&call, done, caller)
             && moments.has_stack_room(&position, STACK_TO_COMPLETE + remainder.size() as u64)
         {
             complete(&tracee, &remainder, &space.memory, gadgets)?;
             position.interrupted = Some(call);
         }
-        let mut is_ready = moments.is_safe(&position, caller);
+        let mut is_ready = can_call && moments.is_safe(&position, caller);
         if is_ready && routine.calls_dlopen() && self.fork_guard.is_none() && self.process.status()?.status.threads > 1
         {
             self.fork_guard = ForkGuard::install(&tracee, space, gadgets)?;
@@ -184,13 +190,13 @@ impl Search<'_> {
     }
 
     /// `None` if that thread has been taken by a debugger, or is ending, while the process goes on.
-    fn stop(&mut self, id: u32) -> Result<Option<Tracee>, Reason> {
+    fn stop(&mut self, caller: Caller) -> Result<Option<Tracee>, Reason> {
         self.stops += 1;
-        match Tracee::stop(id, id == self.process.pid(), Instant::now() + STOP_TIMEOUT) {
+        match Tracee::stop(caller, Instant::now() + STOP_TIMEOUT) {
             Err(Reason::Forbidden) => {
                 self.process.check_state()?;
                 let is_free = |it: Report| it.status.tracerpid == 0 && it.status.vmsize.is_some();
-                if self.process.thread_status(id).is_ok_and(is_free) {
+                if self.process.thread_status(caller.thread).is_ok_and(is_free) {
                     return Err(rights::why_denied(self.process));
                 }
                 Ok(None)

@@ -8,6 +8,14 @@ use super::{descriptor::Descriptor, memory::Memory, process::Process, transfer::
 /// Which argument of `epoll_wait` and `epoll_pwait` is the timeout, in milliseconds.
 pub const EPOLL_TIMEOUT: usize = 3;
 
+/// The kernel's `-ERESTARTNOHAND`: it makes the call again, or fails it with `EINTR` if a signal handler is to run.
+pub const RESTART_UNLESS_HANDLED: i64 = -514;
+
+/// Whether it is one of the kernel's own results for an interrupted call, which the job never sees.
+pub fn is_restart(result: i64) -> bool {
+    (-516..=-512).contains(&result)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SystemCall {
     pub number: i64,
@@ -44,12 +52,28 @@ impl Caller<'_> {
         Some(ids.last().map_or(self.thread, |&id| id as u32))
     }
 
+    /// The call that it sleeps in, and the address from which that was made. `None` if it is running.
+    pub fn sleeping_call(self) -> Option<(SystemCall, u64)> {
+        // The file holds "running", or the call's number, its arguments, the stack pointer and the instruction pointer.
+        let text = self.process.text(&format!("task/{}/syscall", self.thread)).ok()?;
+        let mut words = text.split_whitespace();
+        let number = words.next()?.parse().ok()?;
+        let words: Vec<_> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        Some((SystemCall { number, arguments: *words.first_chunk()? }, *words.last()?))
+    }
+
     pub fn descriptor(self, number: u64) -> Descriptor {
         Descriptor::open(self.process, self.thread, number as i32)
     }
 }
 
 impl SystemCall {
+    /// Some calls fail with `EINTR` after a stop, such as `epoll_wait` and any wait on a socket with a timeout. They
+    /// have done nothing, so they can start over. `close` has freed its descriptor.
+    pub fn has_failed_for_a_stop(&self, result: i64) -> bool {
+        result == -i64::from(libc::EINTR) && self.number != libc::SYS_close
+    }
+
     pub fn transfer(&self, memory: &Memory) -> Option<Transfer> {
         Transfer::parse(self.number, self.arguments, memory)
     }

@@ -10,7 +10,9 @@ use super::{
 };
 
 /// The kernel's `MAX_RW_COUNT`: no single call moves more.
-pub const MOST_BYTES: u64 = 0x7fff_f000;
+pub fn most_bytes() -> u64 {
+    (1 << 31) - procfs::page_size()
+}
 
 pub struct Transfer {
     pub is_write: bool,
@@ -57,7 +59,7 @@ impl Transfer {
     /// How many bytes the call moves before it returns, if nothing interrupts it and nothing fails. It is at most 1 for
     /// a call that returns with whatever is there. `None` if the rest could not be moved by a second call.
     pub fn least_bytes(&self, descriptor: &Descriptor) -> Option<u64> {
-        let all = self.buffers.iter().fold(0u64, |sum, [_, length]| sum.saturating_add(*length)).min(MOST_BYTES);
+        let all = self.buffers.iter().fold(0u64, |sum, [_, length]| sum.saturating_add(*length)).min(most_bytes());
         let waits_for_all = self.flags & libc::MSG_WAITALL != 0;
         let least = match &descriptor.kind {
             Kind::MemoryDevice => all,

@@ -108,6 +108,7 @@ impl Inspections {
             | Trace::Release { .. }
             | Trace::Map { .. }
             | Trace::Unmap { .. }
+            | Trace::InHost(_)
             | Trace::Driver(Driver::Allocate { .. } | Driver::Free { .. }) => {
                 schedule.changed = Some(time);
                 schedule.total_moved.get_or_insert(time);

@@ -34,7 +34,7 @@ pub enum Way {
 pub fn ways(process: &Process, memory: Memory, has_baseline: bool, own_uid: u32) -> Vec<Way> {
     let on_gpu = memory != Memory::Host;
     // A process with no user is in another PID namespace, out of reach.
-    let is_in_reach = on_gpu && process.uid.is_some() && cfg!(target_arch = "x86_64");
+    let is_in_reach = on_gpu && process.uid.is_some();
     let has_rights = !process.unreadable && (own_uid == 0 || process.uid == Some(own_uid));
     let helps = [
         (Way::Attach, is_in_reach && has_rights),
@@ -139,7 +139,6 @@ mod tests {
     use super::{Way::*, *};
 
     #[test]
-    #[cfg(target_arch = "x86_64")]
     fn only_what_would_help_is_offered() {
         let (gpu, job) = (Memory::Gpu(0), Process { uid: Some(7), unreadable: true, ..Process::default() });
         assert_eq!(ways(&job, gpu, false, 7), [SudoAttach, Probe, Sudo, AllowPtrace, Run]);

@@ -182,11 +182,12 @@ impl Host {
             now.anonymous.0.abs_diff(share.resident.anonymous.0) + now.mapped().0.abs_diff(share.resident.mapped().0);
         // Events from before `private` was read have PSS alone.
         let has_private = self.mappings.as_ref().is_none_or(|mappings| mappings.private.is_some());
+        let in_gpu = self.mappings.as_ref().map_or(Bytes::ZERO, |mappings| mappings.in_gpu);
         Detail {
-            pss: Some(share.pss_at(now)),
+            pss: Some(share.pss_at(now) - in_gpu),
             pss_time: Some(self.share_time),
             pss_estimated: self.is_share_estimated || moved > (share.pss.0 / 100).max(Bytes::mib(1).0),
-            private: has_private.then(|| share.private_at(now)),
+            private: has_private.then(|| share.private_at(now) - in_gpu),
             copied: share.copied,
             ..detail
         }

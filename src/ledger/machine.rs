@@ -18,6 +18,7 @@ pub struct Machine(pub BTreeMap<u32, DeviceLedger>);
 #[derive(Default)]
 pub struct DeviceLedger {
     pub uuid: String,
+    pub shares_host_memory: bool,
     pub baseline: Option<Baseline>,
     pub gpu_processes: Option<Vec<GpuProcess>>,
     pub load: Option<Load>,
@@ -27,6 +28,10 @@ pub struct DeviceLedger {
 impl Machine {
     pub fn index_of(&self, uuid: &str) -> Option<u32> {
         self.0.iter().find(|(_, card)| card.uuid.eq_ignore_ascii_case(uuid)).map(|(&index, _)| index)
+    }
+
+    pub fn shares_host_memory(&self) -> bool {
+        self.0.values().any(|card| card.shares_host_memory)
     }
 
     pub fn baseline(&self, device: u32) -> Option<Baseline> {

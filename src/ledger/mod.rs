@@ -39,7 +39,8 @@ impl Ledger {
     pub fn apply(&mut self, Event { time, kind }: Event, out: &mut Vec<Record>) {
         match kind {
             EventKind::Device(device) => {
-                self.card(device.index).uuid.clone_from(&device.uuid);
+                let card = self.card(device.index);
+                (card.uuid, card.shares_host_memory) = (device.uuid.clone(), device.shares_host_memory);
                 out.push(Record::Device(device));
             }
             EventKind::Load { device, used, reserved, busy } => {

@@ -6,6 +6,8 @@ use super::units::Bytes;
 
 /// The first driver that has the checkpoint calls.
 pub const FIRST_DRIVER: [u32; 2] = [570, 0];
+/// NVIDIA's cuda-checkpoint lists Arm from this one. Earlier ones have the calls, but are not known to work there.
+pub const FIRST_DRIVER_ON_ARM: [u32; 2] = [595, 0];
 /// An earlier driver can checkpoint a process whose container has only some of the machine's GPUs, and then fail to
 /// restore it.
 pub const FIRST_DRIVER_FOR_PARTIAL_CONTAINERS: [u32; 2] = [575, 57];

@@ -70,8 +70,8 @@ pub fn park(pid: u32, enter: Option<&mut Enter>) -> anyhow::Result<Parked> {
         }
         _ => {}
     }
-    ensure_restorable(&gpus[0], pid)?;
     let before = held(&mut gpus, pid)?;
+    ensure_restorable(&gpus[0], pid)?;
     ensure!(!before.is_empty(), "the driver lists no GPU memory for it");
     let sharing = sharing::look(pid, total(&before), enter)?;
     // The job may have been allocating meanwhile.
@@ -122,6 +122,8 @@ fn reachable_state(driver: &CheckpointApi, pid: u32) -> anyhow::Result<Checkpoin
 }
 
 fn ensure_restorable(gpu: &Gpu, pid: u32) -> anyhow::Result<()> {
+    ensure!(!gpu.device.shares_host_memory, "the GPU's memory is the host's here, so parking would give nothing back");
+    ensure!(gpu.device.driver_is_at_least(gpu.device.first_driver_to_park()), too_old(gpu));
     let process = identity::describe(pid).context("it has ended")?.process;
     let ([major, minor], driver) = (parking::FIRST_DRIVER_FOR_PARTIAL_CONTAINERS, &gpu.device.driver);
     ensure!(
@@ -132,17 +134,15 @@ fn ensure_restorable(gpu: &Gpu, pid: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn too_old(Gpu { device, .. }: &Gpu) -> String {
+    format!("this needs driver {} or later, and this machine has {}", device.first_driver_to_park()[0], device.driver)
+}
+
 fn prepare(pid: u32) -> anyhow::Result<(Vec<Gpu>, CheckpointApi, NoteFile)> {
     let folder = std::fs::metadata(format!("/proc/{pid}")).ok().context("there is no such process")?;
     ensure!(geteuid().is_root() || geteuid().as_raw() == folder.uid(), "it is another user's; run this as that user");
     let gpus = gpu::open().map_err(|reason| anyhow!(reason))?;
-    let driver = CheckpointApi::load().with_context(|| {
-        format!(
-            "this needs driver {} or later, and this machine has {}",
-            parking::FIRST_DRIVER[0],
-            gpus[0].device.driver
-        )
-    })?;
+    let driver = CheckpointApi::load().with_context(|| too_old(&gpus[0]))?;
     Ok((gpus, driver, NoteFile::lock(pid)?))
 }
 

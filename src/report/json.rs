@@ -76,6 +76,7 @@ pub fn device<'a>(
         name: &device.name,
         driver: &device.driver,
         total: device.total,
+        shares_host_memory: device.shares_host_memory,
         reserved: load.reserved,
         used: load.used,
         unlisted: load.unlisted,

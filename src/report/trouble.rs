@@ -85,10 +85,12 @@ fn refused(history: &History, refusal: &Refusal, account: &Account) -> Trouble {
         // The device's own figure is a moment old, and would not be the sum of its holders'.
         let holders = scene.iter().filter(|(series, _)| series.memory == failure.memory);
         let used = holders.map(|(_, usage)| usage.detail.sample.bands.total()).chain(load.unlisted).sum::<Bytes>();
-        let total = history.devices.get(&load.device).and_then(|known| known.device.total);
-        let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
+        let device = history.devices.get(&load.device).map(|known| &known.device);
+        let by =
+            if device.is_some_and(|it| it.shares_host_memory) { "as host memory" } else { "by no visible process" };
+        let of = device.and_then(|it| it.total).map(|total| format!(" of {total}")).unwrap_or_default();
         let unlisted = load.unlisted.filter(|&bytes| bytes >= Bytes::mib(1));
-        let unlisted = unlisted.map(|bytes| format!(", {bytes} of it by no visible process")).unwrap_or_default();
+        let unlisted = unlisted.map(|bytes| format!(", {bytes} of it {by}")).unwrap_or_default();
         evidence.push(format!("{memory} had {used}{of} in use{unlisted}."));
     }
     evidence.extend(failure.device_free.map(|free| format!("{memory} had {free} free.")));

@@ -155,8 +155,9 @@ messages! {
     Enter {};
     /// It ended and changed nothing.
     Leave {};
-    /// The driver took GPU memory, or with `pinned` page-locked host memory.
-    Allocate { root: u32, parent: u32, handle: u32, size: u64, pinned: bool, stack: u64 } [callers];
+    /// The driver took GPU memory, or with `pinned` page-locked host memory. With `in_host`, it took the host's RAM
+    /// itself, which is GPU memory only where the GPU has no other.
+    Allocate { root: u32, parent: u32, handle: u32, size: u64, pinned: bool, in_host: bool, stack: u64 } [callers];
     Free { root: u32, handle: u32 };
     DeviceHandle { root: u32, handle: u32, instance: u32 };
     GpuUuid { instance: u32 } (uuid);
@@ -217,7 +218,7 @@ messages! {
     /// The tracer was loaded into a running process, and is about to list its memory.
     InventoryBegin {};
     /// GPU memory that exists at this point in the ring. An `Allocate` since the attach may have told of it already.
-    FoundAllocation { root: u32, parent: u32, handle: u32, size: u64 };
+    FoundAllocation { root: u32, parent: u32, handle: u32, size: u64, in_host: bool };
     /// Device addresses that were mapped a moment ago. `block` numbers the physical allocations, from the oldest.
     FoundMapping { address: u64, size: u64, block: u64, ordinal: u32 };
     InventoryEnd { outcome: Inventory };

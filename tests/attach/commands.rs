@@ -326,3 +326,13 @@ fn a_job_that_exits_at_any_point_of_an_inspect_ends_as_it_would_have() {
         assert!(matches!(inspect.wait().unwrap().code(), Some(0 | 1)));
     }
 }
+
+#[test]
+fn on_gb10_older_memory_is_found_in_the_hosts_and_is_not_parked() {
+    let job = Job::new("os.environ['STANDIN_GB10'] = '1'; start(); old = allocate(64)");
+    let gb10 = crate::support::Gpu { memory_error: crate::support::status::NOT_SUPPORTED, ..Default::default() };
+    (0..2).for_each(|index| job.sandbox.set_gpu(index, &gb10));
+    let process = &job.inspect()[0];
+    assert_eq!(bands(process), [500, 0, 0, 64, 0, 0]);
+    assert!(!process["findings"].to_string().contains("vramscope park"));
+}

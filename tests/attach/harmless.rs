@@ -48,7 +48,7 @@ fn threads_that_live_in_malloc() {
 #[test]
 fn other_allocators() {
     for name in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"] {
-        let library = Path::new("/usr/lib/x86_64-linux-gnu").join(name);
+        let library = Path::new(&format!("/usr/lib/{}-linux-gnu", env::consts::ARCH)).join(name);
         if !library.exists() {
             return skip(&format!("{name} is not installed"));
         }

@@ -1,5 +1,4 @@
 //! Loading a library into a running process. Every job here is one that the test has started.
-#![cfg(target_arch = "x86_64")]
 
 #[allow(dead_code, reason = "only the collector gives some of the refusals")]
 #[path = "../../src/attach/mod.rs"]

@@ -69,7 +69,7 @@ fn glibc_2_17() {
     let old = [format!("--sysroot={root}"), format!("-B{root}/usr/lib64"), format!("-L{root}/usr/lib64")];
     let old: Vec<_> = old.iter().map(String::as_str).collect();
     let library = fs::read(compile("attach_library.c", &[&LIBRARY_FLAGS[..], &old].concat())).unwrap();
-    let loader = format!("-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2");
+    let loader = format!("-Wl,--dynamic-linker={root}/lib64/ld-2.17.so");
     let program = compile("attach_job.c", &[&["-pthread", "-ldl", &loader], &old[..]].concat());
     for arguments in [["malloc", "3"], ["dlopen", "1"], ["doze", "1"], ["registers", "1"]].repeat(3) {
         println!("{arguments:?}");

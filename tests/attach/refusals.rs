@@ -1,7 +1,7 @@
 //! Where it cannot be safe it refuses, says why and what to do, and changes nothing.
 
 use std::{
-    fs,
+    env, fs,
     os::unix::process::CommandExt,
     path::Path,
     process::{self, Command},
@@ -101,30 +101,35 @@ fn a_musl_program() {
 
 #[test]
 fn a_32_bit_program() {
+    // Its ELF machine and flags, and a call of `pause`.
+    let (machine, flags, code): (u32, u32, &[u8]) = match env::consts::ARCH {
+        "x86_64" => (3, 0, b"\xb8\x1d\0\0\0\xcd\x80"),
+        _ => (40, 5 << 24, b"\x1d\x70\xa0\xe3\0\0\0\xef"),
+    };
+    let (base, headers) = (0x10_0000, 84);
+    let header =
+        [0x464c_457f, 0x01_0101, 0, 0, 2 | machine << 16, 1, base + headers, 52, 0, flags, 52 | 32 << 16, 1, 0];
+    let segment = [1, 0, base, base, headers + code.len() as u32, headers + code.len() as u32, 5, 0x1_0000];
+    let bytes: Vec<_> = header.into_iter().chain(segment).flat_map(u32::to_le_bytes).chain(code.to_vec()).collect();
     let folder = tempfile::tempdir().unwrap();
-    let source = r#"void _start(void) {
-        __asm__ volatile("int $0x80" : : "a"(4), "b"(1), "c"("ready\n"), "d"(6));
-        __asm__ volatile("int $0x80" : : "a"(29));
-    }"#;
-    fs::write(folder.path().join("probe.c"), r#"void _start(void) { __asm__("int $0x80" : : "a"(1), "b"(0)); }"#)
-        .unwrap();
-    let build = ["cc", "-m32", "-nostdlib", "-static"];
-    succeeded(&Command::new("cc").args(&build[1..]).arg("probe.c").current_dir(folder.path()).output().unwrap());
-    if !Command::new(folder.path().join("a.out")).output().is_ok_and(|probe| probe.status.success()) {
+    fs::write(folder.path().join("bytes"), bytes).unwrap();
+    // A descriptor open for writing here would leak into other tests' children, and make the program busy.
+    succeeded(&Command::new("install").args(["bytes", "job"]).current_dir(folder.path()).output().unwrap());
+    let Ok(job) = Command::new(folder.path().join("job")).spawn().map(Job) else {
         return skip_unsupported("this kernel runs no 32-bit programs");
-    }
-    let job = start_built(folder.path(), source, &build).unwrap();
-    assert_refused(job.pid(), &Reason::Architecture, "x86-64");
+    };
+    wait_for("its pause", || proc_text(job.pid(), "syscall").starts_with("29 ").then_some(()));
+    assert_refused(job.pid(), &Reason::Architecture, "32-bit");
 }
 
 #[test]
 fn a_glibc_older_than_the_library_needs() {
     let job = Running::mode(&["doze"]);
     let mut library = LIBRARY.clone();
-    let version = memchr::memmem::find(&library, b"GLIBC_2.2.5").unwrap();
-    library[version..][..11].copy_from_slice(b"GLIBC_2.999");
+    let version = memchr::memmem::find(&library, b"GLIBC_2.").unwrap();
+    library[version..][..10].copy_from_slice(b"GLIBC_2.99");
     let refusal = attach::check(job.pid()).unwrap().load(&library, c"entry", b"").unwrap_err();
-    assert!(matches!(refusal.reason, Reason::OldGlibc { has: 17..999, needs: 999 }), "{refusal}");
+    assert!(matches!(refusal.reason, Reason::OldGlibc { has: 17..99, needs: 99.. }), "{refusal}");
     assert!(refusal.to_string().contains("wheel") && !has_library(job.pid()));
     job.finish();
 }

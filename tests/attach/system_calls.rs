@@ -11,6 +11,11 @@ use crate::{
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("attach_calls.c", &["-pthread"]));
 
+#[cfg(target_arch = "x86_64")]
+const POLL: i64 = libc::SYS_poll;
+#[cfg(target_arch = "aarch64")]
+const POLL: i64 = libc::SYS_ppoll;
+
 fn start(arguments: &[&str]) -> Running {
     Running::start(Command::new(&*PROGRAM).args(arguments))
 }
@@ -95,7 +100,7 @@ fn sleeping_threads(job: &Running, count: usize) -> Vec<u32> {
         let threads = tasks.map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap());
         let is_asleep = |thread: &u32| {
             let call = proc_text(job.pid(), &format!("task/{thread}/syscall"));
-            [libc::SYS_write, libc::SYS_poll].iter().any(|number| call.starts_with(&format!("{number} ")))
+            [libc::SYS_write, POLL].iter().any(|number| call.starts_with(&format!("{number} ")))
         };
         Some(threads.filter(is_asleep).collect::<Vec<_>>()).filter(|threads| threads.len() == count)
     })

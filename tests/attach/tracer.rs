@@ -166,8 +166,8 @@ impl Collector {
         ring.drain_into(false, &mut words);
         for (_, message) in wire::decode_all(&words) {
             match message.unwrap() {
-                Message::FoundAllocation { parent, handle, size, .. }
-                | Message::Allocate { parent, handle, size, .. } => {
+                Message::FoundAllocation { parent, handle, size, in_host: false, .. }
+                | Message::Allocate { parent, handle, size, in_host: false, .. } => {
                     seen.live.insert(handle, (parent, size));
                 }
                 Message::Free { handle, .. } => drop(seen.live.remove(&handle)),

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -69,6 +70,18 @@ static void *hold_registers(void *unused) {
                      : "=&r"(scratch), "=&r"(red_zone) : "m"(finished) : "r11", "memory");
     if (has_avx) __asm__ volatile("vmovdqu %%ymm7, %0" : "=m"(after));
     CHECK(errno == ENOTTY && scratch == 0x400 + 55 && red_zone == 77 && !memcmp(before, after, 32));
+#else
+    uint8_t before[256], after[256];
+    uint64_t scratch, carry, width = 16, lanes = 16;
+    for (int i = 0; i < 256; i++) before[i] = i;
+    errno = ENOTTY;
+#define SPIN "mov x7, 55; cmp xzr, xzr\n1: ldr w9, %4; cbz w9, 1b\nmov %0, x7; cset %1, cs\n"
+#define OPERANDS : "=&r"(scratch), "=&r"(carry), "+&r"(width), "+&r"(lanes) \
+                 : "m"(finished), "r"(before), "r"(after) : "x7", "x9", "v7", "cc", "memory"
+    if (getauxval(AT_HWCAP) & 1 << 22)
+        __asm__ volatile(".arch_extension sve\nldr z7, [%5]; ptrue p3.b\n" SPIN "str z7, [%6]; cntb %2; cntp %3, p3, p3.b" OPERANDS);
+    else __asm__ volatile("ldr q7, [%5]\n" SPIN "str q7, [%6]" OPERANDS);
+    CHECK(errno == ENOTTY && scratch == 55 && carry == 1 && lanes == width && !memcmp(before, after, width));
 #endif
     return NULL;
 }

@@ -33,6 +33,8 @@ int entry(const char *argument) {
     if (pthread_create(&thread, NULL, work, NULL) == 0) pthread_detach(thread);
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx")) __asm__ volatile("vzeroall");
+#else
+    __asm__ volatile("movi v7.16b, 0; mov x7, 0" : : : "v7", "x7");
 #endif
     errno = EDOM;
     return ++calls * 1000 + atoi(argument);

@@ -42,7 +42,7 @@ static void call(unsigned number, unsigned size, void *fields) {
 }
 
 static void make(uint32_t parent, uint32_t handle, uint32_t class, void *parameters) {
-    uint32_t fields[14] = {ROOT, parent, handle, class};
+    uint32_t fields[14] = {ROOT, parent, handle, class == 0x40 && getenv("STANDIN_GB10") ? 0x3e : class};
     memcpy(&fields[4], &parameters, 8);
     fields[10] = class == 0x40 && getenv("STANDIN_FULL") ? 0x51 : 0;
     call(0x2b, getenv("STANDIN_ODD_LAYOUT") ? 56 : 48, fields);
@@ -184,6 +184,8 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     uint64_t first[16] = {[8] = 100 * MIB};
     if (getenv("STANDIN_FULL")) return make(DEVICE + ordinal, 1, 0x40, first), OUT_OF_MEMORY;
     active[ordinal] = 1;
+    // A context has some of the host's RAM too, which is not counted.
+    if (!getenv("STANDIN_GB10")) make(DEVICE + ordinal, ++handles, 0x3e, (uint64_t[16]){[8] = 8 * MIB});
     allocate(ordinal, 100 * MIB);
     stack[ordinal] = allocate(ordinal, 400 * MIB);
     if (serve_checkpoints) serve_checkpoints(checkpoint_or_restore);

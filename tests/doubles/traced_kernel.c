@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { ALLOCATE = 0x2b, CONTROL = 0x2a, FREE = 0x29, DUPLICATE = 0x34, GPU_MEMORY = 0x40, DEVICE = 0x80 };
+enum { ALLOCATE = 0x2b, CONTROL = 0x2a, FREE = 0x29, DUPLICATE = 0x34, HOST_MEMORY = 0x3e, GPU_MEMORY = 0x40, DEVICE = 0x80 };
 enum { FIRST_HANDLE = 0x5c000000, MOST = 1 << 20, NOT_SUPPORTED = 0x56, NO_SUCH_OBJECT = 0x57 };
 
 struct control {
@@ -47,14 +47,14 @@ int ioctl(int descriptor, unsigned long request, uint32_t *fields) {
         case CONTROL: ((struct control *)fields)->status = control((struct control *)fields); break;
         case ALLOCATE:
             if (fields[10]) break;
-            *object(fields[2]) = (struct object){fields[3], fields[1], fields[3] == GPU_MEMORY ? (*(uint64_t **)&fields[4])[8] >> 12 : 0};
+            *object(fields[2]) = (struct object){fields[3], fields[1], fields[3] == GPU_MEMORY || fields[3] == HOST_MEMORY ? (*(uint64_t **)&fields[4])[8] >> 12 : 0};
             if (fields[2] > highest && fields[2] - FIRST_HANDLE < MOST) highest = fields[2];
             break;
         // The real call names the other process's handle. Here that field is its size in pages.
         case DUPLICATE: *object(fields[2]) = (struct object){GPU_MEMORY, fields[1], fields[4]}; break;
         case FREE:
             for (uint32_t handle = FIRST_HANDLE; object(fields[2])->class == DEVICE && handle <= highest; handle++)
-                if (object(handle)->parent == fields[2] && object(handle)->class == GPU_MEMORY) object(handle)->class = 0;
+                if (object(handle)->parent == fields[2] && object(handle)->pages) object(handle)->class = 0;
             object(fields[2])->class = 0;
     }
     return 0;

@@ -15,7 +15,6 @@ fn the_machine_of_these_tests_refuses_an_attach_from_outside() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_job_that_was_attached_to_from_outside_uses_that_tracer() {
     Rig::new().python_that_allows_ptrace(
         "
@@ -66,7 +65,6 @@ fn marks_go_into_the_recording_that_was_asked_for() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_process_parks_and_resumes_itself() {
     Rig::new().python(
         "

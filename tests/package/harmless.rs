@@ -172,7 +172,6 @@ fn nor_is_the_first_process_of_a_container() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_tracer_that_was_left_in_the_job_is_used_again_unless_it_is_another_builds() {
     let rig = Rig::with(0);
     // The tracer's name depends on its content, and this changes a letter in one of its strings.

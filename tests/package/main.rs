@@ -62,13 +62,11 @@ impl Rig {
     }
 
     /// As `python`, for a job that is to be attached to from outside.
-    #[cfg(target_arch = "x86_64")]
     #[track_caller]
     fn python_that_allows_ptrace(&self, source: &str) -> String {
         self.job(&mut self.allowing_ptrace(support::python()), source)
     }
 
-    #[cfg(target_arch = "x86_64")]
     fn allowing_ptrace(&self, program: &str) -> Command {
         let mut command = self.sandbox.command(program);
         command.envs(self.command(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));

@@ -1,5 +1,4 @@
 //! A job that uses the package while commands from outside attach to it.
-#![cfg(target_arch = "x86_64")]
 
 use std::{
     fs,

@@ -1,5 +1,4 @@
 //! `park` and `resume` on the stand-in driver: every check before them, and every failure during them.
-#![cfg(target_arch = "x86_64")]
 
 mod failures;
 mod refusals;

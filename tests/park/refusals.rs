@@ -31,7 +31,15 @@ fn no_driver_and_an_old_one() {
     sandbox.install("traced_cuda.c", "libcuda.so.1", &["-Wl,-Bsymbolic"]);
     sandbox.set_driver("550.54.15", 0);
     let said = sandbox.failure(&["park", &sandbox.sleeper().pid().to_string()]).1;
-    assert!(said.contains("needs driver 570 or later, and this machine has 550.54.15"), "{said}");
+    let first = if cfg!(target_arch = "aarch64") { 595 } else { 570 };
+    assert!(said.contains(&format!("needs driver {first} or later, and this machine has 550.54.15")), "{said}");
+}
+
+#[test]
+fn a_gpu_that_shares_the_hosts_memory() {
+    let machine = Machine::new();
+    machine.sandbox.set_gpu(0, &Gpu { memory_error: crate::support::status::NOT_SUPPORTED, ..Gpu::default() });
+    machine.refuses("park", "would give nothing back");
 }
 
 #[test]

@@ -35,7 +35,6 @@ fn the_output_is_shown_harmless_and_the_screen_stays_when_the_job_has_ended() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_python_with_no_cuda_is_woken_though_the_collector_waits_for_it_as_its_parent() {
     let sandbox = Sandbox::new();
     let job = "import os, time\nkept = b'x' * (40 << 20); print('HOLDING'.lower())\n\

@@ -157,7 +157,6 @@ fn the_probe_asks_before_it_takes_scarce_memory() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_attaches_after_asking_and_the_row_keeps_its_history() {
     let (sandbox, job) = machine();
     let mut tty = Tty::vramscope(&sandbox, &[]);
@@ -174,7 +173,6 @@ fn a_attaches_after_asking_and_the_row_keeps_its_history() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_temporary_attach_lasts_while_a_screen_is_on_it() {
     let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
     let source = "import ctypes; ctypes.CDLL(None).prctl(0x59616d61, ctypes.c_long(-1), 0, 0, 0); input('ready\\n')";

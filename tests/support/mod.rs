@@ -30,7 +30,7 @@ pub use self::{
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_vramscope");
-pub const DRIVER_VERSION: &str = "580.178.04";
+pub const DRIVER_VERSION: &str = if cfg!(target_arch = "aarch64") { "595.58.03" } else { "580.178.04" };
 const NVML: &str = "libnvidia-ml.so.1";
 
 /// A home, XDG folders and a library path of their own.

@@ -1,5 +1,4 @@
 //! A job that runs out of host memory, or of /dev/shm.
-#![cfg(target_arch = "x86_64")]
 
 use std::{fs, path::PathBuf, process::Output};
 

@@ -1,5 +1,4 @@
 //! Who holds the host's memory, in Python with no CUDA. `tests/pytorch` has tensors, arrays and other libraries' objects.
-#![cfg(target_arch = "x86_64")]
 
 use serde_json::Value;
 

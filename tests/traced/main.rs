@@ -14,6 +14,7 @@ mod host_memory;
 mod host_references;
 mod lifecycle;
 mod names;
+mod one_pool;
 mod paused;
 mod plain_python;
 mod python;

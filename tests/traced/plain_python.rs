@@ -1,5 +1,4 @@
 //! Python with no CUDA, on a machine with no driver: it answers requests, and keeps no thread for them.
-#![cfg(target_arch = "x86_64")]
 
 use std::fs;
 

@@ -168,9 +168,9 @@ fn a_figure_that_the_driver_lacks_is_null_with_a_reason() {
 
     sandbox.set_gpu(0, &Gpu { memory_error: status::NOT_SUPPORTED, ..Gpu::default() }.holding(job.pid(), GIB));
     let report = once(&sandbox, &[]);
-    assert!(["total", "used", "problem"].iter().all(|key| report["devices"][0][key].is_null()));
+    let ram = procfs::Current::current().map(|it: procfs::Meminfo| it.mem_total).unwrap();
+    assert!(report["devices"][0]["total"] == ram && report["devices"][0]["shares_host_memory"] == true);
     assert_eq!(held(&report, job.pid()), Some(1024));
-    assert_notices(&report, "GB10");
 
     sandbox.set_gpu(0, &Gpu { list_error: status::NOT_SUPPORTED, ..wsl });
     let report = once(&sandbox, &[]);

@@ -98,8 +98,7 @@ fn module_version() -> Option<String> {
 fn device(meter: &Meter) -> Check {
     let name = format!("{}: {}", meter.gpu.index, meter.gpu.name);
     let Some(memory) = meter.memory() else {
-        let fix = "on a board with unified memory, read the host's figures instead";
-        return Check::warn("GPU", format!("{name} gives no memory total"), "its used and free memory", fix);
+        return Check::ok("GPU", format!("{name}, which shares the host's memory"));
     };
     Check::ok("GPU", format!("{name}, {}", memory.total))
 }

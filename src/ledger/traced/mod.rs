@@ -71,6 +71,7 @@ impl Traced {
 
     /// Returns a mark or a failure, at which every process's detail must be written.
     pub fn apply(&mut self, thread: u32, trace: Trace, scope: &mut Scope) -> Option<MomentKind> {
+        let trace = trace.placed(scope.machine.shares_host_memory())?;
         let (trace, checkpoint) = self.driver.filter_checkpoints(thread, trace, &mut self.gpus, &mut self.host, scope);
         match checkpoint {
             None => {}
@@ -92,7 +93,7 @@ impl Traced {
     fn route(&mut self, thread: u32, trace: Trace, scope: &mut Scope) -> Option<MomentKind> {
         let Self { gpus, host, sites, driver, pytorch, inspections, steps, refusals, .. } = self;
         match trace {
-            Trace::Attached | Trace::Detached | Trace::Released(..) => {}
+            Trace::Attached | Trace::Detached | Trace::Released(..) | Trace::InHost(_) => {}
             Trace::Stack { id, frames } => sites.learn(id, &frames),
             Trace::Modules { id, chain } => sites.modules.learn(id, &chain),
             Trace::Ordinal { ordinal, uuid } => gpus.name_ordinal(ordinal, uuid),

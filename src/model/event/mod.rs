@@ -182,8 +182,20 @@ pub struct Mappings {
     pub shared_anonymous: Bytes,
     pub high_water: Option<Bytes>,
     pub aliases: Aliases,
+    /// The resident pages that are also counted as GPU memory, where the two are one.
+    pub in_gpu: Bytes,
     /// One entry for each kind and file name.
     pub parts: Vec<Mapped>,
+}
+
+impl Mappings {
+    /// For a GPU that shares the host's memory: what is mapped from its device files is in the GPU's figure already.
+    pub fn set_gpu_memory_apart(&mut self) {
+        let is_device = |it: &&Mapped| it.name.strip_prefix("nvidia").is_some_and(|rest| !rest.starts_with('-'));
+        self.in_gpu = self.parts.iter().filter(is_device).map(|part| part.bytes).sum();
+        self.aliases.resident += self.in_gpu;
+        self.aliases.mapped += self.in_gpu;
+    }
 }
 
 /// The parts of files that a process has mapped more than once. Each figure leaves out the first mapping.

@@ -27,6 +27,8 @@ pub enum Trace {
     },
     Driver(Driver),
     Found(Found),
+    /// An allocation, made or found, that the driver has in the host's RAM.
+    InHost(Box<Trace>),
     /// The UUID of the device that CUDA calls by this number.
     Ordinal {
         ordinal: u32,
@@ -157,6 +159,24 @@ pub enum Trace {
         plentiful: u64,
         vital: u64,
     },
+}
+
+impl Trace {
+    pub fn in_host_if(self, in_host: bool) -> Self {
+        if in_host { Self::InHost(Box::new(self)) } else { self }
+    }
+
+    /// What it comes to on a machine. The driver counts its part of the host's RAM as GPU memory if the GPU has no other.
+    pub fn placed(self, shares_host_memory: bool) -> Option<Self> {
+        let Self::InHost(mut inner) = self else { return Some(self) };
+        match &mut *inner {
+            Self::Driver(Driver::Allocate { pinned, .. }) if shares_host_memory => *pinned = false,
+            Self::Driver(Driver::Allocate { pinned: false, .. }) => return Some(Self::Driver(Driver::Leave)),
+            Self::Found(_) if !shares_host_memory => return None,
+            _ => {}
+        }
+        Some(*inner)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -56,6 +56,12 @@ pub struct Device {
     /// It is split by MIG.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub partitioned: bool,
+    /// It has no memory of its own, as on GB10. Its total and its use are those of the host's RAM.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shares_host_memory: bool,
+    /// The machine's processor is an Arm.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_arm: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,7 +104,7 @@ pub struct Process {
     /// It is in a container that has, or may have, only some of the machine's GPUs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub may_lack_gpus: bool,
-    /// `vramscope park` would refuse it: for the processor, for lack of rights, or for what it shares or has allocated.
+    /// `vramscope park` would refuse it: for lack of rights, or for what it shares or has allocated.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cannot_park: bool,
     /// It is parked, and a restore has failed in a way that the driver may not recover from.
@@ -134,6 +140,15 @@ impl Device {
         [(); 2].map(|()| numbers.next().unwrap_or(0)) >= version
     }
 
+    pub fn first_driver_to_park(&self) -> [u32; 2] {
+        if self.on_arm { parking::FIRST_DRIVER_ON_ARM } else { parking::FIRST_DRIVER }
+    }
+
+    /// What to call the memory that is in use, but not by any process that the driver lists.
+    pub fn name_of_unlisted(&self) -> &'static str {
+        if self.shares_host_memory { "host memory" } else { "unlisted" }
+    }
+
     /// Whether a restore of this process on this device is known to be able to fail.
     pub fn may_fail_to_restore(&self, process: &Process) -> bool {
         process.may_lack_gpus && !self.driver_is_at_least(parking::FIRST_DRIVER_FOR_PARTIAL_CONTAINERS)
@@ -141,9 +156,12 @@ impl Device {
 
     /// Whether nothing is known of the device or the process for which `vramscope park` would refuse.
     pub fn can_park(&self, process: &Process) -> bool {
-        let is_refused =
-            self.partitioned || process.cannot_park || process.unreadable || !process.unmeasured.is_empty();
-        self.driver_is_at_least(parking::FIRST_DRIVER) && !is_refused && !self.may_fail_to_restore(process)
+        let is_refused = self.partitioned
+            || self.shares_host_memory
+            || process.cannot_park
+            || process.unreadable
+            || !process.unmeasured.is_empty();
+        self.driver_is_at_least(self.first_driver_to_park()) && !is_refused && !self.may_fail_to_restore(process)
     }
 }
 

@@ -31,6 +31,8 @@ pub struct HostTally {
     /// The job's processes: traced, descended from one that is, or found by the job's mark.
     job: BTreeSet<u32>,
     members: BTreeMap<u32, ProcessShare>,
+    /// By PID: `Mappings::in_gpu`, which counts against the GPU's limit alone.
+    in_gpu: BTreeMap<u32, Bytes>,
     overlap: Bytes,
     /// By how much the last `Shares` may be too high, if it was an estimate.
     error: Bytes,
@@ -44,8 +46,8 @@ pub struct HostTally {
 
 impl HostTally {
     pub fn new(limit: Bytes, first_pid: u32) -> Self {
-        let (members, overlap, error, to_check, changed, peak, aliases) = Default::default();
-        Self { limit, job: [first_pid].into(), members, overlap, error, to_check, changed, peak, aliases }
+        let (members, in_gpu, overlap, error, to_check, changed, peak, aliases) = Default::default();
+        Self { limit, job: [first_pid].into(), members, in_gpu, overlap, error, to_check, changed, peak, aliases }
     }
 
     pub fn apply(&mut self, event: &Event) {
@@ -64,7 +66,9 @@ impl HostTally {
             EventKind::Exit { pid, .. } => {
                 self.job.remove(pid);
                 self.members.remove(pid);
+                self.in_gpu.remove(pid);
             }
+            EventKind::Mappings { pid, mappings } => drop(self.in_gpu.insert(*pid, mappings.in_gpu)),
             &EventKind::Resident { pid, resident } if self.job.contains(&pid) => {
                 let unread = || ProcessShare { now: resident, share: Share { resident, ..Share::default() } };
                 self.members.entry(pid).or_insert_with(unread).now = resident;
@@ -114,7 +118,8 @@ impl HostTally {
 
     fn take_sum(&mut self) {
         let Some(time) = self.changed.take() else { return };
-        let shares = || self.members.iter().map(|(&pid, member)| (pid, member.share.pss_at(member.now)));
+        let in_gpu = |pid| self.in_gpu.get(&pid).copied().unwrap_or_default();
+        let shares = || self.members.iter().map(|(&pid, member)| (pid, member.share.pss_at(member.now) - in_gpu(pid)));
         let sum = shares().map(|(_, pss)| pss).sum::<Bytes>() - self.overlap;
         let is_in_doubt = sum > self.limit && sum - self.error <= self.limit;
         if sum > self.peak.sum && !is_in_doubt {

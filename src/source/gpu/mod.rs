@@ -9,7 +9,12 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 
 use self::calls::List;
 pub use self::{calls::Figures, quirks::Quirks};
-use crate::model::{event::GpuProcess, record::Device, units::Bytes};
+use super::host::machine::HostMemory;
+use crate::model::{
+    event::GpuProcess,
+    record::{Device, HostLoad},
+    units::Bytes,
+};
 
 /// Opens every GPU. The error is a sentence on why there are none.
 pub fn open() -> Result<Vec<Gpu>, String> {
@@ -25,7 +30,7 @@ pub fn open() -> Result<Vec<Gpu>, String> {
     let gpu = |index| Gpu {
         nvml,
         quirks,
-        device: Device { index, driver: driver.clone(), ..Device::default() },
+        device: Device { index, driver: driver.clone(), on_arm: cfg!(target_arch = "aarch64"), ..Device::default() },
         handle: None,
         instances: Vec::new(),
         quiet_lists: [false; 3],
@@ -84,7 +89,13 @@ impl Gpu {
             // A reset, or a change of MIG layout, gives new handles.
             self.handle = None;
         }
-        let figures = reading.ok()?.into_iter().reduce(Figures::join).filter(|figures| figures.total > Bytes::ZERO)?;
+        self.device.shares_host_memory = matches!(reading, Err(NvmlError::NotSupported)) && !self.is_partitioned();
+        let figures = if self.device.shares_host_memory {
+            figures_of_host()
+        } else {
+            reading.ok()?.into_iter().reduce(Figures::join)
+        };
+        let figures = figures.filter(|figures| figures.total > Bytes::ZERO)?;
         self.device.total = Some(figures.total);
         Some(figures)
     }
@@ -153,6 +164,13 @@ impl Gpu {
             whole => whole.map(|whole| vec![whole]),
         }
     }
+}
+
+fn figures_of_host() -> Option<Figures> {
+    // The host's use never stands still, and each move has the processes listed again.
+    const STEP: u64 = 16 << 20;
+    let HostLoad { total, used, .. } = HostMemory::default().read_if_moved()?;
+    Some(Figures { total, used: Bytes(used.0.next_multiple_of(STEP)).min(total), reserved: None })
 }
 
 fn is_passing(error: &NvmlError) -> bool {

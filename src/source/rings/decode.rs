@@ -71,10 +71,13 @@ impl Decoder {
                 let (lasted, stack) = (Time(lasted / 1_000), self.stack(stack, callers, files, out));
                 out.push(Trace::HostCost { start_up: stage == Stage::StartUp, change, lasted, own, stack });
             }
-            Message::Allocate { root, parent, handle, size, pinned, stack, callers } => {
+            Message::Allocate { root, parent, handle, size, pinned, in_host, stack, callers } => {
                 let (stack, callers) = (self.stack(stack, callers, files, out), self.objects.callers(callers, files));
                 let size = Bytes(size);
-                out.push(Trace::Driver(Driver::Allocate { root, parent, handle, size, pinned, stack, callers }));
+                out.push(
+                    Trace::Driver(Driver::Allocate { root, parent, handle, size, pinned, stack, callers })
+                        .in_host_if(in_host),
+                );
             }
             Message::Buffer { via, address, size, ordinal, stack, callers } => {
                 let via = match via {
@@ -162,8 +165,8 @@ fn plain(message: Message) -> Option<Trace> {
             part: "reading of autograd's nodes".into(),
             error: "an unknown layout".into(),
         }),
-        Message::FoundAllocation { root, parent, handle, size } => {
-            Trace::Found(Found::Allocation { root, parent, handle, size: Bytes(size) })
+        Message::FoundAllocation { root, parent, handle, size, in_host } => {
+            Trace::Found(Found::Allocation { root, parent, handle, size: Bytes(size) }).in_host_if(in_host)
         }
         Message::FoundMapping { address, size, ordinal, .. } => {
             Trace::Found(Found::Mapping { address, size: Bytes(size), ordinal })

@@ -104,9 +104,7 @@ impl Entry {
         process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
         process.communicators = self.communicators;
         process.unreadable &= self.reason != Reason::Followed;
-        // `park` looks into a process by ptrace, which is written for x86-64 only.
-        let can_look_in =
-            cfg!(target_arch = "x86_64") && self.identity.as_ref().is_some_and(|it| !it.process.unreadable);
+        let can_look_in = self.identity.as_ref().is_some_and(|it| !it.process.unreadable);
         (process.cannot_park, process.restore_failed) =
             (self.has_parking_obstacle || !can_look_in, self.restore_failed);
         if process != self.process {

@@ -114,11 +114,7 @@ impl Listing {
         watch.sink.send([EventKind::Device(device.clone())]);
         let text = match &device.problem {
             Some(problem) => format!("GPU {index} is {problem}."),
-            None if figures.is_none() => {
-                format!(
-                    "GPU {index} gives no memory total: on boards such as GB10 and Jetson it shares the host's memory."
-                )
-            }
+            None if figures.is_none() => format!("GPU {index} gives no memory total."),
             None if self.gpu.is_partitioned() => {
                 format!("GPU {index} is split by MIG: its figures are sums over the instances that this user may see.")
             }

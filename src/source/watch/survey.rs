@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{
-        event::{EventKind, MappingKind, Resident},
+        event::{EventKind, MappingKind, Mappings, Resident},
         units::{Bytes, Time},
     },
     os::lock::lock,
@@ -51,7 +51,10 @@ pub fn survey(watch: &Watch, pid: u32) -> Time {
     let Some(started) = watch.table().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
     let began = watch.clock.now();
     let at_start = Statm::open(pid).and_then(|statm| statm.read()).unwrap_or_default();
-    let mappings = smaps::survey(pid);
+    let mut mappings = smaps::survey(pid);
+    if watch.table().devices.values().any(|device| device.shares_host_memory) {
+        mappings.iter_mut().for_each(Mappings::set_gpu_memory_apart);
+    }
     // A process can have the driver loaded a moment before NVML lists it. A forked child only inherits the driver.
     let has_driver = mappings.iter().flat_map(|it| &it.parts).any(|part| part.kind == MappingKind::Driver);
     let may_use_gpu =

@@ -126,8 +126,8 @@ fn send_inventory(expected: u64) -> Inventory {
         let walk = Walk::begin();
         let devices = walk.devices()?;
         (0..).zip(&devices).for_each(|(ordinal, device)| name_device(ordinal, device));
-        walk.allocations(&devices, expected, |Allocation { root, parent, handle, size }| {
-            send(Message::FoundAllocation { root, parent, handle, size });
+        walk.allocations(&devices, expected, |Allocation { root, parent, handle, size, in_host }| {
+            send(Message::FoundAllocation { root, parent, handle, size, in_host });
         })?;
         Ok(devices.first().map(|device| device.client.name_instances()).is_some())
     };

@@ -23,6 +23,7 @@ use crate::{
 
 const LIBRARY: &CStr = c"libcuda.so.1";
 const CONTROL: u64 = 0xc020_462a;
+const HOST_MEMORY: u32 = 0x3e;
 const GPU_MEMORY: u32 = 0x40;
 const SUBDEVICE: u32 = 0x2080;
 /// The walk ends after so many unused numbers in a row, if it has found exactly what NVML counts.
@@ -85,6 +86,7 @@ pub struct Allocation {
     pub parent: u32,
     pub handle: u32,
     pub size: u64,
+    pub in_host: bool,
 }
 
 impl Client {
@@ -112,11 +114,17 @@ impl Client {
         self.handle_info(handle, 2)
     }
 
-    fn allocation(self, handle: u32) -> Option<Allocation> {
+    fn allocation(self, handle: u32, in_host: bool) -> Option<Allocation> {
         const SIZE_IN_PAGES: u32 = 7;
         let mut answer = [SIZE_IN_PAGES, 0];
         self.control(handle, 0x41_0110, &mut [1, sys::address(&raw mut answer)])?;
-        Some(Allocation { root: self.root, parent: self.parent(handle)?, handle, size: u64::from(answer[1]) << 12 })
+        Some(Allocation {
+            root: self.root,
+            parent: self.parent(handle)?,
+            handle,
+            size: u64::from(answer[1]) << 12,
+            in_host,
+        })
     }
 
     /// Repeats the queries of `cuInit` from which the `ioctl` hook learns each GPU's instance, for devices opened later.
@@ -170,7 +178,8 @@ impl Walk {
     }
 
     /// Hands `each` every allocation of GPU memory, and gives their sum. `expected` is NVML's figure for the process.
-    /// Memory imported from another process is among them, though NVML does not count it.
+    /// Memory imported from another process is among them, though NVML does not count it. So is what the driver has of
+    /// the host's RAM, which is in the sum only if there is no other, as on GB10.
     #[allow(clippy::unused_self, reason = "handles are held still only during a walk")]
     pub fn allocations(
         &self,
@@ -185,32 +194,34 @@ impl Walk {
                 places.push((device.client, device.handle & !0xffff, 0));
             }
         }
-        let (mut sum, start) = (0, sys::now());
+        let (mut sums, start) = ([0; 2], sys::now());
+        let sum = |[in_gpu, in_host]: [u64; 2]| if in_gpu == 0 && expected > 0 { in_host } else { in_gpu };
         let goes_on = |sum: u64, gap: u32| match gap {
             ..SHORT_GAP => true,
             SHORT_GAP..LONG_GAP => sum != expected && sys::now() - start < LONGEST_WALK,
             LONG_GAP.. => sum < expected && sys::now() - start < SEARCH_TIME,
         };
-        while places.iter().any(|&(.., gap)| goes_on(sum, gap)) {
+        while places.iter().any(|&(.., gap)| goes_on(sum(sums), gap)) {
             for (client, handle, gap) in &mut places {
                 let class = client.class(*handle);
                 // The lock is not fair, so taking it for every unused number could stall the job for the whole walk.
-                if class == Some(GPU_MEMORY) {
+                if let Some(HOST_MEMORY | GPU_MEMORY) = class {
+                    let in_host = class == Some(HOST_MEMORY);
                     let _held = HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
-                    match client.allocation(*handle) {
+                    match client.allocation(*handle, in_host) {
                         Some(allocation) => {
-                            sum += allocation.size;
+                            sums[usize::from(in_host)] += allocation.size;
                             each(allocation);
                         }
                         // The job has freed it since its class was read.
-                        None if client.class(*handle) != class => {}
+                        None if in_host || client.class(*handle) != class => {}
                         None => return Err(UnknownLayout),
                     }
                 }
                 (*handle, *gap) = (handle.wrapping_add(1), if class.is_some() { 0 } else { *gap + 1 });
             }
         }
-        Ok(sum)
+        Ok(sum(sums))
     }
 }
 

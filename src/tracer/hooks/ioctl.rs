@@ -24,6 +24,7 @@ const CONTROL: u64 = 0x2a;
 const ALLOCATE: u64 = 0x2b;
 const VIDEO_HEAP: u64 = 0x4a;
 
+const HOST_MEMORY: u64 = 0x3e;
 const GPU_MEMORY: u64 = 0x40;
 const DEVICE: u64 = 0x80;
 const NO_MEMORY: u64 = 0x51;
@@ -101,7 +102,8 @@ fn report(descriptor: c_int, request: u64, fields: Fields) -> Option<()> {
         (ALLOCATE, 32 | 40 | 48) => allocate(fields),
         (ALLOCATE_MEMORY, 48 | 56) => {
             fields.succeeded(40)?;
-            allocated(fields, fields.handle(8)?, fields.long(32)?.wrapping_add(1), fields.int(12)? != GPU_MEMORY)
+            let class = fields.int(12)?;
+            allocated(fields, fields.handle(8)?, fields.long(32)?.wrapping_add(1), class, class != GPU_MEMORY)
         }
         (FREE, 16) => fields.succeeded(12).and_then(|()| freed(fields, 8)),
         (VIDEO_HEAP, 184) => video_heap(fields),
@@ -115,7 +117,7 @@ fn report(descriptor: c_int, request: u64, fields: Fields) -> Option<()> {
 }
 
 fn allocate(fields: Fields) -> Option<()> {
-    let class = fields.int(12).filter(|class| matches!(*class, GPU_MEMORY | DEVICE))?;
+    let class = fields.int(12).filter(|class| matches!(*class, HOST_MEMORY | GPU_MEMORY | DEVICE))?;
     let status = fields.int(match (fields.0.len(), driver_major()) {
         (32, ..535) => 24,
         (32, _) => 28,
@@ -139,7 +141,7 @@ fn allocate(fields: Fields) -> Option<()> {
         });
         return None;
     }
-    allocated(fields, fields.handle(8)?, parameters.long(64)?, false)
+    allocated(fields, fields.handle(8)?, parameters.long(64)?, class, false)
 }
 
 fn video_heap(fields: Fields) -> Option<()> {
@@ -149,7 +151,7 @@ fn video_heap(fields: Fields) -> Option<()> {
     fields.succeeded(20)?;
     match fields.int(8)? {
         2 if fields.int(52)? & VIRTUAL_ONLY == 0 && fields.int(56)? & ELSEWHERE == 0 => {
-            allocated(fields, fields.handle(44)?, fields.long(88)?, false)
+            allocated(fields, fields.handle(44)?, fields.long(88)?, GPU_MEMORY, false)
         }
         3 => freed(fields, 44),
         _ => None,
@@ -176,10 +178,10 @@ fn control(descriptor: c_int, request: u64, fields: Fields) -> Option<bool> {
     }))
 }
 
-fn allocated(fields: Fields, handle: u32, size: u64, pinned: bool) -> Option<()> {
+fn allocated(fields: Fields, handle: u32, size: u64, class: u64, pinned: bool) -> Option<()> {
     let (root, parent, stack) = (fields.handle(0)?, fields.handle(4)?, stack::capture());
     native_stack::with_callers(native_stack::DEEP, |callers| {
-        send(Message::Allocate { root, parent, handle, size, pinned, stack, callers })
+        send(Message::Allocate { root, parent, handle, size, pinned, in_host: class == HOST_MEMORY, stack, callers })
     });
     agent::driver_changed();
     Some(())

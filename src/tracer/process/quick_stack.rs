@@ -12,7 +12,10 @@ use std::{
 use super::unindexed;
 use crate::{
     cpython::mix,
-    sys::{abi, arch::Call},
+    sys::{
+        abi,
+        arch::{Call, unsigned},
+    },
 };
 
 pub const DEPTH: usize = 48;
@@ -66,7 +69,7 @@ impl QuickStack {
                 _ => return false,
             }
             // SAFETY: when the same function last made the same call at this depth, this was a part of its frame.
-            let address = unsafe { (self.place as *const u64).read_volatile() };
+            let address = unsigned(unsafe { (self.place as *const u64).read_volatile() });
             if self.end.contains(&address) {
                 break;
             }
@@ -105,7 +108,7 @@ impl QuickStack {
             return false;
         }
         // SAFETY: the words are those of the frame that returns to this address.
-        let holds_it = |&place: &u64| unsafe { (place as *const u64).read_volatile() } == address;
+        let holds_it = |&place: &u64| unsigned(unsafe { (place as *const u64).read_volatile() }) == address;
         let Some(place) = (self.bottom / 8..top / 8).rev().take(4096).map(|word| word * 8).find(holds_it) else {
             return false;
         };

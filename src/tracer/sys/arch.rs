@@ -82,6 +82,12 @@ macro_rules! exported {
 }
 pub(crate) use exported;
 
+/// A return address from the stack, less the signature that pointer authentication keeps in its top bits.
+#[inline]
+pub fn unsigned(address: u64) -> u64 {
+    if cfg!(target_arch = "aarch64") { address & ((1 << 48) - 1) } else { address }
+}
+
 /// Differs between live threads. Unlike a `thread_local`, it takes one instruction and no call of the loader.
 #[inline]
 pub fn thread_pointer() -> u64 {

@@ -98,7 +98,10 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
             layer(place, format!("{} {}", listed.process.pid, table::without_folders(table::title(listed))))
         })
         .collect();
-    layers.push(layer(NAMED, if unnamed > 0 { format!("{unnamed} more, rest") } else { "unlisted".into() }));
+    layers.push(layer(
+        NAMED,
+        if unnamed > 0 { format!("{unnamed} more, rest") } else { device.device.name_of_unlisted().into() },
+    ));
     layers.reverse();
     let totals = sides.map(|side| side.filter(|_| known).map(|side| (total(side), false)));
     let x = GUTTER + window.columns;

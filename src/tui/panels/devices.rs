@@ -93,8 +93,13 @@ fn draw_one(cell: &mut Canvas, view: &View, listed: &DeviceHistory, mut bands: B
     let mut end = width - 1;
     if width >= 110 {
         let unlisted = load.and_then(|load| load.unlisted).filter(|&bytes| bytes >= Bytes::mib(256));
-        cell.right(end, 0, &unlisted.map(|bytes| format!("{bytes} unlisted")).unwrap_or_default(), Theme::FAINT);
-        end -= if unlisted.is_some() { 20 } else { 0 };
+        cell.right(
+            end,
+            0,
+            &unlisted.map(|bytes| format!("{bytes} {}", device.name_of_unlisted())).unwrap_or_default(),
+            Theme::FAINT,
+        );
+        end -= if unlisted.is_some() { 12 + width_of(device.name_of_unlisted()) } else { 0 };
     }
     if width >= 30 && view.data.is_live() {
         let busy = load.map(|load| load.busy.map_or("n/a".into(), |busy| format!("{busy}%")));

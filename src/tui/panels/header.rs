@@ -28,7 +28,10 @@ pub fn draw(canvas: &mut Canvas, view: &View) {
     };
     x = canvas.fit(x + 2, 0, end - x - 4, &place, place_style);
     let load = view.history.host_load_at(view.at);
+    // One pool has one figure, which is in the GPU's row.
+    let is_one_pool = view.history.devices.values().any(|listed| listed.device.shares_host_memory);
     let memory = load.map(|load| in_gib("RAM", load.used, load.total));
+    let memory = if is_one_pool { Some("GPU and host share one memory".into()) } else { memory };
     let swap =
         load.filter(|load| load.swap_total > Bytes::ZERO).map(|load| in_gib("swap", load.swap_used, load.swap_total));
     for text in [memory, swap, driver.map(|driver| format!("driver {driver}"))].into_iter().flatten() {

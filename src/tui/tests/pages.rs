@@ -148,7 +148,6 @@ fn unattributed_bytes_come_with_every_way_to_place_them() {
     script.start(Process { unreadable: true, ..process(5, "job") }).holds(5, GPU, [0, 0, 0, 0, 0, 2_048]).at(1_000);
     let mut rig = Rig::new(Source::Watch, script);
     rig.shows(&["2.0 GiB is unattributed: no right to read", "p to probe", "sudo", "vramscope run", "model ? ?"]);
-    #[cfg(target_arch = "x86_64")]
     rig.shows(&["To place it: sudo $(which vramscope) attach 5;"]);
     rig.press("w");
     rig.shows(&[

@@ -7,11 +7,8 @@
 use std::{mem::offset_of, time::Duration};
 
 use super::{
-    super::{address_space::AddressSpace, memory::Memory, refusal::Reason},
-    borrowed::Borrowed,
-    frame::Gadgets,
-    machine_code::{PAGE, machine_code},
-    tracee::Tracee,
+    address_space::AddressSpace, borrowed::Borrowed, gadgets::Gadgets, machine_code::machine_code, memory::Memory,
+    processor::LARGEST_PAGE, refusal::Reason, tracee::Tracee,
 };
 
 /// Each side sets its own field and then reads the other's, so they cannot both go ahead.
@@ -24,50 +21,14 @@ pub struct State {
     pub forks: u32,
 }
 
-// It starts with a function that registers the handlers. That takes `__register_atfork` and libc's `syscall; ret`.
+// A function that registers the handlers, and then the handlers.
 machine_code! {
     fork_guard,
-    "    mov rax, rdi",
-    "    push rsi",
-    "    lea rdi, [rip + 3f]",
-    "    lea rsi, [rip + 6f]",
-    "    lea rdx, [rip + 7f]",
-    "    xor ecx, ecx",
-    "    call rax",
-    "    mov eax, {getpid}",
-    "    pop rsi",
-    "    jmp rsi",
-    // Before a fork. It waits for a second at a time, and in the end goes ahead, so that it cannot hang the job.
-    "3:  endbr64",
-    "    mov r8d, {most_waits}",
-    "4:  lea rdi, [rip + 2b + {page} + {is_loading}]",
-    "    lock inc dword ptr [rip + 2b + {page} + {forks}]",
-    "    cmp dword ptr [rdi], 0",
-    "    je 5f",
-    "    dec r8d",
-    "    js 5f",
-    "    lock dec dword ptr [rip + 2b + {page} + {forks}]",
-    "    mov eax, {futex}",
-    "    mov esi, {wait}",
-    "    mov edx, 1",
-    "    lea r10, [rip + 8f]",
-    "    syscall",
-    "    jmp 4b",
-    "5:  ret",
-    // After it, in the parent.
-    "6:  endbr64",
-    "    lock dec dword ptr [rip + 2b + {page} + {forks}]",
-    "    ret",
-    // After it, in the child, where both fields start again from 0.
-    "7:  endbr64",
-    "    mov qword ptr [rip + 2b + {page}], 0",
-    "    ret",
-    "8:  .quad 1, 0",
     getpid = libc::SYS_getpid,
     futex = libc::SYS_futex,
     wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG,
     most_waits = 10,
-    page = PAGE,
+    page = LARGEST_PAGE,
     is_loading = offset_of!(State, is_loading),
     forks = offset_of!(State, forks),
 }
@@ -83,9 +44,9 @@ impl ForkGuard {
     pub fn install(tracee: &Tracee, space: &AddressSpace, gadgets: &Gadgets) -> Result<Option<Self>, Reason> {
         let register = space.required_function("__register_atfork")?;
         let thread = Borrowed::new(tracee, &space.memory, gadgets, 0)?;
-        let outcome = match thread.map_code(fork_guard(), PAGE)? {
+        let outcome = match thread.map_code(fork_guard(), LARGEST_PAGE)? {
             Ok(page) if thread.call_unless_it_waits(page, [register, gadgets.system_call])? => Ok(Some(Self(page))),
-            Ok(page) => thread.system_call(libc::SYS_munmap, [page, 2 * PAGE, 0, 0, 0, 0])?.map(|_| None),
+            Ok(page) => thread.system_call(libc::SYS_munmap, [page, 2 * LARGEST_PAGE, 0, 0, 0, 0])?.map(|_| None),
             Err(error) => Err(error),
         };
         thread.give_back()?;
@@ -99,6 +60,6 @@ impl ForkGuard {
 
     /// The address of its `State`.
     pub fn state(&self) -> u64 {
-        self.0 + PAGE
+        self.0 + LARGEST_PAGE
     }
 }

@@ -1,17 +1,20 @@
 //! Assembly that is never run here, but is copied into the job.
 
-pub const PAGE: u64 = 4096;
-
-/// Defines `fn $name() -> &'static [u8]`, which gives the assembled bytes. The label `2` is at their start.
+/// Defines `fn $name() -> &'static [u8]`, which gives the assembled bytes of the processor's `$name.s`. The label `2`
+/// is at their start.
 macro_rules! machine_code {
-    ($name:ident, $($line:literal,)+ $($operand:ident = $value:expr,)*) => {
+    ($name:ident, $($operand:ident = $value:expr,)*) => {
         std::arch::global_asm!(
             ".pushsection .rodata",
+            ".balign 8",
             concat!(".globl vramscope_", stringify!($name), "_start, vramscope_", stringify!($name), "_end"),
             concat!(".hidden vramscope_", stringify!($name), "_start, vramscope_", stringify!($name), "_end"),
             concat!("vramscope_", stringify!($name), "_start:"),
             "2:",
-            $($line,)+
+            #[cfg(target_arch = "x86_64")]
+            include_str!(concat!("processor/x86_64/", stringify!($name), ".s")),
+            #[cfg(target_arch = "aarch64")]
+            include_str!(concat!("processor/aarch64/", stringify!($name), ".s")),
             concat!("vramscope_", stringify!($name), "_end:"),
             ".popsection",
             $($operand = const $value,)*

@@ -17,13 +17,17 @@ use std::{
 };
 
 use super::{
-    super::{
-        address_space::AddressSpace, library::Library, loader::Loader, memory::long, process::Process, refusal::Reason,
-    },
+    address_space::AddressSpace,
     borrowed::Borrowed,
     fork_guard::{self, ForkGuard},
-    frame::Gadgets,
-    machine_code::{PAGE, machine_code},
+    gadgets::Gadgets,
+    library::Library,
+    loader::Loader,
+    machine_code::machine_code,
+    memory::long,
+    process::Process,
+    processor::LARGEST_PAGE,
+    refusal::Reason,
     tracee::Tracee,
 };
 
@@ -70,95 +74,9 @@ struct Request {
     argument: [u8; ARGUMENT_SIZE],
 }
 
-// It keeps no register: the thread's own come back from the frame. `rbx` is the request, `r12` and `r13` are the
-// address and the value of `errno`, `r14` is the entry point, `r15` the fork guard's state, and `rbp` the handle.
+// It takes the address of a `Request`.
 machine_code! {
     routine,
-    "    mov rbx, rdi",
-    "    push rax",
-    "    call [rbx + {errno_location}]",
-    "    mov r12, rax",
-    "    mov r13d, [rax]",
-    "    mov r14, [rbx + {entry}]",
-    "    mov rdi, [rbx + {load_lock}]",
-    "    call 22f",
-    "    test eax, eax",
-    "    jnz 9f",
-    "    cmp qword ptr [rbx + {dlopen}], 0",
-    "    je 6f",
-    // Holds new forks back, and waits for those that are under way.
-    "    xor ebp, ebp",
-    "    mov r15, [rbx + {guard}]",
-    "    lock inc dword ptr [r15 + {is_loading}]",
-    "    mov r8d, {most_waits}",
-    "3:  lea rdi, [r15 + {forks}]",
-    "    mov edx, [rdi]",
-    "    test edx, edx",
-    "    jz 4f",
-    "    dec r8d",
-    "    js 5f",
-    "    mov eax, {futex}",
-    "    mov esi, {wait}",
-    "    lea r10, [rbx + {millisecond}]",
-    "    syscall",
-    "    jmp 3b",
-    // This lock is held only while no fork can happen, because a child would inherit it.
-    "4:  mov rdi, [rbx + {list_lock}]",
-    "    call 22f",
-    "    test eax, eax",
-    "    jnz 5f",
-    "    mov qword ptr [rbx + {outcome}], {not_loaded}",
-    "    lea rdi, [rbx + {path}]",
-    "    mov rsi, [rbx + {mode}]",
-    "    call [rbx + {dlopen}]",
-    "    mov rbp, rax",
-    "    mov rdi, [rbx + {list_lock}]",
-    "    call 23f",
-    // Lets forks go on.
-    "5:  lea rdi, [r15 + {is_loading}]",
-    "    mov dword ptr [rdi], 0",
-    "    mov eax, {futex}",
-    "    mov esi, {wake}",
-    "    mov edx, 0x7fffffff",
-    "    syscall",
-    "    test rbp, rbp",
-    "    jz 7f",
-    // A handle is a `link_map`, which starts with the library's bias.
-    "    add r14, [rbp]",
-    "6:  lea rdi, [rbx + {argument}]",
-    "    call r14",
-    "    mov [rbx + {result}], rax",
-    "    mov qword ptr [rbx + {outcome}], {called}",
-    "    jmp 8f",
-    "7:  cmp qword ptr [rbx + {outcome}], {not_loaded}",
-    "    jne 8f",
-    "    mov rax, [rbx + {dlerror}]",
-    "    test rax, rax",
-    "    jz 8f",
-    "    call rax",
-    "    mov [rbx + {result}], rax",
-    "8:  mov rdi, [rbx + {load_lock}]",
-    "    call 23f",
-    "9:  mov [r12], r13d",
-    "    mov eax, {close}",
-    "    mov rdi, [rbx + {descriptor}]",
-    "    syscall",
-    // This page cannot unmap itself, so libc's `syscall; ret` does, and returns into the frame.
-    "    pop rax",
-    "    mov eax, {munmap}",
-    "    lea rdi, [rip + 2b]",
-    "    mov esi, {page}",
-    "    jmp [rbx + {system_call}]",
-    // Two functions, which lock and unlock the mutex at `rdi` unless that is 0. They return 0 on success.
-    "22: mov rcx, [rbx + {lock}]",
-    "    lea rsi, [rbx + {deadline}]",
-    "    jmp 24f",
-    "23: mov rcx, [rbx + {unlock}]",
-    "24: xor eax, eax",
-    "    test rdi, rdi",
-    "    jz 25f",
-    "    jmp rcx",
-    "25: ret",
     errno_location = offset_of!(Request, errno_location),
     dlopen = offset_of!(Request, dlopen),
     mode = offset_of!(Request, mode),
@@ -187,7 +105,7 @@ machine_code! {
     wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG,
     close = libc::SYS_close,
     munmap = libc::SYS_munmap,
-    page = PAGE,
+    page = LARGEST_PAGE,
 }
 
 pub struct Routine<'a> {
@@ -269,7 +187,7 @@ impl<'a> Routine<'a> {
         thread: &Borrowed,
         guard: Option<&ForkGuard>,
     ) -> Result<Result<Option<i32>, String>, Reason> {
-        let field = |offset: usize| thread.data() + offset as u64;
+        let field = |offset: usize| thread.data + offset as u64;
         let name = field(offset_of!(Request, name));
         thread.write(name, &self.request.name)?;
         let flags = libc::MFD_CLOEXEC.into();
@@ -279,7 +197,9 @@ impl<'a> Routine<'a> {
         };
         let (protection, private) = ((libc::PROT_READ | libc::PROT_EXEC) as u64, libc::MAP_PRIVATE as u64);
         let page = match self.fill(process, thread.id(), descriptor) {
-            Ok(offset) => thread.system_call(libc::SYS_mmap, [0, PAGE, protection, private, descriptor, offset])?,
+            Ok(offset) => {
+                thread.system_call(libc::SYS_mmap, [0, LARGEST_PAGE, protection, private, descriptor, offset])?
+            }
             Err(error) => Err(error),
         };
         let page = match page {
@@ -325,7 +245,7 @@ impl<'a> Routine<'a> {
             return Err(io::Error::other("the job has replaced the descriptor"));
         }
         let file = OpenOptions::new().write(true).open(link)?;
-        let offset = (self.library.len() as u64).next_multiple_of(PAGE);
+        let offset = (self.library.len() as u64).next_multiple_of(LARGEST_PAGE);
         file.write_all_at(self.library, 0)?;
         file.write_all_at(routine(), offset)?;
         Ok(offset)

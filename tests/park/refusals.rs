@@ -146,7 +146,9 @@ fn a_container_with_some_of_the_gpus_on_a_driver_that_may_not_restore_it() {
             python.env("NVIDIA_VISIBLE_DEVICES", devices);
             python
         });
-        if is_refused {
+        if cfg!(target_arch = "aarch64") {
+            machine.refuses("park", "needs driver 595 or later");
+        } else if is_refused {
             machine
                 .refuses("park", "only some of the machine's GPUs, and driver 570.86.15 can then fail to restore it");
         } else {

@@ -28,9 +28,11 @@ pub fn each_tracked<'heap>(
     let young = python.young_generation;
     // SAFETY: the GIL is held and Python is not called, so the lists stand still.
     unsafe {
-        let next = |link: u64| *(link as *const u64) & !3;
+        // Some builds, such as Debian's 3.13, align the lists' heads to four bytes only.
+        let next = |link: u64| (link as *const u64).read_unaligned() & !3;
         // Some versions keep a pointer to the youngest list before the frozen one.
-        let frozen = young + 3 * GENERATION_SIZE + if next(young + 3 * GENERATION_SIZE) == young { 8 } else { 0 };
+        let (end, pointer) = (young + 3 * GENERATION_SIZE, (young + 3 * GENERATION_SIZE).next_multiple_of(8));
+        let frozen = if next(pointer) == young { pointer + 8 } else { end };
         for head in [young, young + GENERATION_SIZE, young + 2 * GENERATION_SIZE, frozen] {
             // Nearly every step misses the processor's caches. From both ends, two of them wait at once.
             let (mut first, mut last) = (next(head), next(head + 8));

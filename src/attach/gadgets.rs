@@ -29,7 +29,8 @@ impl Gadgets {
             .filter_map(|code| SIGNAL_RETURNS.iter().find_map(|bytes| find(&code, bytes)))
             .collect();
         let system_call = system_call.filter(|_| !signal_returns.is_empty());
-        let system_call = system_call.ok_or_else(|| Reason::Failed("its libc is built in an unknown way".into()))?;
+        let unknown = || space.memory.unless_replaced(Reason::Failed("its libc is built in an unknown way".into()));
+        let system_call = system_call.ok_or_else(unknown)?;
         Ok(Self { system_call, signal_returns })
     }
 }

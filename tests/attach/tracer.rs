@@ -108,7 +108,8 @@ impl Job {
             let is_watched = ["libcuda", "libc10", "_ctypes"].iter().any(|name| line.contains(name));
             if line.contains("libvramscope-") {
                 tracer.push(bounds[0]..bounds[1]);
-            } else if is_watched || follows_data && words.len() == 5 && words[1] == "rw-p" {
+            } else if is_watched && words[1].starts_with('r') || follows_data && words.len() == 5 && words[1] == "rw-p"
+            {
                 // Anonymous memory just after a file's data starts with the rest of its `.bss`.
                 data.push(bounds[0]..if is_watched { bounds[1] } else { bounds[0] + 8 });
             }

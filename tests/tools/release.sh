@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the wheel of a release into target/wheels, and checks every way of installing. It publishes nothing.
-# The wheel is for this machine's architecture, so run it once on each architecture that is released.
+# Builds a release's wheels for x86-64 and aarch64 into target/wheels, and checks every way of installing.
+# It publishes nothing, and needs x86-64 Debian.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/tools/installers.sh
@@ -19,4 +19,9 @@ export PATH=$tools/python/bin:$PATH
 wheels=${CARGO_TARGET_DIR:-target}/wheels
 maturin build --release --zig --out "$wheels"
 OLD_PYTHON=$tools/python-3.8/bin/python3 tests/tools/check-packages.sh
+(
+    use_arm_rust
+    maturin build --release --zig --target aarch64-unknown-linux-gnu --target-dir "$tools/arm-target" --out "$wheels"
+    tests/tools/arm.sh wheel "$wheels/vramscope-$version"-*aarch64.whl
+)
 sha256sum "$wheels/vramscope-$version"-*.whl

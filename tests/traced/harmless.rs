@@ -39,10 +39,13 @@ fn address_sanitizer_accepts_the_tracer() {
         return support::skip("this compiler has no AddressSanitizer");
     }
     let (rig, program) = (Rig::new(), hazards(&["-fsanitize=address"]));
-    let output = same_both_ways(&rig, &[&program, "vfork"], |command| {
-        command.env_remove("LD_PRELOAD").env("ASAN_OPTIONS", "detect_leaks=0")
+    // On aarch64 the sanitizer's own `vfork` spoils the result, with or without us.
+    let [_, output] = ["vfork", "clone"].map(|what| {
+        same_both_ways(&rig, &[&program, what], |command| {
+            command.env_remove("LD_PRELOAD").env("ASAN_OPTIONS", "detect_leaks=0")
+        })
     });
-    assert_eq!(output.stdout, b"vfork 10\n");
+    assert_eq!(output.stdout, b"clone 5\n");
 }
 
 #[test]

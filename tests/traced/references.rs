@@ -314,7 +314,8 @@ fn a_slow_mark_makes_no_other_process_drop_events() {
         import mmap
         if (child := os.fork()) == 0:
             context(); pool = segment(64 * MiB); open('churning', 'w')
-            while not os.path.exists('marked'): churn(pool, MiB, 100); time.sleep(0.002)
+            # Many rings' worth, but no more than the collector keeps for later, however slow the machine.
+            for _ in range(2000): os.path.exists('marked') or (churn(pool, MiB, 100), time.sleep(0.002))
             os._exit(0)
         regions = [mmap.mmap(-1, 4096) for _ in range(50_000)]
         wait_for('churning')

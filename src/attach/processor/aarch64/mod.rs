@@ -21,8 +21,8 @@ use super::super::{
 /// A kernel has pages of 4, 16 or 64 KiB, and multiples of this suit them all.
 pub const LARGEST_PAGE: u64 = 64 << 10;
 pub const SYSCALL_LENGTH: u64 = 4;
-/// `getpid`, which is `mov x8, 172; svc 0; ret`, and how far into that the `svc` is.
-pub const SYSTEM_CALL: (&[u8], u64) = (b"\x88\x15\x80\xd2\x01\0\0\xd4\xc0\x03\x5f\xd6", 4);
+/// `getppid`, which is `mov x8, 173; svc 0; ret`, and how far into that the `svc` is.
+pub const SYSTEM_CALL: (&[u8], u64) = (b"\xa8\x15\x80\xd2\x01\0\0\xd4\xc0\x03\x5f\xd6", 4);
 /// `mov x8, 139; svc 0`.
 pub const SIGNAL_RETURNS: &[&[u8]] = &[b"\x68\x11\x80\xd2\x01\0\0\xd4"];
 /// The bits of a return address on the stack that are the address. Pointer authentication signs it in the rest.

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 
 use super::{
-    report::load,
+    report::{load, write_page},
     tasks::{Tasks, find_rank, rank_in},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     model::record::ProcessId,
     report::{
         diff::{Diff, Side},
-        json_text,
+        diff_html, json_text,
     },
 };
 
@@ -37,6 +37,12 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Write one web page that needs nothing else; - for standard output
+    #[arg(long, value_name = "OUT", conflicts_with = "json")]
+    html: Option<PathBuf>,
+    /// Replace OUT if it exists
+    #[arg(long, requires = "html")]
+    force: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -44,7 +50,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let second = Chosen::of(&args.after, Some(&first))?;
     let names = [&args.before, &args.after].map(|name| name.to_string_lossy());
     let diff = Diff([first.side(&names[0])?, second.side(&names[1])?]);
-    write!(io::stdout(), "{}", if args.json { json_text(&diff.json()) } else { diff.text() })?;
+    match &args.html {
+        Some(path) => write_page(path, &diff_html(&diff), args.force)?,
+        None => write!(io::stdout(), "{}", if args.json { json_text(&diff.json()) } else { diff.text() })?,
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -137,10 +137,7 @@ fn explain_recording(args: &Args, history: &History, pids: &[u32], job: Option<&
     }
     let mut out = io::stdout().lock();
     match args.html.as_ref().map(|path| (path, report::html(history, pids, job))) {
-        Some((path, page)) if path == Path::new("-") => out.write_all(page.as_bytes())?,
-        Some((path, page)) => {
-            save(path, &page, args.force).with_context(|| format!("cannot write {}", path.display()))?;
-        }
+        Some((path, page)) => write_page(path, &page, args.force)?,
         // With thousands of marks it runs to hundreds of megabytes, so it is never whole in memory.
         None if args.json => report::write_json(out, &report::json(history, &history.scene_last_held()))?,
         None if args.folded => out.write_all(report::folded(history, pids, args.by)?.as_bytes())?,
@@ -166,6 +163,14 @@ fn explain_log(log: &tensorrt::Log, contexts: u32, json: bool) -> String {
 }
 
 /// Private, as the recording is: the page shows the same paths, users and names.
+/// `-` is standard output.
+pub fn write_page(path: &Path, page: &str, force: bool) -> anyhow::Result<()> {
+    if path == Path::new("-") {
+        return Ok(io::stdout().write_all(page.as_bytes())?);
+    }
+    save(path, page, force).with_context(|| format!("cannot write {}", path.display()))
+}
+
 fn save(path: &Path, page: &str, force: bool) -> anyhow::Result<()> {
     let is_device = fs::metadata(path).is_ok_and(|it| !it.is_file());
     let mut options = OpenOptions::new();

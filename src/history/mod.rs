@@ -23,7 +23,7 @@ pub use self::{
     exited::{Dropped, HostSums},
     peak_in_use::PeakInUse,
     steps::StepHistory,
-    timeline::{Span, Timeline},
+    timeline::{Span, Timeline, parts},
     track::{Track, Usage},
 };
 use crate::model::{
@@ -98,6 +98,8 @@ pub type Scene = BTreeMap<Series, Usage>;
 pub struct Mark {
     pub name: String,
     pub time: Time,
+    /// A process of the job that made it. `None` if it is for the whole machine.
+    pub process: Option<ProcessId>,
     pub scene: Scene,
 }
 
@@ -244,8 +246,8 @@ impl History {
             tracks.for_each(|track| track.steps.note_moment());
         }
         match (kind, process) {
-            (MomentKind::Mark(name), _) => {
-                let mark = Mark { name, time, scene: self.scene_now() };
+            (MomentKind::Mark(name), process) => {
+                let mark = Mark { name, time, process, scene: self.scene_now() };
                 self.make_room_for_a_mark();
                 push_bounded(&mut self.marks, mark, MOST_MARKS);
                 let alive = self.processes.values_mut().filter(|process| process.exit.is_none());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::model::{
-    bands::Bands,
+    bands::{Band, Bands},
     record::Sample,
     units::{Bytes, Time},
 };
@@ -34,6 +34,16 @@ impl Span {
         self.high.bands.known_in_use().map(|_| self.most_in_use)
     }
 
+    /// Its highest sample, with as much in use as there was at any time. A pool's total stands still while steps come
+    /// and go, so the highest sample alone may be from any point of a step.
+    pub fn fullest(&self) -> Bands {
+        let mut sizes = Band::ALL.map(|band| self.high.bands.get(band));
+        let more = (self.most_in_use - self.high.bands.in_use()).min(sizes[Band::Cached as usize]);
+        sizes[Band::Cached as usize] -= more;
+        sizes[Band::Workspace as usize] += more;
+        Bands::new(sizes)
+    }
+
     /// If two highs are equal, the earlier one is kept.
     fn join<'a>(&'a self, later: impl IntoIterator<Item = &'a Self>) -> Self {
         let (mut high, mut rank, mut low, mut floor) = (&self.high, self.high.bands.rank(), self.low, self.floor);
@@ -48,6 +58,12 @@ impl Span {
         }
         Self { high: *high, low, floor, most_in_use }
     }
+}
+
+/// `from..to` cut into `count` equal stretches, none of them empty.
+pub fn parts(from: Time, to: Time, count: usize) -> impl Iterator<Item = (Time, Time)> {
+    let edge = move |index: usize| from + Time((u128::from((to - from).0) * index as u128 / count as u128) as u64);
+    (0..count).map(move |index| (edge(index), edge(index + 1).max(edge(index) + Time(1))))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -134,10 +150,24 @@ impl Timeline {
         Some(carried.as_ref().or_else(|| spans.next())?.join(spans))
     }
 
+    /// What a chart's column shows of `from..to`: see [`Span::fullest`].
+    ///
+    /// Of a busy stretch only the extremes were kept, and narrower columns would take turns between those. So there it
+    /// also looks a little to either side for what was in use, unless the column is so narrow that each is wanted.
+    pub fn column(&self, from: Time, to: Time) -> Option<Sample> {
+        const WIDTHS: Range<Time> = Time::millis(5)..Time::millis(120);
+        let mut span = self.span(from, to)?;
+        let margin = Time((WIDTHS.end - (to - from)).0 / 2);
+        let index = |time| self.buckets.partition_point(|bucket| bucket.start < time);
+        if WIDTHS.contains(&(to - from)) && index(to + margin + margin) - index(from - margin - margin) > 3 {
+            span.most_in_use = self.span(from - margin, to + margin)?.most_in_use;
+        }
+        Some(Sample { bands: span.fullest(), ..span.high })
+    }
+
     /// `from..to` cut into `count` equal spans.
     pub fn columns(&self, from: Time, to: Time, count: usize) -> Vec<Option<Span>> {
-        let edge = |index: usize| from + Time((u128::from((to - from).0) * index as u128 / count as u128) as u64);
-        (0..count).map(|index| self.span(edge(index), edge(index + 1).max(edge(index) + Time(1)))).collect()
+        parts(from, to, count).map(|(from, to)| self.span(from, to)).collect()
     }
 
     /// Joins the neighbours that differ least: short, old and level stretches first, large steps last.

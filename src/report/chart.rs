@@ -2,7 +2,7 @@
 
 use super::layout::{Page, WIDTH, glyph};
 use crate::{
-    history::{History, ProcessHistory, Timeline},
+    history::{History, ProcessHistory, Timeline, parts},
     model::{
         bands::Band,
         record::{Memory, Sample},
@@ -34,9 +34,9 @@ impl Life {
         (self.from..self.to).contains(&time).then(|| (time - self.from).0 as f64 / (self.to - self.from).0 as f64)
     }
 
-    /// The highest sample of each of `count` columns.
+    /// The highest sample of each of `count` columns, with the most that was in use there.
     pub fn highs(self, timeline: &Timeline, count: usize) -> Vec<Option<Sample>> {
-        timeline.columns(self.from, self.to, count).into_iter().map(|span| span.map(|span| span.high)).collect()
+        parts(self.from, self.to, count).map(|(from, to)| timeline.column(from, to)).collect()
     }
 }
 

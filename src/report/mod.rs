@@ -27,7 +27,7 @@ pub use self::{
     budget::{Budget, BudgetCheck, HostTally, Verdict},
     cluster::{JsonPart, Overview, cluster_json, nodes_text},
     flame::{By, folded},
-    html::html,
+    html::{diff_html, html},
     job_only::keep_job_only,
     json::json,
     json_out::{json_text, write_json},

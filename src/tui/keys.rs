@@ -28,6 +28,12 @@ pub enum Action {
     Why,
     Inspect,
     Attach,
+    Detach,
+    Park,
+    /// The page with this place among the tabs.
+    Tab(usize),
+    /// By this, or else by the next order.
+    Sort(Option<Order>),
     Release,
     Ranks,
     Output,
@@ -42,12 +48,34 @@ pub enum Action {
     Repaint,
 }
 
+impl Action {
+    pub fn needs_a_process(self) -> bool {
+        use Action::{Attach, Compare, Detach, Inside, Inspect, Modules, Open, Park, Ranks, Release, Steps, Why};
+        matches!(
+            self,
+            Attach | Compare | Detach | Inside | Inspect | Modules | Open | Park | Ranks | Release | Steps | Why
+        )
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Landmark {
     Peak,
     Mark,
     Finding,
     UnusualStep,
+}
+
+/// Of the table. Live processes always come first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// Alarms, and then ranks in order, or the highest peak.
+    #[default]
+    Attention,
+    Now,
+    Host,
+    Idle,
+    Pid,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,11 +101,11 @@ const fn bind(keys: &'static [(Key, Action)], help: &'static str) -> Binding {
     Binding { keys, help }
 }
 
-pub const GROUPS: [(&str, &[Binding]); 4] = {
+pub const GROUPS: [(&str, &[Binding]); 5] = {
     use Action::{
-        Attach, Back, Compare, Faster, Filter, Help, Inside, Inspect, Interrupt, Jump, Mark, Modules, Move, NextGpu,
-        Open, Output, Pause, Probe, Quit, Ranks, Release, Repaint, Scrub, Slower, Steps, Suspend, Switch, ToNow,
-        ToStart, Unfold, Why, ZoomAll, ZoomIn, ZoomOut,
+        Attach, Back, Compare, Detach, Faster, Filter, Help, Inside, Inspect, Interrupt, Jump, Mark, Modules, Move,
+        NextGpu, Open, Output, Park, Pause, Probe, Quit, Ranks, Release, Repaint, Scrub, Slower, Sort, Steps, Suspend,
+        Switch, ToNow, ToStart, Unfold, Why, ZoomAll, ZoomIn, ZoomOut,
     };
     use Key::{Char, Ctrl, Plain, Shift};
     use KeyCode::{Down, End, Enter, Esc, Home, Left, PageDown, PageUp, Right, Tab, Up};
@@ -91,17 +119,20 @@ pub const GROUPS: [(&str, &[Binding]); 4] = {
         bind(&[(Plain(PageUp), Move(-10)), (Plain(PageDown), Move(10))], "the same, by ten"),
         bind(&[(Plain(Tab), Switch)], "GPUs/processes; GPU/host"),
         bind(&[(Char('/'), Filter)], "filter the processes"),
+        bind(&[(Char('O'), Sort(None))], "sort by the next column"),
         bind(&[(Char('x'), Unfold)], "unfold or fold workers"),
         bind(&[(Char('g'), NextGpu)], "this process's next GPU"),
+        bind(&[(Plain(Esc), Back)], "back; cancel"),
     ];
     const TIME: &[Binding] = &[
         bind(&[(Plain(Left), Scrub(-1)), (Plain(Right), Scrub(1))], "move the cursor"),
         bind(&[(Shift(Left), Scrub(-10)), (Shift(Right), Scrub(10))], "the same, by ten"),
         bind(&[(Plain(Home), ToStart), (Plain(End), ToNow)], "to the start, to now"),
-        bind(&[(Char('+'), ZoomIn), (Char('='), ZoomIn), (Char('-'), ZoomOut)], "zoom in, zoom out"),
-        bind(&[(Char('0'), ZoomAll)], "show the whole history"),
-        bind(&[(Char(' '), Pause)], "pause, resume or play"),
-        bind(&[(Char('<'), Slower), (Char('>'), Faster)], "play slower, faster"),
+        bind(
+            &[(Char('+'), ZoomIn), (Char('='), ZoomIn), (Char('-'), ZoomOut), (Char('0'), ZoomAll)],
+            "zoom in, out; show all",
+        ),
+        bind(&[(Char(' '), Pause), (Char('<'), Slower), (Char('>'), Faster)], "pause; slower, faster"),
         bind(
             &[(Char('t'), Jump(Landmark::Peak, Next)), (Char('T'), Jump(Landmark::Peak, Previous))],
             "next, previous peak",
@@ -119,29 +150,35 @@ pub const GROUPS: [(&str, &[Binding]); 4] = {
             "to an unusual step",
         ),
     ];
+    const fn tab(index: u8) -> (Key, Action) {
+        (Char((b'1' + index) as char), Action::Tab(index as usize))
+    }
+    const TAB_KEYS: [(Key, Action); 8] = [tab(0), tab(1), tab(2), tab(3), tab(4), tab(5), tab(6), tab(7)];
     const LOOK: &[Binding] = &[
+        bind(&TAB_KEYS, "the page with that tab"),
         bind(&[(Plain(Enter), Open)], "details; open a line"),
         bind(&[(Char('s'), Steps), (Char('S'), Inside)], "steps; inside a step"),
         bind(&[(Char('M'), Modules)], "memory by module"),
         bind(&[(Char('w'), Why)], "findings, in full"),
         bind(&[(Char('i'), Inspect)], "who holds it: inspect"),
-        bind(&[(Char('a'), Attach)], "attach: trace it from now"),
-        bind(&[(Char('R'), Release)], "release what is unused"),
         bind(&[(Char('r'), Ranks)], "compare the job's ranks"),
         bind(&[(Char('m'), Mark)], "drop a mark"),
         bind(&[(Char('c'), Compare)], "compare two moments"),
-        bind(&[(Char('p'), Probe)], "probe the GPU"),
         bind(&[(Char('o'), Output)], "the job's output"),
+    ];
+    const ACT: &[Binding] = &[
+        bind(&[(Char('a'), Attach), (Char('D'), Detach)], "attach to it; detach"),
+        bind(&[(Char('R'), Release)], "release what is unused"),
+        bind(&[(Char('P'), Park)], "park it, or resume it"),
+        bind(&[(Char('p'), Probe)], "probe the GPU"),
     ];
     const LEAVE: &[Binding] = &[
         bind(&[(Char('?'), Help), (Char('h'), Help)], "help"),
-        bind(&[(Plain(Esc), Back)], "back; cancel"),
         bind(&[(Char('q'), Quit)], "quit; a job goes on"),
         bind(&[(Ctrl('c'), Interrupt)], "quit; interrupt a run"),
-        bind(&[(Ctrl('z'), Suspend)], "suspend"),
-        bind(&[(Ctrl('l'), Repaint)], "repaint"),
+        bind(&[(Ctrl('z'), Suspend), (Ctrl('l'), Repaint)], "suspend; repaint"),
     ];
-    [("Select", SELECT), ("Time", TIME), ("Look closer", LOOK), ("Program", LEAVE)]
+    [("Select", SELECT), ("Time", TIME), ("Look closer", LOOK), ("Act, after a y", ACT), ("Program", LEAVE)]
 };
 
 impl Key {
@@ -173,6 +210,9 @@ impl Key {
 
 impl Binding {
     pub fn names(&self) -> String {
+        if let [(first, Action::Tab(_)), .., (last, _)] = self.keys {
+            return format!("{}-{}", first.name(), last.name());
+        }
         self.keys.iter().map(|(key, _)| key.name()).collect::<Vec<_>>().join(" ")
     }
 }
@@ -204,7 +244,7 @@ mod tests {
     #[test]
     fn the_manual_lists_every_key() {
         let manual = include_str!("../../assets/manual/screen.md");
-        for (key, _) in all() {
+        for (key, _) in all().filter(|(_, action)| !matches!(action, Action::Tab(1..7))) {
             assert!(manual.contains(&format!("`{}`", key.name())), "{}", key.name());
         }
     }

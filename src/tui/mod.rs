@@ -19,7 +19,7 @@ pub use self::{
     feed::{Feed, Update},
     screen::{Closer, Screen},
     sources::Sources,
-    state::{ReleaseProgress, ScreenRequest, Source},
+    state::{Control, ReleaseProgress, ScreenRequest, Source},
     wakeups::{ProbeUpdate, ScreenExit},
 };
 

@@ -1,7 +1,8 @@
 //! The event loop: sleeps until something happens, and decides when a frame is worth its cost.
 
 use std::{
-    io,
+    collections::BTreeSet,
+    io::{self, Write},
     sync::{
         Arc,
         mpsc::{self, Receiver},
@@ -18,11 +19,15 @@ use nix::{
 
 use super::{
     Feed, ScreenRequest, Source, Sources, Theme, input, panels,
-    state::{Reply, State, Target, nodes::Nodes},
+    state::{Control, Reply, State, Target, brief_title, nodes::Nodes},
     terminal::{self, Terminal},
     wakeups::{Input, RedrawReason, ScreenExit},
 };
-use crate::{findings::cluster::Cluster, model::units::Time};
+use crate::{
+    findings::cluster::Cluster,
+    history::ProcessHistory,
+    model::{text::printable, units::Time},
+};
 
 const LIVE_FRAME: Duration = Duration::from_millis(400);
 /// While no total moves, unless the chart is zoomed in.
@@ -98,8 +103,13 @@ impl Screen {
             drawn: now,
             earned: 0,
             stale: false,
+            attached: Vec::new(),
         };
-        Ok(session.run(&mut carry_out).unwrap_or(ScreenExit::TerminalGone))
+        let ending = session.run(&mut carry_out).unwrap_or(ScreenExit::TerminalGone);
+        let farewell = session.farewell();
+        drop(session);
+        let _ = io::stderr().write_all(farewell.as_bytes());
+        Ok(ending)
     }
 }
 
@@ -115,6 +125,8 @@ struct Session {
     /// The bytes that a quiet frame may take.
     earned: usize,
     stale: bool,
+    /// The processes that this screen has attached to, each with the feed of its machine.
+    attached: Vec<(Feed, u32)>,
 }
 
 impl Session {
@@ -168,6 +180,20 @@ impl Session {
             self.state.selection.choose(Target::Process(id));
         }
         self.screen.feed = feed;
+    }
+
+    /// Says which jobs stay attached.
+    fn farewell(&self) -> String {
+        let line = |(feed, pid): &(Feed, u32)| {
+            let history = &feed.lock().history;
+            let is_it = |it: &&ProcessHistory| it.process.pid == *pid && it.process.traced && it.exit.is_none();
+            let title = brief_title(history.processes.values().find(is_it)?);
+            let there =
+                self.screen.sources.as_ref().map(|_| format!(" on {}", history.origin.host)).unwrap_or_default();
+            let line = format!("Process {pid} ({title}) stays attached. `vramscope detach {pid}`{there} ends that.");
+            Some(format!("{}\n", printable(&line)))
+        };
+        self.attached.iter().filter_map(line).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// The cluster, while it is what the screen shows.
@@ -257,7 +283,12 @@ impl Session {
             // To the whole group, as the terminal would send it: the shell waits for all of a pipeline to stop.
             Some(Reply::Suspend) => kill(Pid::from_raw(0), Signal::SIGTSTP)?,
             Some(Reply::Repaint) => self.terminal.clear()?,
-            Some(Reply::Request(request)) => carry_out(self.nodes.source, request),
+            Some(Reply::Request(request)) => {
+                if let ScreenRequest::Control(Control::Attach, pid) = request {
+                    self.attached.push((self.screen.feed(), pid));
+                }
+                carry_out(self.nodes.source, request);
+            }
             None => {}
         }
         Ok(None)

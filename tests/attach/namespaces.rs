@@ -78,7 +78,8 @@ fn glibc_2_17() {
         );
         let target = attach::check(job.pid()).unwrap();
         let refusal = target.load(&LIBRARY, c"entry", b"7").unwrap_err();
-        assert!(matches!(refusal.reason, Reason::OldGlibc { has: 17, .. }), "{refusal}");
+        // On Arm, this glibc has some of the next version's symbols.
+        assert!(matches!(refusal.reason, Reason::OldGlibc { has: 17 | 18, .. }), "{refusal}");
         assert_eq!(target.load(&library, c"entry", b"7").unwrap().status, 1007);
         job.finish();
     }

@@ -40,12 +40,20 @@ addEventListener("load", () => {
     }
   }
   const cells = [...document.querySelectorAll(".icicle")].slice(0, 1).flatMap((icicle) => [...icicle.children]);
-  const widths = () => cells.map((cell) => `${cell.innerText} ${Math.round((100 * cell.offsetWidth) / cell.parentNode.offsetWidth)}%`).join(" ");
-  const whole = widths();
+  const heights = () => cells.map((cell) => `${cell.textContent} ${Math.round((100 * cell.offsetHeight) / cell.parentNode.offsetHeight)}%`).join(" ");
+  const whole = heights();
   cells[2]?.click();
+  const drag = (kind, part) => plot.dispatchEvent(new PointerEvent(kind, { clientX: box.left + box.width * part, bubbles: true }));
+  const views = [() => (drag("pointerdown", 0.5), drag("pointerup", 0.75)), () => plot.parentNode.querySelector("button").click()].map((act) => {
+    act();
+    const { x, width } = plot.querySelector("svg").viewBox.baseVal;
+    return [x, width].map(Math.round);
+  });
   const seen = {
+    views,
+    beside: plot.parentNode.querySelector("figcaption").getBoundingClientRect().left >= box.right,
     whole,
-    zoomed: widths(),
+    zoomed: heights(),
     faults,
     tips: [...tips].join(" "),
     text: document.body.innerText,
@@ -80,6 +88,7 @@ fn the_page_draws_its_bands_and_shows_values_on_hover() {
     let fills =
         ["rgb(127, 127, 159)", "rgb(204, 121, 167)", "rgb(0, 114, 178)", "rgb(230, 159, 0)", "rgb(86, 180, 233)"];
     assert_eq!(seen["fills"], json!(fills));
+    assert_eq!((&seen["views"], &seen["beside"]), (&json!([[1600, 800], [0, 800]]), &json!(true)));
     assert!((0.9..1.0).contains(&seen["tallest"].as_f64().unwrap()));
     assert_says(
         seen["tips"].as_str().unwrap(),

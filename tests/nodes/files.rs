@@ -72,7 +72,7 @@ fn a_folder_is_one_job_and_its_report_says_which_rank_is_heavier_and_why() {
     tty.press("r\x1b[C");
     tty.expect(&["rank 2 on"]);
     tty.press("\r");
-    tty.expect(&["replay of", "workspace ~1000 ~1000", "Esc nodes"]);
+    tty.expect(&["replay of", "workspace ~0.98 ~0.98", "Esc nodes"]);
     tty.quit();
 }
 

@@ -66,3 +66,17 @@ fn a_repeated_mark_is_the_last_unless_numbered_and_a_missing_one_lists_the_rest(
     assert_eq!(status, 1);
     assert_says(&message, &[r#"no mark "stop"; choose from "step: done", "peak", "peak-in-use" and "end""#]);
 }
+
+#[test]
+fn the_verdict_says_which_run_finished_the_two_peaks_and_the_cause_as_text_and_as_a_page() {
+    let sandbox = training(2_048).exit(1).sandbox();
+    training(1_024).exit(0).save(&sandbox, "b.vrs");
+    let verdict = ["The first run exited with status 1", "The second finished", "from 5.0 GiB to 4.0 GiB (-1.0 GiB)"];
+    let text = sandbox.stdout(&["diff", "a.vrs", "b.vrs"]);
+    let (lead, page) = (text.split("==").next().unwrap(), sandbox.stdout(&["diff", "a.vrs", "b.vrs", "--html", "-"]));
+    for output in [lead, &page] {
+        assert_says(output, &verdict);
+        assert_says(output, &["model: parameters, at train.py:12"]);
+    }
+    assert_eq!(page.matches("<figure").count(), 2);
+}

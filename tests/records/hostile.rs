@@ -47,9 +47,12 @@ fn hostile_names_come_through_json_unchanged_and_inert() {
 
 #[test]
 fn hostile_names_add_no_markup_to_the_page() {
-    let page = hostile().sandbox().stdout(&["report", "a.vrs", "--html", "-"]);
-    assert_inert(&page);
-    assert!(page.matches("</script>").count() == 1 && !page.contains("<img") && page.contains("&#60;/script&#62;"));
+    let (sandbox, mark) = (hostile().sandbox(), format!("a.vrs:{HOSTILE}"));
+    for command in [&["report", "a.vrs"][..], &["diff", "a.vrs:start", &mark]] {
+        let page = sandbox.stdout(&[command, &["--html", "-"]].concat());
+        assert_inert(&page);
+        assert!(page.matches("</script>").count() == 1 && !page.contains("<img") && page.contains("&#60;/script&#62;"));
+    }
 }
 
 #[test]

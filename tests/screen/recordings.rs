@@ -16,7 +16,7 @@ const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/screen/made_
 /// Less the findings, whose wording has tests of its own.
 fn picture(tty: &Tty) -> String {
     let text = tty.text();
-    text.lines().take_while(|row| !row.contains("Why is it still here?")).collect::<Vec<_>>().join("\n")
+    text.lines().take_while(|row| !row.starts_with(" • ") && !row.starts_with(" ! ")).collect::<Vec<_>>().join("\n")
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn a_recording_looks_as_it_did() {
     for (columns, rows) in [(80, 24), (160, 48)] {
         let mut tty = Tty::start(&sandbox, &[BINARY, "replay", RECORDING], (columns, rows));
         for (name, keys, last_words) in [
-            ("end", "", "Enter details"),
+            ("end", "", "O sort t peak"),
             ("peak", "t", "Peak: 4.0 GiB, with 3.9 GiB in use, at 25.0 s."),
             ("details", "\r", "t peak ? help q quit"),
             ("comparison", "cnc", "train.py:30 main 1112 0 -1112"),
@@ -65,7 +65,7 @@ fn a_piped_recording_is_a_live_view_with_keys_from_the_terminal() {
     let mut tty = Tty::script(&sandbox, "$V record - | $V replay -");
     tty.expect(DRAWN);
     sandbox.hold(0, job.pid(), 3 * GIB);
-    tty.expect(&["total 3072 3072"]);
+    tty.expect(&["total 3.00 3.00"]);
     tty.press("\r");
     tty.expect(&["GPU 0 as of"]);
     tty.quit();
@@ -79,11 +79,11 @@ fn a_growing_file_is_followed_and_silence_and_a_sudden_end_are_said() {
     let mut tty = Tty::vramscope(&sandbox, &["replay", "live.vrs"]);
     tty.expect(DRAWN);
     sandbox.hold(0, job.pid(), 512 * MIB);
-    tty.expect(&["total 512 2048"]);
+    tty.expect(&["total 0.50 2.00"]);
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(recorder.pid() as i32), Signal::SIGSTOP).unwrap();
     tty.expect(&["stale: no data for"]);
     drop(recorder);
-    tty.expect(&["cut short after", "total 512 2048"]);
+    tty.expect(&["cut short after", "total 0.50 2.00"]);
     tty.quit();
 }
 

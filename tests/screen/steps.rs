@@ -23,7 +23,7 @@ fn replay(story: &mut Story) -> (Sandbox, Tty) {
 #[test]
 fn the_footer_leads_to_the_steps_and_keys_to_the_unusual_and_the_highest() {
     let (_sandbox, mut tty) = replay(&mut uneven("Net.layers.*.mlp"));
-    tty.expect(&["s steps"]);
+    tty.expect(&["5 Steps"]);
     tty.press("s");
     tty.expect(&["40 steps and 3 batches of evaluation", "u next unusual t highest"]);
     insta::assert_snapshot!("steps_80x24", tty.text());
@@ -37,7 +37,7 @@ fn the_footer_leads_to_the_steps_and_keys_to_the_unusual_and_the_highest() {
     tty.expect(&["▲ evaluation after step 20 batches 3 peak 13.00 GiB"]);
     // The cursor is the timeline's own.
     tty.press("s");
-    tty.expect(&["paused at 209 ms", "s steps"]);
+    tty.expect(&["paused at 209 ms", "5 Steps"]);
     tty.quit();
 }
 
@@ -67,7 +67,7 @@ fn one_unusual_step_among_half_a_million_is_drawn_and_can_be_reached() {
     let (_sandbox, mut tty) = replay(&mut job(&runs, &[]));
     tty.press("s");
     tty.expect(&["500000 steps", "peak of some", "▲ steps 311112 to 500000 peak 2.93 to 3.32 GiB"]);
-    let top_row = tty.text().lines().nth(3).unwrap().to_owned();
+    let top_row = tty.text().lines().nth(4).unwrap().to_owned();
     assert_eq!(top_row.matches(|glyph| ('▁'..='█').contains(&glyph)).count(), 1, "{top_row}");
     tty.press(&format!("u{}", "+".repeat(20)));
     tty.expect(&["▲ step 311111 peak 11.56 GiB", "15 in view", "311115"]);

@@ -22,7 +22,7 @@ pub fn machine() -> (Sandbox, Job) {
     (sandbox, job)
 }
 
-pub const DRAWN: &[&str] = &["live", "peak 2.0 GiB", "total 2048 2048", "q quit"];
+pub const DRAWN: &[&str] = &["live", "peak 2.00 GiB", "total 2.00 2.00", "q quit"];
 
 fn watching(sandbox: &Sandbox) -> Tty {
     let mut tty = Tty::vramscope(sandbox, &[]);
@@ -166,7 +166,7 @@ fn wide_characters_and_escape_codes_in_a_name_keep_the_layout() {
     wait_for("the job to start", || fs::read(&name).ok().filter(|words| words.starts_with("学".as_bytes())));
     sandbox.hold(0, job.pid(), 2 * GIB);
     let mut tty = Tty::start(&sandbox, &[BINARY], (120, 24));
-    tty.expect(&["学習", "[2J", "total 2048 2048"]);
+    tty.expect(&["学習", "[2J", "total 2.00 2.00"]);
     let row = tty.text().lines().position(|row| row.contains("学習")).unwrap() as u16;
     assert_eq!(tty.screen().contents_between(row, 112, row, 119), "watched");
     tty.quit();
@@ -179,7 +179,7 @@ fn while_nothing_changes_it_writes_at_most_200_bytes_a_second() {
     tty.expect(DRAWN);
     // A step in the timeline, which moves across the screen as time passes.
     sandbox.hold(0, job.pid(), GIB);
-    tty.expect(&["total 1024 2048"]);
+    tty.expect(&["total 1.00 2.00"]);
     let settled = Instant::now() + Duration::from_secs(2);
     tty.wait_until("the details that follow a change", |_| Instant::now() > settled);
     let before = tty.bytes.len();

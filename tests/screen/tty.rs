@@ -149,7 +149,7 @@ impl Tty {
     }
 
     #[track_caller]
-    pub fn quit(mut self) {
+    pub fn quit(&mut self) {
         self.press("q");
         assert_eq!(self.exit().into_raw(), 0);
         assert!(self.is_restored());

@@ -33,8 +33,8 @@ fn eight_gpus_and_their_processes_look_as_they_did() {
     let sandbox = Sandbox::with_gpus(&(0..8).map(gpu).collect::<Vec<_>>());
     for (columns, rows) in [(80, 24), (160, 48)] {
         let mut tty = Tty::start(&sandbox, &[BINARY], (columns, rows));
-        tty.expect(&["total 73728 73728", "GPU 0 (and 7 more)"]);
-        tty.wait_until("every process", |tty| tty.has("1-3 of 8") || (0..8).all(|n| tty.has(&format!("500000{n} "))));
+        tty.expect(&["total 72.00 72.00", "GPU 0 (and 7 more)"]);
+        tty.wait_until("every process", |tty| tty.has("1-2 of 8") || (0..8).all(|n| tty.has(&format!("500000{n} "))));
         insta::assert_snapshot!(format!("eight_gpus_{columns}x{rows}"), top(&tty));
         tty.quit();
     }
@@ -46,9 +46,9 @@ fn a_change_shows_with_no_key_and_the_peak_stays() {
     let mut tty = Tty::vramscope(&sandbox, &[]);
     tty.expect(DRAWN);
     sandbox.hold(0, job.pid(), 512 * MIB);
-    tty.expect(&["total 512 2048", "peak 2.0 GiB", "512 MiB is unattributed", "p to probe"]);
+    tty.expect(&["total 0.50 2.00", "peak 2.00 GiB", "512 MiB is unattributed", "p to probe"]);
     drop(job);
-    tty.expect(&["exited", "last peak", "total 512 2048"]);
+    tty.expect(&["exited", "last at peak", "total 0.50 2.00"]);
     tty.quit();
 }
 
@@ -102,10 +102,10 @@ fn the_wheel_and_arrows_are_understood() {
     let (sandbox, _job) = machine();
     let mut tty = Tty::vramscope(&sandbox, &[]);
     tty.expect(DRAWN);
-    tty.press("\x1b[<64;10;4M");
+    tty.press("\x1b[<64;10;5M");
     tty.expect(&["by process"]);
     tty.press("\x1b[B\x1b[D");
-    tty.expect(&["paused", "cursor peak", "Host"]);
+    tty.expect(&["paused", "cursor at peak", "Host"]);
     tty.quit();
 }
 
@@ -137,7 +137,7 @@ fn the_probe_runs_on_p_and_its_result_places_the_context_of_watched_jobs() {
     tty.press("p");
     tty.expect(&["Probe of GPU 0", "context 400 MiB", "peak 400 MiB", "Kept as the baseline"]);
     tty.press("\r");
-    tty.expect(&["context ~400"]);
+    tty.expect(&["context ~0.39"]);
     tty.quit();
 }
 
@@ -147,7 +147,7 @@ fn the_probe_asks_before_it_takes_scarce_memory() {
     sandbox.set_gpu(1, &Gpu::default());
     sandbox.hold(0, job.pid(), 79 * GIB);
     let mut tty = with_cuda(&sandbox, 2);
-    tty.expect(&["peak 79.0 GiB"]);
+    tty.expect(&["peak 79.00 GiB"]);
     tty.press("p");
     tty.expect(&["could disturb a job", "probe GPU 1, which is idle"]);
     tty.press("i");
@@ -157,19 +157,30 @@ fn the_probe_asks_before_it_takes_scarce_memory() {
 }
 
 #[test]
+fn a_job_that_takes_no_processor_time_is_idle() {
+    let (sandbox, _job) = machine();
+    let mut tty = Tty::vramscope(&sandbox, &[]);
+    tty.expect(&["idle 10s"]);
+    tty.quit();
+}
+
+#[test]
 fn a_attaches_after_asking_and_the_row_keeps_its_history() {
     let (sandbox, job) = machine();
     let mut tty = Tty::vramscope(&sandbox, &[]);
     tty.expect(DRAWN);
     sandbox.hold(0, job.pid(), 512 * MIB);
-    tty.expect(&["total 512 2048", "a to attach"]);
+    tty.expect(&["total 0.50 2.00", "a to attach"]);
     tty.press("a");
     tty.expect(&[&format!("Load the tracer into process {}", job.pid())]);
     tty.press("y");
-    tty.expect(&["no traced call accounts for it", "total 512 2048"]);
-    sandbox.stdout(&["detach", &job.pid().to_string()]);
-    tty.expect(&["a to attach", "total 512 2048"]);
+    tty.expect(&["no traced call accounts for it", "total 0.50 2.00"]);
+    tty.press("Dy");
+    tty.expect(&["a to attach", "total 0.50 2.00"]);
+    tty.press("ay");
+    tty.expect(&["traced"]);
     tty.quit();
+    assert!(tty.has(&format!("Process {} (sleep) stays attached", job.pid())));
 }
 
 #[test]

@@ -71,6 +71,11 @@ impl Merge {
             Record::Moment(Moment { process: Some(id), kind, .. }) => {
                 self.add_moment(feed, id, matches!(kind, MomentKind::Exit(_)))
             }
+            // A mark of one run is not the whole machine's.
+            Record::Moment(Moment { process, .. }) if feed != Feed::Watcher => {
+                *process = self.rows.values().filter(|row| row.active_source == feed).map(|row| row.id).min();
+                true
+            }
             Record::HostLoad(_) | Record::HostPeak(_) => feed == Feed::Watcher,
             _ => true,
         };

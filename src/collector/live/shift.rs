@@ -34,6 +34,7 @@ pub fn shift(record: &mut Record, to: impl Fn(Time) -> Time) {
             let runs = steps.runs.iter_mut().chain(steps.insides.iter_mut().map(|inside| &mut inside.step));
             runs.flat_map(|run| [&mut run.start, &mut run.end]).for_each(shift);
         }
-        Record::Start(_) | Record::HostPeak(_) | Record::Device(_) | Record::Process(..) | Record::Notice { .. } => {}
+        Record::Process(_, process) => process.idle_since.iter_mut().for_each(shift),
+        Record::Start(_) | Record::HostPeak(_) | Record::Device(_) | Record::Notice { .. } => {}
     }
 }

@@ -1,13 +1,15 @@
 //! The keys that ask a job's collector for something. Each works on a thread, on the machine where the job runs.
 
-use std::{collections::BTreeMap, sync::Arc, thread, time::Duration};
+use std::{
+    collections::BTreeMap, env, os::unix::process::CommandExt, process::Command, sync::Arc, thread, time::Duration,
+};
 
 use crate::{
-    client::{Answer, CollectorClient, attach},
+    client::{CollectorClient, attach},
     collector::live::Live,
     release::{self, Mode},
     report,
-    tui::{Feed, INSPECT_TOPIC, ReleaseProgress, ScreenRequest, Update},
+    tui::{Control, Feed, INSPECT_TOPIC, ReleaseProgress, ScreenRequest, Update},
 };
 
 /// How often the screen's processes are searched for jobs that have been attached to.
@@ -24,21 +26,36 @@ pub fn tell(feed: Feed) -> Tell {
 pub fn carry_out(request: ScreenRequest, live: Option<&Arc<Live>>, tell: Tell) {
     match (request, live.cloned()) {
         (ScreenRequest::Mark(name), Some(live)) => live.mark(name),
-        (ScreenRequest::Inspect(pid), _) => in_background(tell, move || CollectorClient::required(pid)?.inspect(pid)),
-        (ScreenRequest::Attach(pid), Some(live)) => in_background(tell, move || {
+        (ScreenRequest::Inspect(pid), _) => {
+            in_background(tell, move || Ok(CollectorClient::required(pid)?.inspect(pid)?.failures))
+        }
+        (ScreenRequest::Control(Control::Attach, pid), Some(live)) => in_background(tell, move || {
             let answer = attach::attach(pid, &attach::AttachOptions::default())?.collector.inspect(pid)?;
             attach::make_permanent(pid);
             live.look_for_runs();
-            Ok(answer)
+            Ok(answer.failures)
         }),
+        (ScreenRequest::Control(Control::Detach, pid), _) => in_background(tell, move || command("detach", pid)),
+        (ScreenRequest::Control(Control::Park, pid), _) => in_background(tell, move || command("park", pid)),
+        (ScreenRequest::Control(Control::Resume, pid), _) => in_background(tell, move || command("resume", pid)),
         (ScreenRequest::Release { pid, agreed }, _) => release(pid, agreed, &tell),
         _ => {}
     }
 }
 
-fn in_background(tell: Tell, ask: impl FnOnce() -> anyhow::Result<Answer> + Send + 'static) {
+/// Runs one of our own commands, in a process that finishes it even if the screen is closed meanwhile.
+fn command(name: &str, pid: u32) -> anyhow::Result<Vec<String>> {
+    let output = Command::new(env::current_exe()?).args([name, &pid.to_string()]).process_group(0).output()?;
+    Ok(String::from_utf8_lossy(&output.stderr)
+        .lines()
+        .map(|line| line.trim_start_matches("vramscope: ").into())
+        .collect())
+}
+
+/// `ask` gives what has failed.
+fn in_background(tell: Tell, ask: impl FnOnce() -> anyhow::Result<Vec<String>> + Send + 'static) {
     let work = move || {
-        let failures = ask().map_or_else(|error| format!("{error:#}"), |answer| answer.failures.join("; "));
+        let failures = ask().map_or_else(|error| format!("{error:#}"), |failures| failures.join("; "));
         tell(Update::notice(INSPECT_TOPIC, failures));
     };
     if let Err(error) = thread::Builder::new().name("inspect".into()).spawn(work) {

@@ -90,6 +90,9 @@ pub struct Process {
     /// How many communicators of NCCL's it has, on all its GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub communicators: Option<u32>,
+    /// It has taken hardly any processor time since then, as far as we have seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_since: Option<Time>,
     /// The cgroup's memory limit, where there is one.
     pub host_limit: Option<Bytes>,
     /// The machine's RAM.

@@ -33,7 +33,10 @@ impl<'a> Diff<'a> {
             object! { before: before, after: after, gpu: memories, host: host }
         };
         let processes: Vec<_> = self.pairs().into_iter().map(process).collect();
-        object! { schema: SCHEMA, before: before, after: after, processes: processes }
+        let verdict = self.verdict();
+        let causes: Vec<_> =
+            verdict.causes.iter().map(|(shift, cause)| format!("{} {cause}", shift.signed())).collect();
+        object! { schema: SCHEMA, before: before, after: after, verdict: verdict.sentences.join(" "), causes: causes, processes: processes }
     }
 }
 

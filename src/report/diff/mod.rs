@@ -3,10 +3,11 @@
 mod json;
 mod side;
 mod text;
+mod verdict;
 
 use std::collections::BTreeSet;
 
-pub use self::side::Side;
+pub use self::{side::Side, verdict::Verdict};
 use super::view::{ProcessView, is_of_interest};
 use crate::{
     history::change::{Change, between},
@@ -20,8 +21,10 @@ type Likeness<'a> = &'a dyn Fn(&ProcessView, &ProcessView) -> bool;
 type Pair<'a> = [Option<&'a ProcessView<'a>>; 2];
 
 /// One memory of a pair. A process that is absent, or not on a GPU, holds nothing there.
-struct Compared {
+pub(super) struct Compared {
+    /// As the second side names it, and as each does.
     memory: Memory,
+    pub memories: [Memory; 2],
     /// `None` where a side has no figure.
     held: [Option<Detail>; 2],
     peak: [Option<Detail>; 2],
@@ -32,7 +35,11 @@ struct Compared {
 pub struct Diff<'a>(pub [Side<'a>; 2]);
 
 impl<'a> Diff<'a> {
-    fn is_one_recording(&self) -> bool {
+    fn has_a_snapshot(&self) -> bool {
+        self.0.iter().any(|side| side.history.origin.snapshot.is_some())
+    }
+
+    pub(super) fn is_one_recording(&self) -> bool {
         self.0[0].history.origin == self.0[1].history.origin && self.0[0].rank == self.0[1].rank
     }
 
@@ -89,7 +96,7 @@ impl<'a> Diff<'a> {
             let held = figures(&|_, view, memory| Some(Detail::clone(&view.usages.get(&memory)?.detail)));
             let peak = figures(&|side, view, memory| side.peak_of(view, memory));
             let peak_in_use = figures(&|side, view, memory| side.peak_in_use_of(view, memory));
-            Compared { memory: memory[1], held, peak, peak_in_use }
+            Compared { memory: memory[1], memories: memory, held, peak, peak_in_use }
         };
         memories.into_iter().map(compared).collect()
     }

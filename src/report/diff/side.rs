@@ -19,8 +19,8 @@ use crate::{
 
 /// One end of a comparison.
 pub struct Side<'a> {
-    pub(super) name: &'a str,
-    pub(super) history: &'a History,
+    pub name: &'a str,
+    pub history: &'a History,
     /// `None` where each process is taken at its own peak.
     pub(super) time: Option<Time>,
     pub(super) at_mark: bool,

@@ -1,6 +1,6 @@
-//! A diff as text.
+//! A diff as text, and the tables that its page has too.
 
-use super::{Compared, Diff, change_of};
+use super::{Compared, Diff, Pair, Side, change_of};
 use crate::{
     history::change::Shift,
     model::{
@@ -22,18 +22,42 @@ const HOST_NOISE: Bytes = Bytes::mib(1);
 
 impl<'a> Diff<'a> {
     pub fn text(&'a self) -> String {
-        let mut page = Page::default();
-        for (word, side) in ["before", "after "].into_iter().zip(&self.0) {
+        let (mut page, verdict) = (Page::default(), self.verdict());
+        self.sides().iter().for_each(|line| page.line(line));
+        page.gap();
+        verdict.sentences.iter().for_each(|sentence| page.paragraph(0, sentence));
+        for (shift, cause) in &verdict.causes {
+            page.hanging(0, 14, &format!("{:>12}  {cause}", shift.signed()));
+        }
+        let (processes, more) = self.tables();
+        for (who, tables) in processes {
+            page.heading(&who);
+            for table in tables {
+                page.gap();
+                page.table(0, &table);
+            }
+        }
+        page.gap();
+        more.inspect(|more| page.line(more));
+        format!("{}\n", page.finish().trim_end())
+    }
+
+    /// What is compared, in a line for each side.
+    pub(in crate::report) fn sides(&self) -> Vec<String> {
+        let line = |(word, side): (&str, &Side)| {
             let when = side.time.map_or_else(|| "each process at its peak".into(), |time| format!("at {time}"));
-            page.line(&format!("{word}  {} ({when})", shorten(side.name, 44)));
-        }
+            format!("{word}  {} ({when})", shorten(side.name, 44))
+        };
         let snapshots = self.0.iter().filter(|side| side.history.origin.snapshot.is_some()).count();
-        if snapshots == 1 {
-            page.line("The snapshot has only PyTorch's pool: it cannot see a context or libraries.");
-        }
+        let caveat = "The snapshot has only PyTorch's pool: it cannot see a context or libraries.";
+        ["before", "after "].into_iter().zip(&self.0).map(line).chain((snapshots == 1).then(|| caveat.into())).collect()
+    }
+
+    /// Each process with a table for each of its memories, and a sentence on those that are left out.
+    pub(in crate::report) fn tables(&'a self) -> (Vec<(String, Vec<Table>)>, Option<String>) {
         let pairs = self.pairs();
-        for &pair in pairs.iter().take(MOST_IN_TEXT) {
-            page.heading(&match pair.map(|view| view.map(|view| view.process)) {
+        let of_pair = |&pair: &Pair<'a>| {
+            let who = match pair.map(|view| view.map(|view| view.process)) {
                 [Some(before), Some(after)] if before.known_pid().is_some_and(|pid| pid != after.pid) => {
                     let rank = before.rank.filter(|_| before.rank != after.rank).map(|rank| format!(" (rank {rank})"));
                     format!("PID {}{} -> {}", before.pid, rank.unwrap_or_default(), words::who(after))
@@ -41,30 +65,35 @@ impl<'a> Diff<'a> {
                 [Some(_), Some(after)] => words::who(after),
                 [Some(before), None] => format!("{}, gone", words::who(before)),
                 [None, after] => format!("{}, new", after.map(words::who).unwrap_or_default()),
-            });
-            for compared in self.compare(pair).into_iter().filter(|it| snapshots == 0 || it.memory != Memory::Host) {
-                self.write_memory(&mut page, &compared);
+            };
+            let memories =
+                self.compare(pair).into_iter().filter(|it| !self.has_a_snapshot() || it.memory != Memory::Host);
+            (who, memories.map(|compared| self.table(&compared)).collect())
+        };
+        let more = match pairs.len() {
+            0 => Some("No process is in either.".into()),
+            1..=MOST_IN_TEXT => None,
+            all => {
+                Some(format!("({}; --json has them all)", count(all - MOST_IN_TEXT, "more process", "more processes")))
             }
-        }
-        page.gap();
-        match pairs.len() {
-            0 => page.line("No process is in either."),
-            1..=MOST_IN_TEXT => {}
-            all => page.line(&format!(
-                "({}; --json has them all)",
-                count(all - MOST_IN_TEXT, "more process", "more processes")
-            )),
-        }
-        format!("{}\n", page.finish().trim_end())
+        };
+        (pairs.iter().take(MOST_IN_TEXT).map(of_pair).collect(), more)
     }
 
-    fn write_memory(&self, page: &mut Page, Compared { memory, held, peak, peak_in_use }: &Compared) {
+    fn table(&self, Compared { memory, held, peak, peak_in_use, .. }: &Compared) -> Table {
+        let size = peak.iter().chain(held).flatten().map(|it| it.sample.bands.total().0).max().unwrap_or(0);
+        let noise = match (*memory == Memory::Host, self.is_one_recording()) {
+            (true, true) => HOST_NOISE,
+            (true, false) => Bytes(size / 25).max(HOST_NOISE),
+            (false, true) => Bytes(1),
+            (false, false) => Bytes(size / 500 + 1),
+        };
         let mut table = Table::new(&["<", "before", "after", "change"]);
-        add_rows(&mut table, &memory.to_string(), held, *memory, true);
+        add_rows(&mut table, &memory.to_string(), held, Some(noise));
         if self.0.iter().all(|side| side.time.is_some()) {
             let name = if self.0.iter().all(|side| side.at_mark) { "peak since the last mark" } else { "peak" };
             table.add([]);
-            add_rows(&mut table, name, peak, *memory, !self.is_one_recording());
+            add_rows(&mut table, name, peak, Some(noise).filter(|_| !self.is_one_recording()));
             // Its make-up is given unless it has just been, or both sides are one peak.
             let times = |sides: &[Option<Detail>; 2]| sides.each_ref().map(|it| it.as_ref().map(|it| it.sample.time));
             let is_news = if self.is_one_recording() {
@@ -72,14 +101,19 @@ impl<'a> Diff<'a> {
             } else {
                 times(peak) != times(peak_in_use)
             };
-            add_rows(&mut table, "peak in use", peak_in_use, *memory, is_news && *memory != Memory::Host);
+            add_rows(
+                &mut table,
+                "peak in use",
+                peak_in_use,
+                Some(noise).filter(|_| is_news && *memory != Memory::Host),
+            );
         }
-        page.gap();
-        page.table(0, &table);
+        table
     }
 }
 
-fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: Memory, in_depth: bool) {
+/// With `noise`, the parts that changed by at least that much follow.
+fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], noise: Option<Bytes>) {
     let Some(change) = change_of(sides) else {
         let totals = sides.each_ref().map(|side| or_absent(side.as_ref().map(|it| it.sample.bands.total())));
         table.add([name.into()].into_iter().chain(totals).chain([or_absent(None)]));
@@ -93,10 +127,8 @@ fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: 
     };
     let mut add = |name, shift, estimated| add_quoting(name, shift, estimated, None);
     add(name.into(), change.total, [false; 2]);
-    if !in_depth {
-        return;
-    }
-    let matters = |shift: Shift| shift.size() >= if memory == Memory::Host { HOST_NOISE } else { Bytes(1) };
+    let Some(noise) = noise else { return };
+    let matters = |shift: Shift| shift.size() >= noise;
     for &(band, shift) in &change.bands {
         let estimated = sides.each_ref().map(|side| side.as_ref().is_some_and(|it| it.sample.estimated.contains(band)));
         let parts: Vec<_> = change.under(band).filter(|it| matters(it.shift())).take(MOST_UNDER_A_BAND).collect();
@@ -107,7 +139,8 @@ fn add_rows(table: &mut Table, name: &str, sides: &[Option<Detail>; 2], memory: 
             add(format!("    {}", paired.part.name()), paired.shift(), paired.estimated);
         }
     }
-    for ((depth, branch), shift) in change.top_modules(MOST_MODULES) {
+    let modules = change.top_modules(MOST_MODULES);
+    for ((depth, branch), shift) in modules.iter().copied().filter(|_| modules.iter().any(|(_, it)| matters(*it))) {
         let lead =
             if depth == 0 && !branch.is_outside() { "in ".into() } else { " ".repeat(2 * depth + 3 * depth.min(1)) };
         add(format!("  {lead}{}", branch.label), shift, [false; 2]);

@@ -18,14 +18,16 @@ use crate::{
     },
 };
 
-pub const COLUMNS: usize = 900;
+pub const COLUMNS: usize = 800;
+/// Those that a zoom shows.
+const FINE_COLUMNS: usize = 4 * COLUMNS;
 pub const HEIGHT: f64 = 1000.0;
 const MOST_TICKS: u64 = 9;
 const LANES: usize = 3;
 const LONGEST_LABEL: usize = 32;
 const LONGEST_TIP: usize = 80;
 /// A character of a label, as a part of the plot's width.
-const CHARACTER: f64 = 0.0075;
+const CHARACTER: f64 = 0.0088;
 
 pub struct Flag {
     pub time: Time,
@@ -43,6 +45,10 @@ pub struct Plot<'a> {
     pub flags: Vec<Flag>,
     /// Otherwise only the total means anything.
     pub stacked: bool,
+    /// The scale reaches at least this.
+    pub top: Bytes,
+    /// It has finer columns too, which take room.
+    pub zooms_in: bool,
 }
 
 /// A chart, with everything given its place.
@@ -52,6 +58,8 @@ pub struct Figure {
     pub columns: usize,
     /// JSON, for `page.js`.
     pub hover: String,
+    /// The same with more columns, and their areas.
+    pub fine: Option<String>,
     pub levels: Vec<Label>,
     /// Each area's class in the style sheet, and its SVG path.
     pub areas: Vec<(String, String)>,
@@ -124,11 +132,11 @@ impl Figure {
     pub fn new<'a>(
         layers: &[(String, String)],
         columns: &[&[Bytes]],
-        limit: Option<(&str, Bytes)>,
+        (least_top, limit): (Bytes, Option<(&str, Bytes)>),
         flags: impl DoubleEndedIterator<Item = (f64, &'static str, &'a str)>,
         hover: &Hover,
     ) -> Self {
-        let highest: Bytes = columns.iter().map(|sizes| sizes.iter().copied().sum()).max().unwrap_or_default();
+        let highest: Bytes = columns.iter().map(|sizes| sizes.iter().copied().sum()).fold(least_top, Bytes::max);
         let (limit, unit) = (limit.filter(|(_, limit)| limit.0 / 2 < highest.0), Unit::of(highest));
         let top = highest.max(limit.unwrap_or_default().1).0.max(1) as f64 * 1.04;
         let step = ((top / 5.0) as u64).checked_next_power_of_two().unwrap_or(1 << 63).max(Bytes::mib(1).0);
@@ -142,6 +150,7 @@ impl Figure {
             lanes: flags.iter().map(|flag| flag.lane).max().unwrap_or(0),
             columns: columns.len(),
             hover: serde_json::json!(hover).to_string(),
+            fine: None,
             levels: levels.map(at_height).collect(),
             areas: used.iter().map(|&layer| (layers[layer].0.clone(), outline(columns, layer, top))).collect(),
             legend: used.iter().rev().filter(is_first).map(|&layer| layers[layer].clone()).collect(),
@@ -185,18 +194,29 @@ fn place_flags<'a>(flags: impl DoubleEndedIterator<Item = (f64, &'static str, &'
 
 impl Plot<'_> {
     pub fn lay_out(&self) -> Figure {
+        let figure = self.in_columns(COLUMNS);
+        // The script pairs the areas up, so both must have the same layers.
+        let fine = self.zooms_in.then(|| self.in_columns(FINE_COLUMNS)).filter(|it| it.legend == figure.legend);
+        let fine = fine.map(|it| {
+            let areas: Vec<_> = it.areas.iter().map(|(_, outline)| outline).collect();
+            format!(r#"{{"columns":{FINE_COLUMNS},"hover":{},"areas":{}}}"#, it.hover, serde_json::json!(areas))
+        });
+        Figure { fine, ..figure }
+    }
+
+    fn in_columns(&self, count: usize) -> Figure {
         let flags = self.flags.iter().filter_map(|it| Some((self.life.fraction(it.time)?, it.kind, &*it.text)));
         let mut hover = Hover {
             seconds: [self.life.from, self.life.to].map(Time::as_seconds),
             flags: flags
                 .clone()
-                .map(|(at, _, text)| ((at * COLUMNS as f64) as usize, shorten(text, LONGEST_TIP)))
+                .map(|(at, _, text)| ((at * count as f64) as usize, shorten(text, LONGEST_TIP)))
                 .collect(),
             ..Hover::default()
         };
         let bands = if self.stacked { &Band::ALL[..] } else { &[] };
         let mut columns = Vec::new();
-        for (column, high) in self.life.highs(self.timeline, COLUMNS).into_iter().enumerate() {
+        for (column, high) in self.life.highs(self.timeline, count).into_iter().enumerate() {
             let row =
                 |&band: &Band| Some(([band.name(), band.name(), ""].map(String::from), band_figure(&high?, band)));
             let total = high.map(|high| high.bands.total());
@@ -207,7 +227,7 @@ impl Plot<'_> {
         let names = bands.iter().map(|band| band.name()).chain((!self.stacked).then_some("used"));
         let layers: Vec<_> = names.map(|name| (name.to_owned(), name.to_owned())).collect();
         let columns: Vec<_> = columns.iter().map(Vec::as_slice).collect();
-        Figure { ticks: self.ticks(), ..Figure::new(&layers, &columns, self.limit, flags, &hover) }
+        Figure { ticks: self.ticks(), ..Figure::new(&layers, &columns, (self.top, self.limit), flags, &hover) }
     }
 
     fn ticks(&self) -> Vec<Label> {

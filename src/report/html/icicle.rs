@@ -1,4 +1,4 @@
-//! Lays out a flame graph that hangs from its root.
+//! Lays out a flame graph on its side, so that even a thin box is wide enough for its name.
 
 use crate::{
     history::module_tree::{ROLES, live},
@@ -14,16 +14,16 @@ const LONGEST_TEXT: usize = 200;
 
 pub struct Icicle {
     pub title: String,
-    pub rows: usize,
+    pub levels: usize,
     /// The first is the whole.
     pub cells: Vec<Cell>,
 }
 
 pub struct Cell {
-    pub row: usize,
-    /// As parts of the whole width.
-    pub left: f64,
-    pub width: f64,
+    pub level: usize,
+    /// As parts of the whole height.
+    pub start: f64,
+    pub share: f64,
     /// For a module: the percentage of it that is `model`.
     pub model: Option<u64>,
     pub label: String,
@@ -36,21 +36,44 @@ impl Icicle {
     /// `when` is as in `at the peak`.
     pub fn of(detail: &Detail, when: &str, by: By) -> Option<Self> {
         let flames = Some(flames(detail, by)).filter(|flames| !flames.is_empty())?;
+        let flames = if by == By::Stack { without_wrappers(flames) } else { flames };
         let whole = live(detail).max(flames.iter().filter(|it| it.depth == 0).map(|it| it.bytes).sum());
         let part = |bytes: Bytes| bytes.0 as f64 / whole.0.max(1) as f64;
         let label = "model and workspace".into();
-        let mut cells = vec![Cell { row: 0, left: 0.0, width: 1.0, model: None, label, size: whole, more: Vec::new() }];
-        // Where the next cell of each row starts, down to the row below the last cell.
+        let mut cells =
+            vec![Cell { level: 0, start: 0.0, share: 1.0, model: None, label, size: whole, more: Vec::new() }];
+        // Where the next cell of each level starts, up to the level after the last cell.
         let mut starts = vec![Bytes::ZERO];
         for flame in flames.iter().take(MOST_CELLS) {
             starts.truncate(flame.depth + 1);
             let start = starts.pop().unwrap_or_default();
             starts.extend([start + flame.bytes, start]);
-            cells.push(Cell { row: starts.len() - 1, left: part(start), width: part(flame.bytes), ..Cell::of(flame) });
+            cells.push(Cell {
+                level: starts.len() - 1,
+                start: part(start),
+                share: part(flame.bytes),
+                ..Cell::of(flame)
+            });
         }
         let title = format!("By {} {when}", if by == By::Module { "module" } else { "stack" });
-        Some(Self { title, rows: cells.iter().map(|cell| cell.row + 1).max().unwrap_or(0), cells })
+        Some(Self { title, levels: cells.iter().map(|cell| cell.level + 1).max().unwrap_or(0), cells })
     }
+}
+
+/// Leaves out the frames inside a line that only pass nearly all of their bytes on to one other.
+fn without_wrappers(flames: Vec<Flame>) -> Vec<Flame> {
+    // For each frame above the present one: whether it was left out.
+    let (mut above, mut kept) = (Vec::new(), Vec::new());
+    let mut flames = flames.into_iter().peekable();
+    while let Some(flame) = flames.next() {
+        above.truncate(flame.depth);
+        let is_wrapper = flame.depth > 0
+            && flames.peek().is_some_and(|it| it.depth > flame.depth && it.bytes.0 >= flame.bytes.0 / 50 * 49);
+        let depth = above.iter().filter(|&&is_left_out: &&bool| !is_left_out).count();
+        above.push(is_wrapper);
+        kept.extend((!is_wrapper).then_some(Flame { depth, ..flame }));
+    }
+    kept
 }
 
 impl Cell {
@@ -58,13 +81,16 @@ impl Cell {
         let roles = flame.roles.into_iter().flat_map(|roles| ROLES.into_iter().zip(roles));
         let roles = roles.filter(|(_, size)| *size > Bytes::ZERO).map(|(role, size)| format!("{role} {size}"));
         let aside = (!flame.aside.is_empty()).then(|| shorten(&flame.aside, LONGEST_TEXT));
+        let parts = flame.label.strip_suffix(')').and_then(|it| it.split_once(" (")).filter(|_| flame.roles.is_none());
+        let place_first = parts.map(|(function, place)| format!("{place} {function}"));
         let percent = |bytes: Bytes| (bytes.0 as f64 * 100.0 / flame.bytes.0.max(1) as f64).round() as u64;
         Self {
-            row: 0,
-            left: 0.0,
-            width: 0.0,
+            level: 0,
+            start: 0.0,
+            share: 0.0,
             model: flame.roles.map(|[.., activations]| percent(flame.bytes - activations)),
-            label: shorten(&flame.label, LONGEST_TEXT),
+            // A place tells frames apart where their functions' names do not.
+            label: shorten(&place_first.unwrap_or_else(|| flame.label.clone()), LONGEST_TEXT),
             size: flame.bytes,
             more: aside.into_iter().chain(roles).collect(),
         }

@@ -1,7 +1,8 @@
 //! The report as one web page that needs nothing else. It reads the same with scripts off, less the hover values.
 //!
-//! This file gathers what the page says; the markup is in `page.html` and `parts.html`.
+//! This file gathers what the page says; the markup is in `page.html`, `frame.html` and `parts.html`.
 
+mod diff;
 mod figure;
 mod icicle;
 mod steps;
@@ -13,6 +14,7 @@ use askama::{
     filters::{Escaper, Html},
 };
 
+pub use self::diff::diff_html;
 use self::{
     figure::{Figure, Flag, Plot},
     icicle::Icicle,
@@ -138,7 +140,9 @@ pub fn html(history: &History, pids: &[u32], job: Option<&Overview>) -> String {
             host_sum,
             ..list(count(ours.len(), "process", "processes"), ours, others.is_empty())
         }),
-        in_depth: deep.iter().map(|view| process(history, &scene, view, &leads)).collect(),
+        in_depth: (deep.iter().enumerate())
+            .map(|(index, view)| process(history, &scene, view, &leads, index == 0))
+            .collect(),
         others: (!others.is_empty()).then(|| list("Outside the job".into(), others, true)),
     };
     if let Some(job) = job {
@@ -171,6 +175,8 @@ fn devices(history: &History, everyone: &[ProcessView]) -> Vec<(u32, Figure)> {
                 limit: known.device.total.map(|total| ("limit", total)),
                 flags,
                 stacked: false,
+                top: Bytes::ZERO,
+                zooms_in: false,
             }
             .lay_out(),
         )
@@ -178,7 +184,13 @@ fn devices(history: &History, everyone: &[ProcessView]) -> Vec<(u32, Figure)> {
     figures.collect()
 }
 
-fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView, leads: &[Lead]) -> ProcessSection<'a> {
+fn process<'a>(
+    history: &History,
+    scene: &Scene,
+    view: &'a ProcessView,
+    leads: &[Lead],
+    zooms_in: bool,
+) -> ProcessSection<'a> {
     let found = view.notes(history, scene, leads);
     let section = |(&memory, usage): (&Memory, &Usage)| {
         // A finding on a memory that has no chart goes under the last.
@@ -188,7 +200,7 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView, leads: &
             headline: tables::headline(view, memory, usage),
             high_water: tables::high_water(usage).or(tables::rise_at_exit(usage)),
             steps: view.steps(history, scene, memory),
-            figure: chart(history, view, memory, usage),
+            figure: chart(history, view, (memory, usage), Bytes::ZERO, zooms_in),
             step_charts: (view.past.tracks.get(&memory))
                 .and_then(|track| Steps::of(&track.steps, limit(history, view, memory, usage))),
             modules: modules(view, memory, ROW_LIMITS.modules),
@@ -209,7 +221,13 @@ fn process<'a>(history: &History, scene: &Scene, view: &'a ProcessView, leads: &
     }
 }
 
-fn chart(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -> Option<Figure> {
+fn chart(
+    history: &History,
+    view: &ProcessView,
+    (memory, usage): (Memory, &Usage),
+    top: Bytes,
+    zooms_in: bool,
+) -> Option<Figure> {
     let labels = history.labels.iter().filter(|label| label.series == view.series(memory));
     let mut flags: Vec<_> =
         labels.map(|label| Flag { time: label.time, kind: "event", text: label.text.clone() }).collect();
@@ -225,7 +243,10 @@ fn chart(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -
     let peak = view.peaks(memory).map(|usage| usage.peak);
     flags.extend(peak.map(|peak| Flag { time: peak.time, kind: "peak", text: format!("peak {}", peak.bands.total()) }));
     let (timeline, limit) = (&view.past.tracks.get(&memory)?.timeline, limit(history, view, memory, usage));
-    Some(Plot { timeline, life: Life::of(history, view.past, memory), limit, flags, stacked: true }.lay_out())
+    Some(
+        Plot { timeline, life: Life::of(history, view.past, memory), limit, flags, stacked: true, top, zooms_in }
+            .lay_out(),
+    )
 }
 
 fn limit(history: &History, view: &ProcessView, memory: Memory, usage: &Usage) -> Option<(&'static str, Bytes)> {

@@ -104,6 +104,6 @@ fn figure(picture: &Picture, limit: Option<(&str, Bytes)>, describe: impl Fn(&mu
     Figure {
         ticks: picture.ticks.iter().map(|(column, number)| label(along(*column), number.clone())).collect(),
         spans: picture.spans.iter().filter(|it| !it.is_empty()).map(spans).collect(),
-        ..Figure::new(&layers, &columns, limit.filter(|it| picture.comes_near(it.1)), flags, &hover)
+        ..Figure::new(&layers, &columns, (Bytes::ZERO, limit.filter(|it| picture.comes_near(it.1))), flags, &hover)
     }
 }

@@ -117,18 +117,16 @@ pub fn unseen(pid: u32) -> Process {
 }
 
 /// Whether what is cheap to read still agrees with `identity`.
-pub fn still_describes(identity: &Identity) -> bool {
+pub fn still_describes(identity: &Identity, stat: &Stat) -> bool {
     let process = &identity.process;
     // Such a worker keeps its parent, the server, when it loses its launcher.
     let has_lost_launcher = |stat: &Stat| {
         identity.worker == Some(Worker::OfForkServer) && !process.orphan && Worker::OfForkServer.is_orphan(stat)
     };
-    stat(process.pid).is_some_and(|stat| {
-        process.parent.unwrap_or(0) == stat.ppid as u32
-            && process.command == command(process.pid, &stat)
-            && !has_lost_launcher(&stat)
-            && (!process.unreadable || is_unreadable(process.pid))
-    })
+    process.parent.unwrap_or(0) == stat.ppid as u32
+        && process.command == command(process.pid, stat)
+        && !has_lost_launcher(stat)
+        && (!process.unreadable || is_unreadable(process.pid))
 }
 
 /// Secrets are masked here already, since only here is it known where each argument ends.

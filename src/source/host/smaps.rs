@@ -87,6 +87,7 @@ impl SmapsRegion {
     fn may_be_bss_of(&self, previous: &Self) -> bool {
         let file = &previous.mapping;
         self.is_private_data()
+            && !self.unreserved
             && file.path.starts_with('/')
             && file.access == *b"rw-p"
             && file.end == self.mapping.start
@@ -265,6 +266,15 @@ mod tests {
             region(9..412, "rw-p", "", 403, 403),
         ]);
         assert_eq!(found, [(MappingKind::Library, "libx.so".into(), 10), (MappingKind::Anonymous, String::new(), 400)]);
+    }
+
+    #[test]
+    fn an_arena_in_pieces_is_not_the_zeroed_data_of_the_library_below_it() {
+        let piece = |range, mib| region(range, "rw-p", "", mib, mib).replace("rd wr", "rd wr nr");
+        let library = [region(62..63, "r-xp", "/libx.so", 1, 0), region(63..64, "rw-p", "/libx.so", 1, 1)];
+        let arena = [piece(64..66, 2), piece(66..74, 8), region(74..128, "---p", "", 0, 0)];
+        let found = parts(&[&library[..], &arena].concat());
+        assert!(found.contains(&(MappingKind::Arena, String::new(), 10)), "{found:?}");
     }
 
     #[test]

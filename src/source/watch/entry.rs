@@ -44,6 +44,8 @@ pub struct Entry {
     /// At its last survey it had something that the driver cannot checkpoint.
     pub has_parking_obstacle: bool,
     pub communicators: Option<u32>,
+    /// Its processor time in ticks at its last check, and when that last rose by more than an idle process's does.
+    activity: (u64, Time),
     /// Its family's files in /dev/shm were last sent as its own.
     pub has_shared_files: bool,
     pub resident: Option<Resident>,
@@ -80,6 +82,7 @@ impl Entry {
             restore_failed: false,
             has_parking_obstacle: false,
             communicators: None,
+            activity: (0, now),
             has_shared_files: false,
             resident,
             survey,
@@ -102,13 +105,25 @@ impl Entry {
 
     pub fn describe(&mut self, mut process: Process, sink: &EventSink) {
         process.unmeasured = self.held.iter().filter(|(_, bytes)| bytes.is_none()).map(|(&device, _)| device).collect();
-        process.communicators = self.communicators;
+        (process.communicators, process.idle_since) = (self.communicators, self.process.idle_since);
         process.unreadable &= self.reason != Reason::Followed;
         let can_look_in = self.identity.as_ref().is_some_and(|it| !it.process.unreadable);
         (process.cannot_park, process.restore_failed) =
             (self.has_parking_obstacle || !can_look_in, self.restore_failed);
         if process != self.process {
             self.process = process;
+            sink.send([EventKind::Process(Box::new(self.process.clone()))]);
+        }
+    }
+
+    /// Takes its processor time, every two seconds. Work on a GPU has to be launched, so a process that takes none is idle.
+    pub fn note_activity(&mut self, ticks: u64, now: Time, sink: &EventSink) {
+        const IDLE_TICKS: u64 = 2;
+        const IDLE_AFTER: Time = Time::seconds(10);
+        let (before, active) = self.activity;
+        self.activity = (ticks, if ticks > before + IDLE_TICKS { now } else { active });
+        let idle_since = Some(self.activity.1).filter(|&since| now >= since + IDLE_AFTER && !self.held.is_empty());
+        if std::mem::replace(&mut self.process.idle_since, idle_since) != idle_since {
             sink.send([EventKind::Process(Box::new(self.process.clone()))]);
         }
     }

@@ -22,7 +22,7 @@ use crate::{
     os::lock::lock,
     source::{
         OomCounter,
-        host::{identity, machine::HostMemory, process_tree},
+        host::{self, identity, machine::HostMemory, process_tree},
     },
 };
 
@@ -169,7 +169,11 @@ fn check_descriptions(watch: &Watch, now: Time) {
     }
     for (known, in_full) in due {
         let (process, started) = (&known.process, known.started);
-        if (in_full || !identity::still_describes(&known))
+        let Some(stat) = host::stat(process.pid) else { continue };
+        if let Some(entry) = watch.table().entries.get_mut(&process.pid) {
+            entry.note_activity(stat.utime + stat.stime, now, &watch.sink);
+        }
+        if (in_full || !identity::still_describes(&known, &stat))
             && let Some(identity) = identity::describe(process.pid).filter(|identity| identity.started == started)
         {
             let mut table = watch.table();

@@ -7,6 +7,7 @@ mod theme;
 
 pub use self::{
     canvas::{Area, Canvas, Lane, width_of, wrap},
-    scale::{Scale, mib, short_time},
+    scale::{Scale, mib, rough_time, short_time},
+    stack::RISING,
     theme::{Ink, Theme},
 };

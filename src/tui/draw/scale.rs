@@ -43,6 +43,13 @@ pub fn mib(bytes: Bytes, estimated: bool) -> String {
     format!("{tilde}{}", Unit::MiB.figure(bytes))
 }
 
+/// `40s`, `12m`, `3h`: it changes seldom, and so needs few frames.
+pub fn rough_time(time: Time) -> String {
+    let seconds = time.0 / 1_000_000;
+    let unit = [86_400, 3_600, 60].into_iter().find(|&unit| seconds >= unit).unwrap_or(10);
+    short_time(Time::seconds(seconds / unit * unit))
+}
+
 /// `0.25s`, `40s`, `1m30s`, `2h`: with no part that is zero.
 pub fn short_time(time: Time) -> String {
     let (minutes, millis) = (time.0 / 60_000_000, time.0 / 1_000 % 60_000);

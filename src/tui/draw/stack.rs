@@ -5,7 +5,7 @@ use ratatui::style::{Color, Style};
 use super::{Canvas, Ink};
 use crate::model::units::Bytes;
 
-const RISING: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+pub const RISING: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 /// One cell of a stack. It can show two layers: `near` fills some eighths, and `far`, if any, the rest.
 #[derive(Debug, PartialEq)]

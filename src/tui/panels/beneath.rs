@@ -1,83 +1,58 @@
-//! What is under the charts: findings, with the job's output or else the largest parts beside them.
+//! What is under the charts: the answer, with the job's output or else the largest parts beside it.
 
-use super::{WIDE, advice, largest::Largest, legend, output};
+use super::{WIDE, answer, largest::Largest, legend, output};
 use crate::tui::{
     draw::Canvas,
-    state::{
-        self, Source, View,
-        advice::{Advice, Tone},
-    },
+    state::{self, Source, View, advice::Advice},
 };
 
-/// The rows of one chart with its legend. Only an alarm may leave fewer.
+/// The rows of one chart with its legend.
 pub const LEAST_CHART: i32 = 8;
-/// The output's heading and its last line.
-const LEAST_OUTPUT: i32 = 2;
+/// With this many rows to share, the job's output has some under the answer.
+const ROOM_FOR_OUTPUT: i32 = 14;
 
 pub struct Beneath {
-    /// `None` unless one process is selected.
-    advice: Option<Vec<Advice>>,
+    advice: Vec<Advice>,
     largest: Option<Largest>,
     has_output: bool,
-    /// The columns of what stands beside the findings.
+    /// The columns of what stands beside the answer.
     side: i32,
-    /// The rows in which the first piece of advice is whole.
-    first: i32,
 }
 
 impl Beneath {
-    pub fn of(view: &View, width: i32, of_process: bool) -> Self {
+    /// Ranks that are set side by side give their own reasons.
+    pub fn of(view: &View, width: i32, shows_ranks: bool) -> Self {
         let has_output = view.state.source == Source::Run;
-        let largest = (of_process && width >= WIDE && !has_output).then(|| Largest::of(view)).flatten();
-        let side = match (width >= WIDE && has_output, &largest) {
+        let largest = (!shows_ranks && width >= WIDE && !has_output).then(|| Largest::of(view)).flatten();
+        let advice = if shows_ranks { Vec::new() } else { state::advice::in_brief(view) };
+        let side = match (width >= WIDE && has_output && !advice.is_empty(), &largest) {
             (true, _) => width * 2 / 5,
             (false, Some(_)) => legend::width(width) + 1,
             (false, None) => 0,
         };
-        let advice = of_process.then(|| state::advice::in_brief(view));
-        let first = advice.as_ref().map_or(0, |advice| advice::rows_for_first(advice, width - side));
-        Self { advice, largest, has_output, side, first }
-    }
-
-    /// The rows that it takes at the least.
-    pub fn least(&self) -> i32 {
-        self.first.max(3)
-    }
-
-    fn is_stacked(&self) -> bool {
-        self.advice.is_some() && self.has_output && self.side == 0
+        Self { advice, largest, has_output, side }
     }
 
     /// How many it takes of the rows that it shares with the charts.
     pub fn rows(&self, shared: i32) -> i32 {
-        let leads_with_alarm = self.advice.iter().flatten().next().is_some_and(|first| first.tone == Tone::Alarm);
-        if (self.advice.is_none() && !self.has_output) || (shared < 9 && !leads_with_alarm) {
-            return 0;
-        }
-        let usual = if self.is_stacked() {
-            (shared / 3 + 1).clamp(4, 13)
-        } else {
-            (shared / 4).min(shared / 5 + 2).clamp(3, 11)
+        let own = if self.advice.is_empty() { 0 } else { answer::ROWS };
+        let rows = match self.side {
+            0 if self.has_output && (shared >= ROOM_FOR_OUTPUT || own == 0) => own + (shared / 6).max(3),
+            0 => own,
+            _ => (shared / 5).clamp(own, 9),
         };
-        let whole = self.first + if self.is_stacked() { LEAST_OUTPUT } else { 0 };
-        let rows = usual.max(whole.min(shared - LEAST_CHART)).max(if leads_with_alarm { self.first } else { 0 });
         // A chart of under four rows shows nothing.
-        if shared - rows < 4 { shared } else { rows }
+        if shared - rows < 4 { shared.min(own) } else { rows }
     }
 
     pub fn draw(&self, canvas: &mut Canvas, view: &View) {
         let (width, height, side) = (canvas.width(), canvas.height(), self.side);
-        let Some(advice) = &self.advice else {
-            output::draw(canvas, view, 0);
-            return;
-        };
-        let below = (height / 3).max(LEAST_OUTPUT).min(height - self.first);
-        let below = if self.is_stacked() && below >= LEAST_OUTPUT { below } else { 0 };
-        advice::draw_brief(&mut canvas.part(0, 0, width - side, height - below), advice);
+        let own = if side > 0 { height } else { answer::ROWS * i32::from(!self.advice.is_empty()) };
+        answer::draw(&mut canvas.part(0, 0, width - side, own), &self.advice);
         match &self.largest {
             Some(largest) => largest.draw(&mut canvas.part(width - side, 0, side, height), view),
             None if side > 0 => drop(output::draw(&mut canvas.part(width - side, 0, side, height), view, 0)),
-            None => drop(output::draw(&mut canvas.rows(height - below, below), view, 0)),
+            None => drop(output::draw(&mut canvas.rows(own, height - own), view, 0)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A stacked timeline: its title, scale, columns and time axis, and what is marked on them.
 
-use ratatui::style::{Color, Style};
+use ratatui::style::Style;
 
 use crate::{
     model::{
@@ -25,7 +25,7 @@ pub struct Chart<'a> {
     pub inks: [Ink; 6],
     pub peak: Option<Peak>,
     /// When the most was in use, and how much, if that is less than the peak.
-    pub peak_in_use: Option<(Time, String)>,
+    pub peak_in_use: Option<(Time, Bytes)>,
     pub limit: Option<Bytes>,
     /// Written on the limit's line, or in the top row if the limit is too far to draw.
     pub limit_name: &'static str,
@@ -35,11 +35,10 @@ pub struct Chart<'a> {
     pub has_axis: bool,
 }
 
+/// The highest total of all time, wherever the window is.
 pub struct Peak {
     pub time: Time,
     pub total: Bytes,
-    /// It is the highest of all time, not only of the window.
-    pub overall: bool,
 }
 
 fn total(column: Option<[Bytes; 6]>) -> Bytes {
@@ -47,8 +46,8 @@ fn total(column: Option<[Bytes; 6]>) -> Bytes {
 }
 
 impl Chart<'_> {
-    /// The canvas is `GUTTER` wider than the window.
-    pub fn draw(&self, canvas: &mut Canvas, view: &View) {
+    /// The canvas is `GUTTER` wider than the window. Gives the unit, which the legend is to have too.
+    pub fn draw(&self, canvas: &mut Canvas, view: &View) -> Unit {
         let rows = canvas.height() - 1 - i32::from(self.has_axis);
         let highest = self.columns.iter().copied().map(total).max().unwrap_or_default();
         // A far limit would flatten the chart, so then it is only named.
@@ -56,15 +55,16 @@ impl Chart<'_> {
         let highest = if highest == Bytes::ZERO { self.limit.unwrap_or(Bytes::gib(1)) } else { highest };
         let top = highest.max(limit.unwrap_or_default());
         let scale = Scale::new(top, rows, Unit::of(top));
+        let unit = scale.unit;
         draw_scale(canvas, scale, rows, &scale.unit.to_string()[..1]);
         canvas.fit(1, 0, GUTTER - 1, &self.title, Theme::STRONG);
-        self.draw_title_row(&mut canvas.part(GUTTER, 0, self.window.columns, 1), limit.is_some());
+        self.draw_title_row(&mut canvas.part(GUTTER, 0, self.window.columns, 1), unit, limit.is_some());
 
         let plot = &mut canvas.part(GUTTER, 1, self.window.columns, rows);
         for (x, sizes) in (0..).zip(&self.columns) {
             plot.column(x, &sizes.unwrap_or_default(), &self.inks, scale.full);
         }
-        self.name_limit(plot, limit.map(|limit| row_of(limit, scale, rows)));
+        self.name_limit(plot, unit, limit.map(|limit| row_of(limit, scale, rows)));
         self.draw_labels(plot);
         if let Some(limit) = limit {
             draw_limit(plot, scale, limit);
@@ -78,21 +78,23 @@ impl Chart<'_> {
         if self.has_axis {
             draw_axis(&mut canvas.rows(rows + 1, 1), view, self.window);
         }
+        unit
     }
 
-    fn draw_title_row(&self, row: &mut Canvas, near_limit: bool) {
+    fn draw_title_row(&self, row: &mut Canvas, unit: Unit, near_limit: bool) {
         row.repeat(1, 0, row.width() - 1, '─', Theme::FAINT);
         let mut flags = Vec::new();
         for (time, caption, retried) in &self.failures {
             let style = if *retried { row.theme.warning() } else { row.theme.alarm() };
             flags.extend(self.window.column_of(*time).map(|x| (x, '×', caption.clone(), style)));
         }
-        let peak = self.peak.as_ref().and_then(|peak| {
-            let caption = format!("peak {}{}", if peak.overall { "" } else { "in view " }, peak.total);
-            Some((self.window.column_of(peak.time.max(self.window.from))?, '▼', caption, Theme::STRONG))
+        let peak = self.peak.as_ref().filter(|peak| peak.total > Bytes::ZERO).map(|peak| {
+            let outside = if peak.time < self.window.from { (0, '←') } else { (self.window.columns - 1, '→') };
+            let (x, glyph) = self.window.column_of(peak.time).map_or(outside, |x| (x, '▼'));
+            (x, glyph, format!("peak {}", unit.size(peak.total)), Theme::STRONG)
         });
         let in_use = (self.peak_in_use.as_ref()).and_then(|(time, size)| {
-            Some((self.window.column_of(*time)?, '▽', format!("{size} in use"), Theme::PLAIN))
+            Some((self.window.column_of(*time)?, '▽', format!("{} in use", unit.size(*size)), Theme::PLAIN))
         });
         // Captions get room in this order: the most important failure, the peaks, the other failures.
         let after_first = flags.len().min(1);
@@ -105,9 +107,9 @@ impl Chart<'_> {
     }
 
     /// A limit that is drawn is named even if that covers some of the chart.
-    fn name_limit(&self, plot: &mut Canvas, line: Option<i32>) {
+    fn name_limit(&self, plot: &mut Canvas, unit: Unit, line: Option<i32>) {
         let Some(limit) = self.limit.filter(|_| !self.limit_name.is_empty()) else { return };
-        let text = format!("{} {limit} ", self.limit_name).replace(' ', "\u{a0}");
+        let text = format!("{} {} ", self.limit_name, unit.size(limit)).replace(' ', "\u{a0}");
         let (y, width) = (line.unwrap_or(0), width_of(&text));
         let free = (0..=plot.width() - width).find(|&start| (start..start + width).all(|x| plot.is_blank(x, y)));
         if let Some(x) = free.or(line.map(|_| 0)) {
@@ -198,16 +200,9 @@ fn put_if_blank(plot: &mut Canvas, x: i32, y: i32, glyph: char, style: Style) {
     }
 }
 
-/// A line through a column that leaves its bands readable.
+/// A line above a column, which leaves its bands alone.
 pub fn draw_cursor(plot: &mut Canvas, x: i32, glyph: char) {
-    let smooth = plot.theme.is_smooth();
-    for y in 0..plot.height() {
-        put_if_blank(plot, x, y, glyph, Theme::STRONG);
-        // Where two layers meet in a cell, the line would cut a notch into one of them.
-        if let Some(cell) = plot.cell(x, y).filter(|cell| smooth && cell.symbol() == "█") {
-            cell.set_char(glyph).set_fg(Color::Indexed(231));
-        }
-    }
+    (0..plot.height()).for_each(|y| put_if_blank(plot, x, y, glyph, Theme::STRONG));
 }
 
 /// The cursor's time, then marks, then round times in the room that is left.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{
     chart::{Chart, GUTTER, Peak},
     legend::{self, Layer},
-    table, timelines,
+    timelines,
 };
 use crate::{
     history::{ProcessHistory, Timeline},
@@ -15,7 +15,7 @@ use crate::{
     },
     tui::{
         draw::Canvas,
-        state::{Drawn, View},
+        state::{Drawn, View, brief_title, is_ours},
     },
 };
 
@@ -24,11 +24,9 @@ const NAMED: usize = 5;
 
 pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     let Some(device) = view.history.devices.get(&index) else { return };
-    // Commands are longer than the names of bands.
-    let columns = (timelines::columns(canvas) - legend::width(canvas.width()) / 3).max(1);
-    let (window, memory) = (view.window(columns), Memory::Gpu(index));
+    let (window, memory) = (view.window(timelines::columns(canvas)), Memory::Gpu(index));
     let mut gpu_processes: Vec<(&ProcessHistory, &Timeline, Bytes)> = (view.history.processes.values())
-        .filter(|process| process.alive_at(window.from))
+        .filter(|process| process.alive_at(window.from) && !is_ours(process))
         .filter_map(|process| {
             let timeline = &process.tracks.get(&memory)?.timeline;
             Some((process, timeline, timeline.span(window.from, window.end())?.high.bands.total()))
@@ -60,10 +58,13 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     };
     let columns: Vec<_> = (0..window.columns).map(highest).collect();
     let total = |layers: [Bytes; 6]| layers.into_iter().sum::<Bytes>();
-    let peak = columns.iter().flatten().rev().max_by_key(|(_, layers)| total(*layers)).copied();
+    let timelines = gpu_processes.iter().map(|&(_, timeline, _)| timeline).chain([&device.used]);
+    let highs = timelines.filter_map(|timeline| Some(timeline.span(Time::ZERO, Time::MAX)?.high.time));
+    let peak = highs.map(|time| (time, layers_at(time))).chain(columns.iter().flatten().copied());
+    let peak = peak.max_by_key(|&(time, layers)| (total(layers), Reverse(time)));
     let peak = peak.filter(|&(_, layers)| total(layers) > Bytes::ZERO);
     let failures = view.history.failures.iter().rev().filter(|refusal| refusal.failure.memory == memory);
-    let (inks, life) = (canvas.theme.processes(), view.life());
+    let inks = canvas.theme.processes();
     let chart = Chart {
         title: format!("GPU {index}"),
         remark: "by process".into(),
@@ -71,11 +72,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         columns: columns.iter().map(|column| column.map(|(_, layers)| layers)).collect(),
         inks,
         peak_in_use: None,
-        peak: peak.map(|(time, layers)| Peak {
-            time,
-            total: total(layers),
-            overall: window.from <= life.start && window.end() >= life.end,
-        }),
+        peak: peak.map(|(time, layers)| Peak { time, total: total(layers) }),
         limit: device.device.total,
         limit_name: "",
         failures: failures
@@ -84,7 +81,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         labels: Vec::new(),
         has_axis: canvas.height() >= 4,
     };
-    chart.draw(canvas, view);
+    let unit = chart.draw(canvas, view);
     drawn.plot = Some(canvas.part(GUTTER, 0, window.columns, canvas.height()).area);
 
     let known = device.used.start().is_some();
@@ -94,9 +91,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
         Layer { ink: inks[layer], name, figures, unknown: [false; 2], parts: Vec::new() }
     };
     let mut layers: Vec<_> = (gpu_processes.iter().enumerate())
-        .map(|(place, (listed, ..))| {
-            layer(place, format!("{} {}", listed.process.pid, table::without_folders(table::title(listed))))
-        })
+        .map(|(place, (listed, ..))| layer(place, format!("{} {}", listed.process.pid, brief_title(listed))))
         .collect();
     layers.push(layer(
         NAMED,
@@ -105,5 +100,10 @@ pub fn draw(canvas: &mut Canvas, view: &View, index: u32, drawn: &mut Drawn) {
     layers.reverse();
     let totals = sides.map(|side| side.filter(|_| known).map(|side| (total(side), false)));
     let x = GUTTER + window.columns;
-    legend::draw(&mut canvas.part(x, 0, canvas.width() - x, canvas.height()), view.moment_name(None), totals, layers);
+    legend::draw(
+        &mut canvas.part(x, 0, canvas.width() - x, canvas.height()),
+        (view.moment_name(None), unit),
+        totals,
+        layers,
+    );
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{WIDE, first_shown};
 use crate::{
-    history::{DeviceHistory, ProcessHistory},
+    history::DeviceHistory,
     model::{
         bands::{Band, Bands},
         units::Bytes,
@@ -32,8 +32,8 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) -> i32 {
 
     let mut held = BTreeMap::<u32, Bands>::new();
     let alive = view.history.processes.values().filter(|process| process.alive_at(view.at));
-    for (device, track) in alive.flat_map(ProcessHistory::gpus) {
-        let bands = view.reading(&track.timeline).unwrap_or_default().bands;
+    for (listed, (device, track)) in alive.flat_map(|listed| listed.gpus().map(move |gpu| (listed, gpu))) {
+        let bands = listed.restated(view.reading(&track.timeline).unwrap_or_default()).bands;
         for band in Band::ALL {
             held.entry(device).or_default().add(band, bands.get(band));
         }

@@ -3,7 +3,7 @@
 use crate::tui::{
     draw::{Canvas, Theme, width_of},
     keys::{Action, Landmark, Way, name_of},
-    state::{Drawn, Modules, Page, Prompt, Source, Stage, View},
+    state::{Drawn, Page, Prompt, Source, Stage, View},
 };
 
 pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
@@ -17,9 +17,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &Drawn) {
         (Some(Prompt::Interrupt), ..) => {
             ("Interrupt the job? y sends it SIGINT, n goes back, q detaches.".into(), warning)
         }
-        (Some(Prompt::Attach(_, pid)), ..) => {
-            (format!("Load the tracer into process {pid}, pausing it for a few ms? y or n"), warning)
-        }
+        (Some(Prompt::Control(control, _, pid)), ..) => (control.question(pid), warning),
         (None, Some(message), _) => (message.clone(), Theme::STRONG),
         (None, None, _) if let Some(question) = state.release_question(view.data) => (question.into(), warning),
         (None, None, Some(pin)) if state.page == Page::Charts => {
@@ -113,31 +111,27 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             let mut hints = vec![if state.page == Page::Ranks { back } else { quit }, help];
             hints.extend((state.is_of_many && state.page == Page::Charts).then(|| one(Action::Back, "nodes")));
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
-            let has_steps = view.step_history().is_some_and(|it| !it.runs().is_empty() || it.failed().is_some());
-            hints.extend(has_steps.then(|| one(Action::Steps, "steps")));
-            hints.extend(Modules::are_known(view).then(|| one(Action::Modules, "modules")));
-            let is_traced = view.process().is_some_and(|(_, listed)| listed.process.traced);
-            let is_inspected =
-                view.memories().into_iter().any(|it| view.detail(it).is_some_and(|it| it.references.is_some()));
-            let has_references = is_inspected || (is_traced && view.data.is_live());
-            hints.extend(has_references.then(|| one(Action::Inspect, "who holds it")));
+            hints.push(up_down("select"));
+            let listed = view.process().map(|(_, listed)| listed).filter(|it| it.exit.is_none());
+            let is_here = matches!(state.source, Source::Watch | Source::Run) && view.data.is_live();
             hints.extend(view.attachable().map(|_| one(Action::Attach, "attach")));
-            hints.extend([
-                up_down("select"),
-                scrub,
-                two(Action::ZoomIn, Action::ZoomOut, "zoom"),
-                one(Action::Open, "details"),
-            ]);
+            hints.extend(listed.filter(|_| is_here).map(|_| one(Action::Release, "release")));
             hints.extend((state.source == Source::Watch && !state.is_of_many).then(|| one(Action::Probe, "probe")));
-            hints.extend((state.source == Source::Run).then(|| one(Action::Output, "output")));
-            hints.extend([one(Action::Why, "why"), one(Action::Mark, "mark"), one(Action::Compare, "compare")]);
+            hints.extend([scrub, two(Action::ZoomIn, Action::ZoomOut, "zoom"), one(Action::Sort(None), "sort")]);
             if view.data.is_live() {
+                hints.extend(
+                    listed
+                        .filter(|_| is_here)
+                        .map(|it| one(Action::Park, if view.is_parked(it) { "resume" } else { "park" })),
+                );
+                let is_attached = listed.is_some_and(|it| it.process.traced) && state.source == Source::Watch;
+                hints.extend(is_attached.then(|| one(Action::Detach, "detach")));
                 hints.extend(view.is_following().then_some(pause));
             } else {
                 hints.extend([jump(Landmark::Peak, "peak"), jump(Landmark::Mark, "next mark")]);
                 hints.push(two(Action::Slower, Action::Faster, "speed"));
             }
-            hints.extend((is_traced && view.data.is_live()).then(|| one(Action::Release, "release")));
+            hints.extend([one(Action::Mark, "mark"), one(Action::Compare, "compare")]);
             hints.push(one(Action::Filter, "filter"));
             hints
         }

@@ -53,7 +53,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         canvas.text(4, y, band.name(), Theme::STRONG);
         canvas.text(18, y, meaning(band), Theme::PLAIN);
     }
-    canvas.text(1, y + 8, "~ marks an estimate. A column shows the highest sample that it covers.", Theme::PLAIN);
+    canvas.text(1, y + 8, "~ marks an estimate. A column shows the highest total, and the most in use.", Theme::PLAIN);
     canvas.text(1, y + 9, "The wheel zooms a chart. `vramscope help screen` says more.", Theme::PLAIN);
     more_below(canvas, -top < drawn.last_scroll);
 }

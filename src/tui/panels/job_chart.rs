@@ -8,7 +8,6 @@ use std::cmp::Reverse;
 use super::{
     chart::{Chart, GUTTER, Peak},
     legend::{self, Layer},
-    table,
 };
 use crate::{
     history::{
@@ -21,7 +20,7 @@ use crate::{
     },
     tui::{
         draw::Canvas,
-        state::{View, Window},
+        state::{View, Window, brief_title},
     },
 };
 
@@ -31,8 +30,9 @@ const NAMED: usize = 5;
 const LEAST_OF_DESCENDANTS: Bytes = Bytes::mib(32);
 
 pub struct Job<'a> {
-    /// The root, then the others in the order in which they started. The first `NAMED` have layers of their own.
+    /// The root, then the others in the order in which they started. The first `named` have layers of their own.
     members: Vec<Member<'a>>,
+    named: usize,
     /// The descendants that the history no longer keeps one by one: how many, and what they held. They join the last layer.
     dropped: (usize, HostSums),
 }
@@ -60,10 +60,15 @@ impl<'a> Job<'a> {
         };
         let descendants: Bytes = members[1..].iter().filter(|(member, _)| lasts(member)).map(|(_, size)| *size).sum();
         members[1..].sort_by_key(|(member, size)| Reverse((member.process.alive_at(view.at), *size)));
-        let named = members.len().min(NAMED);
+        // Like workers are one layer, since several thin ones of one size would only flicker.
+        let live = || members[1..].iter().filter(|(member, _)| member.process.alive_at(view.at));
+        let is_like = |(member, size): &(Member, Bytes)| {
+            brief_title(member.process) == brief_title(members[1].0.process) && size.0 >= members[1].1.0 / 3 * 2
+        };
+        let named = if live().count() > 2 && live().all(is_like) { 1 } else { members.len().min(NAMED) };
         members[1..named].sort_by_key(|(member, _)| (member.track.timeline.start(), member.process.process.pid));
         let members = members.into_iter().map(|(member, _)| member).collect();
-        (descendants >= LEAST_OF_DESCENDANTS).then(|| Self { members, dropped: (dropped.count, dropped.sums()) })
+        (descendants >= LEAST_OF_DESCENDANTS).then(|| Self { members, named, dropped: (dropped.count, dropped.sums()) })
     }
 
     fn layers_at(&self, time: Time) -> [(Bytes, bool); 6] {
@@ -71,7 +76,7 @@ impl<'a> Job<'a> {
         let dropped = self.dropped.1.at(time);
         layers[NAMED] = (dropped.pss, dropped.processes > 0);
         for (index, (size, estimated)) in family::pss_at(&self.members, time).into_iter().enumerate() {
-            let layer = &mut layers[index.min(NAMED)];
+            let layer = &mut layers[if index < self.named { index } else { NAMED }];
             *layer = (layer.0 + size, layer.1 || estimated);
         }
         layers
@@ -91,9 +96,12 @@ impl<'a> Job<'a> {
             moments.into_iter().map(|time| (time, self.layers_at(time))).max_by_key(|(_, layers)| total(*layers).0)
         };
         let columns: Vec<_> = (0..window.columns).map(highest).collect();
-        let peak = columns.iter().flatten().rev().max_by_key(|(_, layers)| total(*layers).0).copied();
+        let moments = self.members.iter().take(NAMED).map(|member| member.track.now().peak.time);
+        let peak = moments.map(|time| (time, self.layers_at(time))).chain(columns.iter().flatten().copied());
+        let peak = peak.max_by_key(|&(time, layers)| (total(layers).0, Reverse(time)));
         let killed = self.members.iter().filter_map(|member| member.process.exit.filter(|(_, exit)| exit.oom_killed));
-        let (inks, life, limit) = (canvas.theme.processes(), view.life(), root.process.host_limit);
+        let (mut inks, life, limit) = (canvas.theme.processes(), view.life(), root.process.host_limit);
+        inks[NAMED] = inks[if self.named == 1 { 2 } else { NAMED }];
         let chart = Chart {
             title: "Host".into(),
             remark: limit.map_or("job, by PSS".into(), |limit| format!("limit {limit}")),
@@ -102,36 +110,31 @@ impl<'a> Job<'a> {
             inks,
             peak_in_use: None,
             limit_name: "",
-            peak: peak.map(|(time, layers)| Peak {
-                time,
-                total: total(layers).0,
-                overall: window.from <= life.start && window.end() >= life.end,
-            }),
+            peak: peak.map(|(time, layers)| Peak { time, total: total(layers).0 }),
             limit,
             failures: killed.map(|(time, _)| (time - Time(1), "killed: out of memory".into(), false)).collect(),
             labels: Vec::new(),
             has_axis,
         };
-        chart.draw(canvas, view);
+        let unit = chart.draw(canvas, view);
 
         let sides = [Some(self.layers_at(view.at.min(life.end - Time(1)))), peak.map(|(_, layers)| layers)];
         let layer = |index: usize, name: String| {
             let figures = sides.map(|side| side.map(|layers| layers[index]));
             Layer { ink: inks[index], name, figures, unknown: [false; 2], parts: Vec::new() }
         };
-        let name = |member: &Member| {
-            format!("{} {}", member.process.process.pid, table::without_folders(table::title(member.process)))
-        };
+        let name = |member: &Member| format!("{} {}", member.process.process.pid, brief_title(member.process));
         let mut layers: Vec<_> =
-            self.members.iter().take(NAMED).enumerate().map(|(index, it)| layer(index, name(it))).collect();
-        let more = self.members.len().saturating_sub(NAMED) + self.dropped.0;
-        layers.extend((more > 0).then(|| layer(NAMED, format!("{more} more"))));
+            self.members.iter().take(self.named).enumerate().map(|(index, it)| layer(index, name(it))).collect();
+        let more = self.members.len().saturating_sub(self.named) + self.dropped.0;
+        let rest = if self.named == 1 { "workers" } else { "more" };
+        layers.extend((more > 0).then(|| layer(NAMED, format!("{more} {rest}"))));
         layers.reverse();
         let x = GUTTER + window.columns;
         let legend = &mut canvas.part(x, 0, canvas.width() - x, canvas.height());
         legend::draw_with_total(
             legend,
-            view.moment_name(Some(root)),
+            (view.moment_name(Some(root)), unit),
             "job's PSS",
             sides.map(|side| side.map(total)),
             layers,

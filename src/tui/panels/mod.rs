@@ -1,6 +1,7 @@
 //! One file for each panel. This one shares the rows of the screen out among them.
 
 mod advice;
+mod answer;
 mod beneath;
 mod chart;
 mod detail_table;
@@ -25,7 +26,9 @@ mod references;
 mod release;
 mod steps;
 mod table;
+mod tabs;
 mod timelines;
+mod trend;
 
 use ratatui::buffer::Buffer;
 
@@ -38,6 +41,7 @@ use super::{
 
 /// From this width on, panels stand side by side.
 const WIDE: i32 = 130;
+const LEAST_FOR_TABS: i32 = 16;
 
 pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
     state.settle(data);
@@ -45,7 +49,9 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
     let mut screen = Canvas::new(buffer, theme);
     let height = screen.height();
     header::draw(&mut screen.rows(0, 1), &view);
-    let body = &mut screen.rows(1, height - 2);
+    let top = 1 + i32::from(height >= LEAST_FOR_TABS && view.state.page != Page::Help);
+    tabs::draw(&mut screen.rows(1, top - 1), &view, &mut drawn);
+    let body = &mut screen.rows(top, height - top - 1);
     match (view.state.page, &view.state.probe) {
         (Page::Help, _) => help::draw(body, &view, &mut drawn),
         (Page::Output, _) => drawn.last_scroll = output::draw(body, &view, view.state.scroll),
@@ -64,26 +70,26 @@ pub fn draw(buffer: &mut Buffer, theme: Theme, state: &mut State, data: &Data) {
 /// Devices, notices and processes, and under them the selection.
 fn overview(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let height = canvas.height();
-    let margin = i32::from(height >= 40);
-    let mut y = devices::draw(&mut canvas.rows(0, (height / 5).max(1)), view, drawn);
+    let (margin, top) = (i32::from(height >= 30), i32::from(height >= 40));
+    let mut y = top + devices::draw(&mut canvas.rows(top, (height / 5).max(1)), view, drawn);
     // With no GPU to list, the notice that says why may use the rows that the list would have had.
-    y += notices::draw(&mut canvas.rows(y, (height / if y == 0 { 5 } else { 10 }).max(1)), view);
-    y += margin;
+    y += notices::draw(&mut canvas.rows(y, (height / if y == top { 5 } else { 10 }).max(1)), view);
+    y += top;
     let ranks = view.process().map_or(Vec::new(), |(id, _)| match view.state.page {
         Page::Ranks => view.tree().ranks(id),
         _ if view.device().is_none() => view.tree().launched(id),
         _ => Vec::new(),
     });
     let of_process = view.process().is_some() && ranks.is_empty();
-    let beneath = Beneath::of(view, canvas.width(), of_process);
+    let beneath = Beneath::of(view, canvas.width(), !ranks.is_empty());
     let rows = view.rows();
-    let listed = table_rows(view, &rows, height, height - y - 1 - margin - beneath.least());
+    let listed = table_rows(view, &rows, height, height - y - 1 - margin - answer::ROWS);
     table::draw(&mut canvas.rows(y, 1 + listed), view, &rows, drawn);
     y += 1 + listed + margin;
 
     let rest = &mut canvas.rows(y, height - y);
     let charted = rest.height() - beneath.rows(rest.height());
-    let charts = &mut rest.rows(0, charted);
+    let charts = &mut rest.rows(0, charted - top);
     match view.state.selection.target {
         Some(Target::Device(index)) => device_chart::draw(charts, view, index, drawn),
         Some(Target::Process(_)) if of_process => timelines::draw(charts, view, drawn),
@@ -105,8 +111,8 @@ fn table_rows(view: &View, rows: &[Row], height: i32, left: i32) -> i32 {
         }
     };
     let wanted = (rows.iter().filter(matters).count() as i32).min(height / 4).max(height / 6);
-    let spare = left - if view.history.devices.is_empty() { 9 } else { 17 };
-    // It has three rows, unless a long alarm leaves too few for one chart.
+    let spare = left - if view.history.devices.is_empty() { 9 } else { 13 };
+    // It has three rows, unless that leaves too few for one chart.
     let least = (left - beneath::LEAST_CHART).clamp(1, 3);
     wanted.min(spare).max(least).min(rows.len().max(1) as i32)
 }

@@ -90,7 +90,7 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
             // Totals only: what rises and falls is the context, though the ledger cannot know that yet.
             inks: [canvas.theme.band(Band::Context); 6],
             peak_in_use: None,
-            peak: high.map(|high| Peak { time: high.time, total: high.bands.total(), overall: true }),
+            peak: high.map(|high| Peak { time: high.time, total: high.bands.total() }),
             limit: None,
             limit_name: "",
             failures: Vec::new(),

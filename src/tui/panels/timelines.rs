@@ -46,10 +46,11 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
         None => draw_series(canvas, view, series, window, has_axis),
     };
     match view.memories()[..] {
-        [gpu, host] if height >= 11 => {
-            let host_rows = if height < 17 { (height - 8).clamp(3, 7) } else { height * 3 / 7 };
-            draw(&mut canvas.rows(0, height - host_rows), gpu, true);
-            draw(&mut canvas.rows(height - host_rows, host_rows), host, host_rows >= 11);
+        [gpu, host] if height >= 12 => {
+            let gap = i32::from(height >= 26);
+            let host_rows = if height < 17 { (height - 8).clamp(4, 7) } else { (height - gap) * 3 / 7 };
+            draw(&mut canvas.rows(0, height - host_rows - gap), gpu, true);
+            draw(&mut canvas.rows(height - host_rows, host_rows), host, true);
         }
         [first, ..] => draw(canvas, view.memory_in_focus().unwrap_or(first), height >= 4),
         [] => drop(canvas.text(2, 1, "Nothing has been read of this process.", Theme::FAINT)),
@@ -69,8 +70,10 @@ pub fn draw_first(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
 pub fn stack(process: &ProcessHistory, track: &Track, window: Window) -> Vec<Option<[Bytes; 6]>> {
     let peak = track.now().peak;
     let column = |column| {
-        let high = window.span(&track.timeline, column).filter(|_| process.alive_at(window.start_of(column)))?.high;
-        let bands = process.restated(if window.column_of(peak.time) == Some(column) { peak } else { high }).bands;
+        let start = window.start_of(column);
+        let fullest = track.timeline.column(start, window.start_of(column + 1)).filter(|_| process.alive_at(start))?;
+        let is_peak = window.column_of(peak.time) == Some(column) && peak.bands.in_use() >= fullest.bands.in_use();
+        let bands = process.restated(if is_peak { peak } else { fullest }).bands;
         Some(Band::ALL.map(|band| bands.get(band)))
     };
     (0..window.columns).map(column).collect()
@@ -81,9 +84,8 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
         return;
     };
     let overall = track.now().peak;
-    let in_view = track.timeline.span(window.from, window.end()).map(|span| span.high);
     let has_peaks = !process.process.peaks_unknown;
-    let peak = if window.column_of(overall.time).is_some() { Some(overall) } else { in_view }.filter(|_| has_peaks);
+    let peak = Some(overall).filter(|_| has_peaks);
     let failures = view
         .history
         .failures
@@ -115,28 +117,35 @@ fn draw_series(canvas: &mut Canvas, view: &View, series: Series, window: Window,
         window,
         columns: stack(process, track, window),
         inks: canvas.theme.bands(),
-        peak: peak.filter(|peak| peak.bands.total() > Bytes::ZERO).map(|peak| Peak {
-            time: peak.time,
-            total: peak.bands.total(),
-            overall: peak.bands.total() >= overall.bands.total(),
+        peak: peak.map(|peak| Peak { time: peak.time, total: peak.bands.total() }),
+        peak_in_use: (track.now().peak_in_use().map(|peak| (peak.sample.time, peak.bytes()))).filter(|&(_, size)| {
+            has_peaks && series.memory != Memory::Host && size.0 < overall.bands.total().0 / 100 * 99
         }),
-        peak_in_use: (track.now().peak_in_use().map(|peak| (peak.sample.time, peak.to_string()))).filter(
-            |(_, size)| has_peaks && series.memory != Memory::Host && *size != overall.bands.total().to_string(),
-        ),
         limit,
         limit_name: if series.memory == Memory::Host { "" } else { "own cap" },
         failures: killed.into_iter().chain(failures).collect(),
         labels: labels.map(|label| (label.time, label.text.as_str())).collect(),
         has_axis,
     };
-    chart.draw(canvas, view);
+    let unit = chart.draw(canvas, view);
 
     let samples = [view.sample(series), peak].map(|sample| sample.map(|sample| process.restated(sample)));
-    let layers =
+    let mut layers: Vec<_> =
         Band::ALL.into_iter().rev().map(|band| layer(view, series, track, band, samples, canvas.theme)).collect();
+    if process.has_unsplit_overhead(series.memory) {
+        // The last two are `libraries` and `context`.
+        layers.remove(layers.len() - 2);
+        let name = if legend::width(canvas.width()) > 40 { "~context and libraries" } else { "~context, libs" };
+        layers.last_mut().into_iter().for_each(|context| context.name = name.into());
+    }
     let total = samples.map(|sample| sample.map(|sample| (sample.bands.total(), false)));
     let (x, height) = (GUTTER + window.columns, canvas.height());
-    legend::draw(&mut canvas.part(x, 0, canvas.width() - x, height), view.moment_name(Some(process)), total, layers);
+    legend::draw(
+        &mut canvas.part(x, 0, canvas.width() - x, height),
+        (view.moment_name(Some(process)), unit),
+        total,
+        layers,
+    );
 }
 
 fn layer(view: &View, series: Series, track: &Track, band: Band, samples: [Option<Sample>; 2], theme: Theme) -> Layer {

@@ -2,13 +2,16 @@
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 
-use super::{Modules, Page, Pin, Prompt, Reply, ScreenRequest, Source, State, Target, View, When, Window, landmarks};
+use super::{
+    Control, Modules, Page, Pin, Prompt, Reply, ScreenRequest, Source, State, TABS, Target, View, When, Window,
+    landmarks,
+};
 use crate::{
     model::{record::Memory, units::Time},
     tui::{
         draw::Area,
         feed::Data,
-        keys::{Action, Landmark, Way, action_for},
+        keys::{Action, Landmark, Order, Way, action_for},
     },
 };
 
@@ -29,12 +32,9 @@ impl State {
                 return Some(Reply::Request(ScreenRequest::InterruptJob));
             }
             Some(Prompt::Interrupt) => return (action == Some(Action::Quit)).then_some(Reply::Quit),
-            Some(Prompt::Attach(id, pid)) if key.code == KeyCode::Char('y') => {
-                self.inspection_asked = Some((id, data.history.now));
-                self.show_message(&format!("An attach lasts until the job exits, or `vramscope detach {pid}`."));
-                return Some(Reply::Request(ScreenRequest::Attach(pid)));
+            Some(Prompt::Control(control, id, pid)) => {
+                return (key.code == KeyCode::Char('y')).then(|| self.carry_out(control, id, pid, data));
             }
-            Some(Prompt::Attach(..)) => {}
             None if self.probe_is_asking() && !matches!(action, Some(Action::Quit | Action::Interrupt)) => {
                 return self.answer_probe(key.code, data.history.now);
             }
@@ -64,6 +64,9 @@ impl State {
             }
             (MouseEventKind::Down(MouseButton::Left), Some(plot)) => self.stop_at_column(x - plot.x, data),
             (MouseEventKind::Down(MouseButton::Left), None) => {
+                if let Some(&(_, action)) = self.drawn.buttons.iter().find(|(area, _)| over(area)) {
+                    return self.act(action, data);
+                }
                 self.selection.choose(self.drawn.targets.iter().find(|(area, _)| over(area))?.1);
             }
             _ => {}
@@ -72,6 +75,9 @@ impl State {
     }
 
     fn act(&mut self, action: Action, data: &Data) -> Option<Reply> {
+        if action.needs_a_process() && self.selection.process().is_none() {
+            self.select_a_process(data);
+        }
         let (life, now) = (View::new(self, data).life(), data.history.now);
         self.selection.chosen |= self.selection.process().is_some();
         let moves_cursor = matches!(action, Action::Scrub(_) | Action::Jump(..) | Action::ToStart | Action::ToNow);
@@ -107,7 +113,11 @@ impl State {
             Action::Inside => self.show_inside(""),
             Action::Why => self.toggle(Page::Why),
             Action::Inspect => return self.inspect(data),
-            Action::Attach => return self.ask_to_attach(data),
+            Action::Attach => return self.ask_to(Control::Attach, data),
+            Action::Detach => return self.ask_to(Control::Detach, data),
+            Action::Park => return self.ask_to(Control::Park, data),
+            Action::Tab(index) => return self.open_tab(TABS[index].0, data),
+            Action::Sort(order) => return self.sort(order),
             Action::Release => return self.ask_for_release(data),
             Action::Help => self.toggle(Page::Help),
             Action::Ranks => return self.show_ranks(data),
@@ -137,6 +147,35 @@ impl State {
 
     fn toggle(&mut self, page: Page) {
         self.open_page(if self.page == page { Page::Charts } else { page });
+    }
+
+    fn open_tab(&mut self, page: Page, data: &Data) -> Option<Reply> {
+        self.open_page(Page::Charts);
+        let action = match page {
+            Page::Why => Action::Why,
+            Page::References => Action::Inspect,
+            Page::Details => Action::Open,
+            Page::Steps => Action::Steps,
+            Page::Modules => Action::Modules,
+            Page::Ranks => Action::Ranks,
+            Page::Output => Action::Output,
+            _ => return None,
+        };
+        self.act(action, data)
+    }
+
+    fn sort(&mut self, order: Option<Order>) -> Option<Reply> {
+        const ORDERS: [(Order, &str); 5] = [
+            (Order::Attention, "alarms, and then by peak"),
+            (Order::Now, "the memory held now"),
+            (Order::Host, "host memory"),
+            (Order::Idle, "how long each has been idle"),
+            (Order::Pid, "PID"),
+        ];
+        let place = |order| ORDERS.iter().position(|&(it, _)| it == order).unwrap_or(0);
+        let (order, name) = ORDERS[order.map_or((place(self.selection.order) + 1) % ORDERS.len(), place)];
+        self.selection.order = order;
+        self.show_message(&format!("Sorted by {name}."))
     }
 
     fn edit_filter(&mut self, key: KeyEvent) {
@@ -182,19 +221,21 @@ impl State {
             self.modules.when = Modules::of(&view).and_then(|modules| modules.next_moment());
             return;
         }
-        let target = if view.process().is_some() {
-            view.device().or(data.history.devices.keys().next().copied()).map(Target::Device)
-        } else {
-            let rows = view.rows();
-            let holds = |id| data.history.processes[id].gpus().any(|(device, _)| Some(device) == view.device());
-            rows.iter()
-                .map(|row| &row.id)
-                .find(|&id| holds(id))
-                .or(rows.first().map(|row| &row.id))
-                .map(|&id| Target::Process(id))
-        };
-        if let Some(target) = target {
-            self.selection.choose(target);
+        if view.process().is_none() {
+            self.select_a_process(data);
+        } else if let Some(device) = view.device().or(data.history.devices.keys().next().copied()) {
+            self.selection.choose(Target::Device(device));
+        }
+    }
+
+    /// From a GPU to the process on it that was last selected, or else to its first.
+    fn select_a_process(&mut self, data: &Data) {
+        let view = View::new(self, data);
+        let ids: Vec<_> = view.rows().iter().map(|row| row.id).collect();
+        let holds = |id: &&_| data.history.processes[*id].gpus().any(|(device, _)| Some(device) == view.device());
+        let favourite = ids.iter().filter(|&&id| Some(id) == self.selection.favourite);
+        if let Some(&id) = favourite.chain(&ids).find(holds).or(ids.first()) {
+            self.selection.choose(Target::Process(id));
         }
     }
 
@@ -307,31 +348,13 @@ impl State {
         let is_here_and_now =
             matches!(self.source, Source::Watch | Source::Run) && data.is_live() && view.is_following();
         let asked = (is_here_and_now && listed.process.traced && listed.exit.is_none()).then_some(listed.process.pid);
-        self.prompt = view.attachable().filter(|_| is_here_and_now).map(|(id, pid)| Prompt::Attach(id, pid));
+        self.prompt =
+            view.attachable().filter(|_| is_here_and_now).map(|(id, pid)| Prompt::Control(Control::Attach, id, pid));
         self.open_page(Page::References);
         asked.map(|pid| {
             self.inspection_asked = Some((id, data.history.now));
             Reply::Request(ScreenRequest::Inspect(pid))
         })
-    }
-
-    fn ask_to_attach(&mut self, data: &Data) -> Option<Reply> {
-        let view = View::new(self, data);
-        if let Some(advice) = view.missing_rights("attach") {
-            return self.show_message(&advice);
-        }
-        let reason = match (view.attachable(), view.process()) {
-            (Some((id, pid)), _) => {
-                self.prompt = Some(Prompt::Attach(id, pid));
-                return None;
-            }
-            (_, None) => "Select a process to attach to.",
-            (_, Some((_, listed))) if listed.exit.is_some() => "It has exited.",
-            (_, Some((_, listed))) if listed.process.traced => "It is traced already.",
-            _ if self.source == Source::Watch => "It is in another PID namespace. Attach from the host.",
-            _ => "Only the live view, plain `vramscope`, can attach.",
-        };
-        self.show_message(reason)
     }
 
     fn mark(&mut self, data: &Data) -> Option<Reply> {

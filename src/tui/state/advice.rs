@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Source, View};
+use super::{Source, View, brief_title, idle_for, is_present};
 use crate::{
     findings::{
         self, Finding, Kind, Lead, Level,
@@ -14,6 +14,7 @@ use crate::{
         record::{Memory, Series},
         units::Bytes,
     },
+    tui::{draw::rough_time, keys::Action},
 };
 
 /// How many of the largest references are listed among the findings, and from what size on a GPU and on the host.
@@ -23,15 +24,19 @@ const LEAST_HELD: [Bytes; 2] = [Bytes::mib(4), Bytes::mib(128)];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
     Alarm,
+    /// A note that needs attention.
+    Advice,
     Offer,
     Note,
 }
 
 pub struct Advice {
     pub tone: Tone,
-    /// For a finding.
-    pub kind: Option<Kind>,
     pub title: String,
+    /// What leads in place of its first sentence, if that is too long. With none, the sentence loses its last clauses.
+    pub headline: String,
+    /// The key that does what it advises.
+    pub key: Option<(Action, &'static str)>,
     pub text: String,
     /// What to do, in short.
     pub remedy: String,
@@ -41,47 +46,105 @@ pub struct Advice {
     pub quotes: Vec<String>,
 }
 
+/// The key for each command that advice may name.
+const KEYS: [(&str, Action, &str); 6] = [
+    ("`vramscope release", Action::Release, "release"),
+    ("`vramscope inspect", Action::Inspect, "inspect"),
+    ("`vramscope resume", Action::Park, "resume"),
+    ("`vramscope park", Action::Park, "park"),
+    ("a to attach", Action::Attach, "attach"),
+    ("p to probe", Action::Probe, "probe"),
+];
+
 /// What stands under the charts: the answer for the selected process's job. A healthy job gets its make-up, its headroom
 /// and its largest holder, and no advice.
 pub fn in_brief(view: &View) -> Vec<Advice> {
-    let Some((selected, _)) = view.process() else { return Vec::new() };
-    let mut advice = Vec::from_iter(parked(view));
-    for Lead { process, finding, quotes } in view.answer() {
-        let other = (*process != selected).then(|| format!("PID {}: ", view.history.processes[process].process.pid));
-        let host = if finding.memory == Memory::Host { "Host: " } else { "" };
-        let text = format!("{}{host}{}", other.unwrap_or_default(), finding.text);
-        advice.push(Advice { text, quotes: quotes.clone(), ..of_finding(finding.clone()) });
-    }
-    let is_healthy = advice.is_empty();
-    advice.extend(offer(view));
-    // Where much is unattributed, the offer has said all that is known.
+    let Some((_, listed)) = view.process() else { return of_device(view) };
+    let mut advice = leads(view);
+    advice.extend(offer(view).filter(|offer| offer.tone == Tone::Offer));
     if advice.is_empty() {
-        advice.extend(make_up(view));
+        let is_unsplit = view.device().is_some_and(|device| listed.has_unsplit_overhead(Memory::Gpu(device)));
+        let key = (is_unsplit && view.state.source == Source::Watch).then_some((Action::Probe, "split the overhead"));
+        advice.push(Advice { key, ..Advice::note(String::new(), all_is_well(view), String::new()) });
+        advice
+            .extend(make_up(view).into_iter().chain(steps(view)).chain(largest_holders(view)).chain(long_lived(view)));
     }
-    advice.extend(steps(view));
-    if is_healthy {
-        let evidence = long_lived(view).into_iter().chain(largest_holders(view));
-        advice.extend(evidence.map(|item| Advice { remedy: String::new(), ..item }));
-    }
+    let can_act = matches!(view.state.source, Source::Watch | Source::Run) && listed.exit.is_none();
+    let is_own = view.answer().first().is_none_or(|lead| Some(lead.process) == view.state.selection.process());
+    let first = &mut advice[0];
+    let named = KEYS.iter().find(|(words, ..)| first.remedy.contains(words)).filter(|_| can_act && is_own);
+    first.key = first.key.or(named.map(|&(_, action, what)| (action, what)));
     advice
 }
 
 /// The page of its own: all that is known of the selected process, after what needs attention in any of its job's.
 pub fn in_full(view: &View) -> Vec<Advice> {
-    let mut advice = in_brief(view);
-    advice.retain(|item| item.kind.is_some() || item.tone != Tone::Note);
+    let mut advice = leads(view);
     let led: Vec<_> = advice.iter().map(|item| item.title.clone()).collect();
-    advice.extend(steps(view).into_iter().chain(largest_holders(view)).chain(long_lived(view)));
+    advice.extend(offer(view).into_iter().chain(steps(view)).chain(largest_holders(view)).chain(long_lived(view)));
     // The largest holders are listed already.
     let notes = view.findings().into_iter().filter(|finding| finding.kind != Kind::HostHolder).map(of_finding);
     advice.extend(notes.filter(|item| !led.contains(&item.title)));
     advice
 }
 
+/// A leak takes up to a few minutes to show.
+fn all_is_well(view: &View) -> String {
+    format!("Nothing needs attention{}.", if view.data.is_live() { " so far" } else { "" })
+}
+
+fn leads(view: &View) -> Vec<Advice> {
+    let of_lead = |Lead { process, finding, quotes }: &Lead| {
+        let is_other = Some(*process) != view.state.selection.process();
+        let other = is_other.then(|| format!("PID {}: ", view.history.processes[process].process.pid));
+        let host = if finding.memory == Memory::Host { "Host: " } else { "" };
+        let (other, item) = (other.unwrap_or_default(), of_finding(finding.clone()));
+        let (text, headline) = (format!("{other}{host}{}", item.text), item.headline.clone());
+        let headline = if headline.is_empty() { headline } else { other + &headline };
+        Advice { text, headline, quotes: quotes.clone(), ..item }
+    };
+    parked(view).into_iter().chain(view.answer().iter().map(of_lead)).collect()
+}
+
+/// For a GPU: its processes that need attention, and then those that are idle.
+fn of_device(view: &View) -> Vec<Advice> {
+    let Some(memory) = view.device().map(Memory::Gpu) else { return Vec::new() };
+    let (mut troubled, mut others) = (Vec::new(), Vec::new());
+    for id in view.rows().into_iter().map(|row| row.id) {
+        let listed = &view.history.processes[&id];
+        let held = listed.tracks.get(&memory).and_then(|track| view.reading(&track.timeline));
+        let Some(held) = held.filter(|_| is_present(listed, view.at)).map(|it| it.bands.total()) else { continue };
+        let name = format!("{} {}", listed.process.pid, brief_title(listed));
+        if let Some(finding) = view.state.selection.attention.of(id) {
+            let text =
+                format!("{name}: {}{}", if finding.memory == Memory::Host { "host: " } else { "" }, finding.text);
+            troubled.push(Advice { text, ..of_finding(finding.clone()) });
+        } else {
+            let idle = idle_for(listed, view.at);
+            let words = idle.map(|idle| format!(", and has been idle for {}", rough_time(idle))).unwrap_or_default();
+            let note = Advice::note(String::new(), format!("{name} holds {held}{words}."), String::new());
+            others.push((Reverse((idle.is_some(), held)), note));
+        }
+    }
+    others.sort_by_key(|(order, _)| *order);
+    let text = match troubled.len() {
+        0 => all_is_well(view),
+        1 => "1 process needs attention.".into(),
+        count => format!("{count} processes need attention."),
+    };
+    let tone = troubled.first().map_or(Tone::Note, |first| first.tone);
+    let first =
+        Advice { tone, key: Some((Action::Move(1), "select")), ..Advice::note(String::new(), text, String::new()) };
+    [first].into_iter().chain(troubled).chain(others.into_iter().map(|(_, note)| note)).collect()
+}
+
 fn make_up(view: &View) -> Option<Advice> {
     let series = view.memory_in_focus()?;
-    let sample = view.sample(series)?;
-    let text = format!("{} on {}: {}.", sample.bands.total(), series.memory.in_a_sentence(), sample.make_up());
+    let listed = view.process()?.1;
+    let sample = listed.restated(view.sample(series)?);
+    let parts = sample.make_up();
+    let parts = if listed.has_unsplit_overhead(series.memory) { parts.replace("context", "overhead") } else { parts };
+    let text = format!("{} on {}: {parts}.", sample.bands.total(), series.memory.in_a_sentence());
     Some(Advice::note(String::new(), text, String::new()))
 }
 
@@ -91,7 +154,16 @@ fn steps(view: &View) -> Option<Advice> {
 
 impl Advice {
     pub fn note(title: String, text: String, remedy: String) -> Self {
-        Self { tone: Tone::Note, kind: None, title, text, remedy, ways: Vec::new(), quotes: Vec::new() }
+        Self {
+            tone: Tone::Note,
+            headline: title.clone(),
+            key: None,
+            title,
+            text,
+            remedy,
+            ways: Vec::new(),
+            quotes: Vec::new(),
+        }
     }
 }
 
@@ -116,8 +188,19 @@ fn parked(view: &View) -> Option<Advice> {
 
 fn of_finding(finding: Finding) -> Advice {
     let title = format!("{}: {} on {}", finding.kind.name(), finding.figure(), finding.memory.in_a_sentence());
-    let tone = if finding.level == Level::Alarm { Tone::Alarm } else { Tone::Note };
-    Advice { tone, kind: Some(finding.kind), ..Advice::note(title, finding.text, finding.remedy) }
+    let tone = if finding.level == Level::Alarm {
+        Tone::Alarm
+    } else if finding.needs_attention {
+        Tone::Advice
+    } else {
+        Tone::Note
+    };
+    let headline = match finding.kind {
+        Kind::FailedAllocation => format!("Out of memory on {}", finding.memory.in_a_sentence()),
+        Kind::Growth => String::new(),
+        _ => title.clone(),
+    };
+    Advice { tone, headline, ..Advice::note(title, finding.text, finding.remedy) }
 }
 
 /// The largest holders in either memory that have a name or a library. Suspects are left out: `still-referenced` has those.
@@ -143,8 +226,9 @@ fn largest_holders(view: &View) -> Vec<Advice> {
 fn offer(view: &View) -> Option<Advice> {
     let (id, listed) = view.process()?;
     let (state, memory) = (view.state, Memory::Gpu(view.device()?));
-    let bands =
-        Some(view.sample(Series { process: id, memory })?.bands).filter(|&bands| unattributed::is_notable(bands))?;
+    let sample = view.sample(Series { process: id, memory })?;
+    let sample = if listed.has_unsplit_overhead(memory) { sample } else { listed.restated(sample) };
+    let bands = Some(sample.bands).filter(|&bands| unattributed::is_notable(bands))?;
     let unplaced = bands.get(Band::Unattributed);
     let title = format!("unattributed: {unplaced} on {memory}");
     if listed.process.traced {
@@ -168,7 +252,11 @@ fn offer(view: &View) -> Option<Advice> {
     let ways: Vec<_> = ways.into_iter().filter_map(|way| way.offer(listed.process.pid, watcher)).collect();
     let cause = if listed.process.unreadable { ": no right to read this process's memory" } else { "" };
     let labels: Vec<_> = ways.iter().map(|offer| offer.label.as_str()).collect();
-    let (text, remedy) =
-        (format!("{unplaced} is unattributed{cause}."), format!("To place it: {}.", labels.join("; ")));
+    let remedy = format!("To place it: {}.", labels.join("; "));
+    if listed.has_unsplit_overhead(memory) {
+        let text = format!("~{unplaced} outside its pool is taken for context and libraries.");
+        return Some(Advice { ways, ..Advice::note(format!("context and libraries: ~{unplaced}"), text, remedy) });
+    }
+    let text = format!("{unplaced} is unattributed{cause}.");
     Some(Advice { tone: Tone::Offer, ways, ..Advice::note(title, text, remedy) })
 }

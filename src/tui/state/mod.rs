@@ -2,6 +2,8 @@
 
 mod actions;
 pub mod advice;
+mod attention;
+mod controls;
 pub mod detail_table;
 mod landmarks;
 mod modules;
@@ -17,15 +19,16 @@ mod view;
 use std::collections::BTreeSet;
 
 pub use self::{
+    controls::Control,
     modules::{ModuleChoices, Modules, When},
     playhead::{Playhead, Window},
     probe::{Probe, Stage},
     release::{ReleaseProgress, Releasing},
     selection::{Selection, Target},
-    tree::{Row, Tree, is_present},
+    tree::{Row, Tree, brief_title, idle_for, is_ours, is_present},
     view::{View, main_gpu},
 };
-use super::{draw::Area, feed::Data};
+use super::{draw::Area, feed::Data, keys::Action};
 use crate::{
     history::Scene,
     model::{
@@ -60,8 +63,8 @@ pub enum ScreenRequest {
     InterruptJob,
     /// Ask the traced process with this PID who holds its memory. The answer comes as records.
     Inspect(u32),
-    /// The same for a watched process, which is attached to first.
-    Attach(u32),
+    /// With the process's PID. An attach is followed by an inspection.
+    Control(Control, u32),
     /// Apply the steps that were agreed to, or with none make a plan. The answer comes through `Feed::release`.
     Release {
         pid: u32,
@@ -94,13 +97,24 @@ pub enum Page {
     Help,
 }
 
+pub const TABS: [(Page, &str); 8] = [
+    (Page::Charts, "Charts"),
+    (Page::Why, "Findings"),
+    (Page::References, "Holders"),
+    (Page::Details, "Details"),
+    (Page::Steps, "Steps"),
+    (Page::Modules, "Modules"),
+    (Page::Ranks, "Ranks"),
+    (Page::Output, "Output"),
+];
+
 /// A question in the footer, which takes the next keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prompt {
     Filter,
     Interrupt,
-    /// To the process with this id and PID.
-    Attach(ProcessId, u32),
+    /// For the process with this id and PID.
+    Control(Control, ProcessId, u32),
 }
 
 /// The first of two moments to compare.
@@ -116,6 +130,7 @@ pub struct Drawn {
     /// The time now, at the end of a live axis.
     pub clock: Option<Area>,
     pub targets: Vec<(Area, Target)>,
+    pub buttons: Vec<(Area, Action)>,
     /// On a chart of steps: the bar or the point that each column shows.
     pub shown: Vec<usize>,
     pub last_scroll: i32,
@@ -189,6 +204,7 @@ impl State {
     /// Brings the choices up to date with the data, before a frame.
     pub fn settle(&mut self, data: &Data) {
         let own = (self.source == Source::Watch).then_some((self.uid, self.pid));
+        self.selection.attention.refresh(&data.history, self.playhead.cursor);
         self.selection.settle(&data.history, own);
         if !std::mem::replace(&mut self.begun, true) && !data.is_live() {
             self.playhead.cursor = landmarks::opening(&View::new(self, data));

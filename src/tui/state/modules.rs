@@ -36,10 +36,6 @@ pub struct Modules<'a> {
 }
 
 impl<'a> Modules<'a> {
-    pub fn are_known(view: &'a View) -> bool {
-        Self::details(view).into_iter().flatten().flatten().any(|detail| detail.modules.is_some())
-    }
-
     fn details(view: &'a View) -> Option<[Option<&'a Detail>; 3]> {
         let series = Series { process: view.process()?.0, memory: Memory::Gpu(view.device()?) };
         let mut failures = view.history.failures.iter().filter(|it| it.retried.is_none());

@@ -1,11 +1,13 @@
 //! Which device or process is selected, and which are listed.
 
+use super::{attention::Attention, tree::is_ours, view::main_gpu};
 use crate::{
     history::{History, ProcessHistory},
     model::{
         record::{Memory, ProcessId},
         units::{Bytes, Time},
     },
+    tui::keys::Order,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +25,16 @@ pub struct Selection {
     pub gpu: Option<u32>,
     pub filter: String,
     pub unfolded: bool,
+    pub order: Order,
+    pub attention: Attention,
+    /// The process that is or was last selected, or would be if its GPU were not. Keys that need a process go to it.
+    pub favourite: Option<ProcessId>,
 }
 
 impl Selection {
     pub fn choose(&mut self, target: Target) {
         (self.target, self.chosen, self.gpu) = (Some(target), true, None);
+        self.favourite = self.process().or(self.favourite);
     }
 
     pub fn process(&self) -> Option<ProcessId> {
@@ -38,8 +45,8 @@ impl Selection {
     }
 
     pub fn admits(&self, listed: &ProcessHistory) -> bool {
-        if self.filter.is_empty() {
-            return true;
+        if self.filter.is_empty() || is_ours(listed) {
+            return !is_ours(listed);
         }
         let (process, wanted) = (&listed.process, self.filter.to_lowercase());
         let optional = [&process.notebook, &process.container, &process.slurm_job].into_iter().flatten();
@@ -48,17 +55,21 @@ impl Selection {
         pid.contains(&wanted) || texts.any(|text| text.to_lowercase().contains(&wanted))
     }
 
-    /// Until the user chooses, the selection is their own largest process. `own` is our UID and PID.
+    /// Until the user chooses, the selection is a process with an alarm, or else their own largest. If that shares its GPU,
+    /// and is not the job of a run, the GPU is shown instead. `own` is our UID and PID.
     pub fn settle(&mut self, history: &History, own: Option<(u32, u32)>) {
-        let current = self.process().and_then(|id| history.processes.get(&id)).filter(|process| self.admits(process));
+        let current =
+            self.favourite.and_then(|id| Some((id, history.processes.get(&id)?))).filter(|(_, it)| self.admits(it));
         if self.chosen && (current.is_some() || matches!(self.target, Some(Target::Device(_)))) {
             return;
         }
-        let priority = |listed: &ProcessHistory| {
+        let is_run = history.origin.job.is_some();
+        let priority = |(id, listed): (ProcessId, &ProcessHistory)| {
             let (gpu, process) = (listed.gpu_peak(), &listed.process);
             let host = listed.tracks.get(&Memory::Host).map(|track| track.now().peak.bands.total());
             let class = (
                 own.is_none_or(|(_, pid)| process.pid != pid),
+                self.attention.has_alarm(id) && (!is_run || process.traced),
                 gpu > Bytes::ZERO,
                 process.traced || own.is_some_and(|(uid, _)| process.uid == Some(uid)),
             );
@@ -66,7 +77,7 @@ impl Selection {
         };
         // A process that has died stays selected until one starts on a GPU after it, as a rerun of the job does.
         let successor = |listed: &ProcessHistory| {
-            let died = current.and_then(|process| process.exit).filter(|_| own.is_some());
+            let died = current.and_then(|(_, process)| process.exit).filter(|_| own.is_some());
             let began = listed.gpus().filter_map(|(_, track)| track.timeline.start()).min().unwrap_or(Time::ZERO);
             listed.exit.is_none() && died.is_some_and(|(died, _)| began > died)
         };
@@ -74,7 +85,7 @@ impl Selection {
             history.processes.iter().rev().filter(|(_, listed)| {
                 self.admits(listed) && (own.is_none() || current.is_none() || listed.exit.is_none())
             });
-        let Some((&id, best)) = candidates.max_by_key(|(_, listed)| priority(listed)) else {
+        let Some((&id, best)) = candidates.max_by_key(|&(&id, listed)| priority((id, listed))) else {
             if current.is_none() {
                 self.target = history.devices.keys().next().copied().map(Target::Device);
                 self.chosen = false;
@@ -83,10 +94,19 @@ impl Selection {
         };
         // Another process must be a quarter larger to take the selection, or it would jump between ranks of one size.
         let clearly_better = current.map(priority).is_none_or(|(class, size)| {
-            priority(best) > (class, size + Bytes(size.0 / 4)) || priority(best).0 >= class && successor(best)
+            let offer = priority((id, best));
+            offer > (class, size + Bytes(size.0 / 4)) || offer.0.2 >= class.2 && offer.0.3 >= class.3 && successor(best)
         });
-        if clearly_better {
-            (self.target, self.gpu) = (Some(Target::Process(id)), None);
-        }
+        let (id, listed) = current.filter(|_| !clearly_better).unwrap_or((id, best));
+        let is_on = |device, it: &ProcessHistory| {
+            let now = it.tracks.get(&Memory::Gpu(device)).and_then(|track| track.timeline.last());
+            it.exit.is_none() && self.admits(it) && now.is_some_and(|sample| sample.bands.total() > Bytes::ZERO)
+        };
+        let is_shared = |&device: &u32| {
+            is_on(device, listed) && history.processes.values().filter(|it| is_on(device, it)).count() > 1
+        };
+        let device = main_gpu(listed).filter(|_| !is_run && !self.attention.has_alarm(id)).filter(is_shared);
+        self.gpu = self.gpu.filter(|_| self.favourite == Some(id));
+        (self.target, self.favourite) = (Some(device.map_or(Target::Process(id), Target::Device)), Some(id));
     }
 }

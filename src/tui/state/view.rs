@@ -5,10 +5,10 @@ use std::{
     ops::Range,
 };
 
-use super::{Prompt, Row, Source, State, Target, Tree, Window, tree::is_present};
+use super::{Control, Prompt, Row, Source, State, Target, Tree, Window, tree::is_present};
 use crate::{
     findings::{self, Finding, Holders, Lead},
-    history::{History, PeakInUse, ProcessHistory, Scene, StepHistory, Timeline, Track, Usage},
+    history::{History, Mark, PeakInUse, ProcessHistory, Scene, StepHistory, Timeline, Track, Usage},
     model::{
         record::{Detail, Memory, Process, ProcessId, Sample, Series},
         units::{Bytes, Time},
@@ -210,10 +210,25 @@ impl<'a> View<'a> {
         Holders::of(self.process()?.1, self.detail(series)?, self.at)
     }
 
-    /// The recording's marks and this screen's own.
+    pub fn is_parked(&self, listed: &ProcessHistory) -> bool {
+        let host = listed.tracks.get(&Memory::Host).and_then(|track| track.at(self.at));
+        listed.alive_at(self.at) && host.is_some_and(|usage| usage.detail.parked > Bytes::ZERO)
+    }
+
+    /// The recording's marks and this screen's own. On a whole machine, one job's marks are not on another's charts.
     pub fn marks(&self) -> impl DoubleEndedIterator<Item = (Time, &'a str)> + use<'a> {
         let own = self.state.marks.iter().map(|(time, name)| (*time, name.as_str()));
-        self.history.marks.iter().map(|mark| (mark.time, mark.name.as_str())).chain(own)
+        let history = self.history;
+        let (is_run, selected) = (self.history.origin.job.is_some(), self.state.selection.process());
+        let job = selected.filter(|_| !is_run && !self.history.marks.is_empty()).map(|id| self.tree().job_of(id));
+        let applies = move |mark: &&Mark| {
+            is_run
+                || mark
+                    .process
+                    .filter(|id| history.processes.contains_key(id))
+                    .is_none_or(|id| job.iter().flatten().any(|&it| it == id))
+        };
+        self.history.marks.iter().filter(applies).map(|mark| (mark.time, mark.name.as_str())).chain(own)
     }
 
     /// A mark's name, or else the time.
@@ -246,7 +261,7 @@ impl<'a> View<'a> {
     /// The next step for a page that needs the selected process to be traced.
     pub fn way_to_trace(&self, command: &str) -> String {
         let other = match (self.attachable(), &self.state.prompt) {
-            (Some(_), Some(Prompt::Attach(..))) => "Press y to attach.",
+            (Some(_), Some(Prompt::Control(Control::Attach, ..))) => "Press y to attach.",
             (Some(_), _) => "Press a to attach.",
             (None, _) => "Start it as `vramscope run -- COMMAND`.",
         };

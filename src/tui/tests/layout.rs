@@ -47,19 +47,20 @@ fn a_tall_screen_lists_the_neighbours_and_the_gpus_chart_names_the_own_job() {
     let mut rig = Rig::new(Source::Run, run(6)).sized(160, 48);
     rig.shows(&["100 dev", "105 dev"]);
     rig.press("\t");
-    rig.shows(&["5 python train.py 3800", "2 more, rest"]);
+    rig.shows(&["5 train.py 3.71", "2 more, rest"]);
 }
 
 #[test]
-fn a_failure_is_whole_at_80_by_24_beside_any_neighbours() {
+fn a_failure_has_its_headline_and_remedy_at_80_by_24_beside_any_neighbours() {
     for (source, neighbours) in [(Source::Run, 0), (Source::Run, 8), (Source::Replay, 8)] {
         let mut script = run(neighbours);
         script.refuse(5, 70_000).at(31_000).exit(5, Exit { status: Some(1), oom_killed: false }).end();
         let rig = Rig::new(source, script);
         let failure = advice::in_brief(&View::new(&rig.state, &rig.feed.lock())).remove(0);
         let shown = rig.text().split_whitespace().collect::<String>();
-        let whole = format!("!{}→{}", failure.text, failure.remedy).split_whitespace().collect::<String>();
-        assert!(failure.title.starts_with("failed") && shown.contains(&whole), "{}", rig.text());
+        let remedy = format!("→{}", failure.remedy).split_whitespace().collect::<String>();
+        assert!(shown.contains(&remedy), "{}", rig.text());
+        rig.shows(&["! 68.4 GiB was refused by PyTorch", "! out of memory"]);
     }
 }
 
@@ -104,7 +105,14 @@ fn watched(probed: bool) -> Rig {
 #[test]
 fn only_what_cannot_be_seen_is_unknown() {
     let rig = watched(false);
-    rig.shows(&["context ? ?", "libraries ? ?", "workspace 0 0", "cached 0 0", "model or KV 9000", "model ? ?"]);
+    rig.shows(&[
+        "~context and libraries ~0.78 ~0.78",
+        "unattributed 0 0",
+        "workspace 0 0",
+        "cached 0 0",
+        "model or KV 8.79",
+        "model ? ?",
+    ]);
     rig.shows(&["~8.8 GiB of model is all that is long-lived: weights, but also a KV cache or a leak."]);
 }
 
@@ -116,5 +124,5 @@ fn a_probes_estimate_applies_to_the_time_before_it_too() {
         |x: i32| (1..8).map(|y| rig.buffer[((plot.x + x) as u16, (plot.y + y) as u16)].clone()).collect::<Vec<_>>();
     assert_eq!(column(2), column(plot.width - 3));
     rig.press("⇱");
-    rig.shows(&["context ~600 ~600", "libraries ~200", "unattributed 0 0"]);
+    rig.shows(&["context ~0.59 ~0.59", "libraries ~0.20", "unattributed 0 0"]);
 }

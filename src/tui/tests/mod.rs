@@ -1,6 +1,7 @@
 //! State and panels together, over made-up histories, with no terminal.
 
 mod bench;
+mod first_screen;
 mod layout;
 mod modules;
 mod pages;

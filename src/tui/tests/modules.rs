@@ -55,7 +55,7 @@ fn training(compiled: bool) -> Script {
 #[test]
 fn one_key_opens_the_tree_at_the_heaviest_branch_of_the_peak() {
     let mut rig = Rig::new(Source::Run, training(false));
-    rig.shows(&["M modules", "7 steps finished. At this batch you need 3.0 GiB", "own cap 6.0 GiB"]);
+    rig.shows(&["6 Modules", "7 steps finished. At this batch you need 3.0 GiB", "own cap 6.00 GiB"]);
     rig.press("M");
     rig.shows(&[
         "[peak in use, 5.0 s]",
@@ -100,7 +100,7 @@ fn details_lead_with_the_modules_and_an_entry_point_starts_open() {
     detail.lines[0].is_entry_point = true;
     script.add(Record::Detail(detail.clone())).add(Record::Peak(detail));
     let mut rig = Rig::new(Source::Replay, script).sized(160, 48);
-    rig.shows(&["linear.py:125 forward 9000 9000"]);
+    rig.shows(&["linear.py:125 forward 8.79 8.79"]);
     rig.press("\n");
     rig.shows(&["- train.py:30 main 9000", "linear.py:125 forward 9000"]);
 }
@@ -108,7 +108,6 @@ fn details_lead_with_the_modules_and_an_entry_point_starts_open() {
 #[test]
 fn a_process_with_no_modules_says_why() {
     let mut rig = Rig::new(Source::Replay, Script::training());
-    rig.hides("M modules");
     rig.press("M\t\n↓");
     rig.shows(&["No torch.nn.Module of this process"]);
 }

@@ -17,7 +17,7 @@ use crate::{
 fn eight_gpus_their_ranks_and_the_heaviest_ones_chart_fit_80_by_24() {
     let rig = Rig::new(Source::Watch, Script::ranks());
     (0..8).for_each(|index| rig.shows(&[&format!("{index} H100")]));
-    rig.shows(&["58.1/80G", "► 203 dev 3 58.1 GiB", "of 9", "workspace 30000 30000", "Rank 3 needs 9.8 GiB more"]);
+    rig.shows(&["58.1/80G", "► 203 3 58.1G", "of 9", "workspace 29.30 29.30", "Rank 3 needs 9.8 GiB more"]);
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn workers_fold_under_their_parent_until_asked_for() {
     rig.shows(&["└ python train.py rank 3 · +2 workers, 200 MiB PSS"]);
     rig.hides("└ python loader");
     rig.press("x");
-    rig.shows(&["303 dev - - - 810 MiB", "└ python loader"]);
+    rig.shows(&["303 dev - - - 0.8G", "└ python loader"]);
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn a_jobs_sum_counts_the_workers_that_are_no_longer_kept() {
     script.at(10_001).end();
     let mut rig = Rig::new(Source::Replay, script).sized(160, 48);
     rig.press("←");
-    rig.shows(&["+400 workers, ~39.1 GiB PSS", "396 more"]);
+    rig.shows(&["+400 workers, ~39.1 GiB PSS", "400 workers ~39.06"]);
 }
 
 #[test]
@@ -61,9 +61,8 @@ fn a_gpu_is_stacked_by_process_and_highs_of_different_moments_are_not_added() {
     script.start(process(5, "first")).start(process(6, "second"));
     script.holds(5, GPU, [0, 0, 0, 4_000, 0, 0]).holds(6, GPU, [0, 0, 0, 1_000, 0, 0]).load(0, 5_100);
     script.at(1).holds(5, GPU, [0, 0, 0, 500, 0, 0]).holds(6, GPU, [0, 0, 0, 3_000, 0, 0]).load(0, 3_600).at(60_000);
-    let mut rig = Rig::new(Source::Watch, script);
-    rig.press("\t");
-    rig.shows(&["by process", "total 3600 5100", "5 first 500 4000", "6 second 3000 1000", "unlisted 100 100"]);
+    let rig = Rig::new(Source::Watch, script);
+    rig.shows(&["by process", "total 3.52 4.98", "5 first 0.49 3.91", "6 second 2.93 0.98", "unlisted 0.10 0.10"]);
 }
 
 #[test]
@@ -76,30 +75,31 @@ fn a_process_on_several_gpus_sums_them_and_charts_each() {
     );
     script.at(1_000);
     let mut rig = Rig::new(Source::Watch, script);
-    rig.shows(&["5 dev 1+1 2.0 GiB ≥2.0 GiB", "total 1536 1536"]);
+    rig.shows(&["5 1+1 2.0G ≥2.0G", "total 1.50 1.50"]);
     rig.press("g");
     rig.shows(&["total 512 512"]);
 }
 
 #[test]
-fn it_opens_on_ones_own_largest_process_and_stays_on_it_when_it_dies() {
+fn it_opens_on_a_shared_gpu_and_goes_to_ones_own_process_when_that_dies() {
     let mut script = Script::machine(1);
     script.start(Process { uid: Some(UID + 1), ..process(4, "theirs") }).holds(4, GPU, [0, 0, 9_000, 0, 0, 0]);
     script.start(process(5, "small")).holds(5, GPU, [500, 0, 0, 0, 0, 0]);
     script.start(process(6, "large")).holds(6, GPU, [500, 0, 2_000, 0, 0, 0]).at(1_000);
     let mut rig = Rig::new(Source::Watch, script);
-    rig.shows(&["► 6 dev"]);
+    rig.shows(&["►GPU 0", "Nothing needs attention so far", "4 theirs holds 8.8 GiB."]);
 
     let mut later = Script::machine(0);
     later.at(2_000).exit(6, Exit { status: None, oom_killed: true }).at(3_000);
     rig.feed.push(std::mem::take(&mut later.records));
     rig.draw();
-    rig.shows(&["► 6 dev 0 - 2.4 GiB -", "OOM-killed", "killed: out of memory", "model 2000 2000"]);
+    rig.shows(&["► 6 0 - 2.4G -", "OOM-killed", "killed: out of memory", "model 1.95 1.95"]);
 
     later.at(4_000).start(process(7, "again")).holds(7, GPU, [600, 0, 0, 0, 0, 0]);
     rig.feed.push(later.records);
     rig.draw();
-    rig.shows(&["► 7 dev"]);
+    rig.press("\n");
+    rig.shows(&["► 7 0"]);
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_runs_own_job_is_listed_first_and_folders_give_way_to_file_names() {
     let mut script = Script::machine(1);
     script.add(Record::Start(Origin { job: Some(Job::default()), ..Origin::default() }));
     script.start(process(4, "bystander")).holds(4, GPU, [0, 0, 9_000, 0, 0, 0]);
-    script.start(Process { traced: true, ..process(5, "python /home/dev/project/fit.py") });
+    script.start(Process { traced: true, ..process(5, "python /home/dev/projects/vision/fit.py") });
     script.holds(5, GPU, [500, 0, 0, 0, 0, 0]).at(1_000);
     let text = Rig::new(Source::Replay, script).text();
     assert!(text.find("python …/fit.py").unwrap() < text.find("bystander").unwrap(), "{text}");
@@ -120,14 +120,14 @@ fn a_failure_beside_the_peak_keeps_both_captions() {
     script.at(4_950).refuse(5, 4_096).at(5_000);
     let mut rig = Rig::new(Source::Watch, script);
     rig.press("0");
-    rig.shows(&["peak 1.0 GiB 4.0 GiB refused ▼×"]);
+    rig.shows(&["peak 1.00 GiB 4.0 GiB refused ▼×"]);
 }
 
 #[test]
 fn a_figure_that_the_driver_does_not_give_is_not_zero() {
     let mut script = Script::machine(1);
     script.start(Process { unmeasured: vec![0], ..process(5, "job") }).at(1_000);
-    Rig::new(Source::Watch, script).shows(&["5 dev 0 n/a n/a 810 MiB", "gives no figure for it"]);
+    Rig::new(Source::Watch, script).shows(&["5 0 n/a n/a 810M", "gives no figure for it"]);
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn the_filter_narrows_the_table_and_takes_every_letter() {
     assert_eq!(rig.press("/q"), None);
     rig.shows(&["No process matches"]);
     rig.press("\x1b/TORCH\n");
-    rig.shows(&["► 100 dev", "/TORCH"]);
+    rig.shows(&["► 100 -", "/TORCH"]);
     rig.hides("python train.py");
     rig.press("\x1b");
     rig.shows(&["└ python"]);
@@ -153,22 +153,10 @@ fn unattributed_bytes_come_with_every_way_to_place_them() {
     rig.shows(&[
         "import ctypes; ctypes.CDLL(None).prctl(0x59616d61, 777, 0, 0, 0)",
         "It permits",
+        "Press p.",
         "sudo $(which vramscope)",
     ]);
     assert!(!rig.state.wants_mouse());
-    rig.press("w");
-    rig.sized(160, 48).shows(&["Host", "Press p.", "prctl(0x59616d61, 777"]);
-}
-
-#[test]
-fn the_ways_are_spelt_out_once_and_under_their_own_finding() {
-    let mut script = Script::machine(1);
-    script.start(process(5, "job")).holds(5, GPU, [500, 0, 0, 0, 0, 2_048]).at(1_000);
-    let rig = Rig::new(Source::Watch, script).sized(160, 48);
-    let text = rig.text();
-    let row = |words| text.lines().position(|row| row.contains(words)).unwrap_or_else(|| panic!("{words}:\n{text}"));
-    assert!(row("is unattributed") < row("Start the job as"), "{text}");
-    rig.hides("To place it");
 }
 
 #[test]

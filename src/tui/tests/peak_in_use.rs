@@ -20,7 +20,7 @@ fn two_functions() -> Rig {
 #[test]
 fn the_chart_flags_both_peaks_and_the_details_give_both_make_ups() {
     let mut rig = two_functions();
-    rig.shows(&["▽ 4.6G in use", "peak 4.7 GiB"]);
+    rig.shows(&["▽", "peak 4.68 GiB", "At most 4.6 GiB in use"]);
     rig.press("\n");
     rig.shows(&["now peak in use", "workspace 0 98 4096", "in use 600 698 4696"]);
 }

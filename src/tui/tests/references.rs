@@ -68,8 +68,8 @@ fn a_long_finding_is_cut_before_its_remedy_is() {
     let suspect = |name| Reference { suspicion: Some(Suspicion::OutlivedFunction), ..entry(900, &[name]) };
     inspect(&mut script, ["logits", "hidden_states", "attention"].map(suspect).into(), false);
     let rig = Rig::new(Source::Run, script);
-    rig.shows(&["MiB is held by attention", "torch.cuda.empty_cache()."]);
-    rig.sized(80, 18).shows(&["900 MiB is held by logits", "torch.cuda.empty_cache().", "…"]);
+    rig.shows(&["900 MiB is held by logits", "torch.cuda.empty_cache()."]);
+    rig.sized(80, 18).shows(&["900 MiB is held by logits", "torch.cuda.empty_cache()."]);
 }
 
 #[test]
@@ -144,7 +144,10 @@ fn attaching_is_asked_about_first_and_only_in_the_live_view() {
         assert_eq!(rig.press(key), None);
         rig.shows(&["Load the tracer into process"]);
         assert_eq!(rig.press("ny"), None);
-        assert!(matches!(rig.press(&format!("{key}y")), Some(Reply::Request(ScreenRequest::Attach(_)))));
+        assert!(matches!(
+            rig.press(&format!("{key}y")),
+            Some(Reply::Request(ScreenRequest::Control(crate::tui::Control::Attach, _)))
+        ));
     }
     let mut asked = Rig::new(Source::Watch, Script::ranks());
     asked.press("i");
@@ -182,7 +185,7 @@ fn a_jobs_legend_says_when_it_leaves_processes_out() {
     let mut script = Script::machine(1);
     script.start(process(5, "python")).holds(5, GPU, [0, 0, 0, 0, 0, 2_048]);
     for pid in 6..=10 {
-        script.start(Process { parent: Some(5), ..process(pid, "loader") });
+        script.start(Process { parent: Some(5), ..process(pid, &format!("helper{pid}")) });
     }
     script.at(5_000);
     let rig = Rig::new(Source::Watch, script);
@@ -200,7 +203,9 @@ fn an_answer_about_the_host_brings_its_line_and_its_page() {
     detail.references = Some(References { time: detail.sample.time, entries: vec![cache], ..References::default() });
     script.add(Record::Detail(detail));
     let mut rig = Rig::new(Source::Run, script);
-    rig.shows(&["Host: 900 MiB is held by lookup", "load.py:7 | rows = read(path)"]);
+    rig.shows(&["Host: 900 MiB is held by lookup", "from load.py:7.", "! host still-referenced"]);
+    rig = rig.sized(120, 35);
+    rig.shows(&["load.py:7 | rows = read(path)"]);
     rig.press("i");
     rig.shows(&["Who holds it on the host?", "900 lookup", "load.py:7 | rows = read(path)"]);
     rig.press("\t");

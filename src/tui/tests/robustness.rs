@@ -93,7 +93,7 @@ fn parents_in_a_loop_are_all_listed() {
     for (pid, parent) in [(5, 6), (6, 5), (7, 7)] {
         script.start(Process { parent: Some(parent), ..process(pid, "job") }).holds(pid, GPU, [500, 0, 0, 0, 0, 0]);
     }
-    Rig::new(Source::Watch, script).shows(&["5 dev 0", "6 dev 0", "7 dev 0"]);
+    Rig::new(Source::Watch, script).shows(&["5 0 500M", "6 0 500M", "7 0 500M"]);
 }
 
 /// What a damaged or odd recording might hold.

@@ -18,10 +18,10 @@ use crate::{
 #[test]
 fn with_no_key_pressed_it_gives_each_band_now_and_at_the_peak() {
     let rig = Rig::new(Source::Watch, Script::training());
-    rig.shows(&["● live", "4121 dev 0 808 MiB 4.0 GiB 810 MiB", "python train.py traced", "▼ peak 4.0 GiB"]);
-    rig.shows(&["total 808 4096", "cached 0 128", "workspace 0 1112", "model 0 2048", "context 610 610"]);
-    rig.shows(&["┴loaded", "freed┴", "now 1m", "cache emptied", "808 MiB on GPU 0: context 610 MiB", "Host"]);
-    rig.sized(160, 48).shows(&["parameters 0 2048", "cuBLAS 198 198", "train.py:30 main 0 1112", "context made"]);
+    rig.shows(&["● live", "4121 0 0.8G 4.0G 0.8G", "python train.py traced", "▼ peak 4.00 GiB"]);
+    rig.shows(&["total 0.79 4.00", "cached 0 0.12", "workspace 0 1.09", "model 0 2.00", "context 0.60 0.60"]);
+    rig.shows(&["┴loaded", "freed┴", "now 1m", "808 MiB on GPU 0: context 610 MiB", "Host"]);
+    rig.sized(160, 48).shows(&["parameters 0 2.00", "cuBLAS 0.19 0.19", "train.py:30 main 0 1.09", "cache emptied"]);
 }
 
 #[test]
@@ -66,14 +66,16 @@ fn the_legend_follows_the_cursor_and_scrubbing_lands_on_the_spike() {
     for _ in 0..60 {
         rig.press("←");
         totals.extend(
-            [808, 3560, 4096, 3456, 2856, 610].into_iter().filter(|total| rig.has(&format!("total {total} 4096"))),
+            [808, 3560, 4096, 3456, 2856, 610]
+                .into_iter()
+                .filter(|total| rig.has(&format!("total {:.2} 4.00", f64::from(*total) / 1024.0))),
         );
     }
     totals.dedup();
     assert_eq!(totals, [808, 3560, 4096, 3456, 2856, 610]);
-    rig.shows(&["paused", "cursor peak"]);
+    rig.shows(&["paused", "cursor at peak"]);
     rig.press("⇲");
-    rig.shows(&["● live", "total 808 4096"]);
+    rig.shows(&["● live", "total 0.79 4.00"]);
 }
 
 #[test]
@@ -84,18 +86,18 @@ fn a_paused_screen_keeps_its_figures_while_data_comes() {
     later.at(70_000).holds(4121, GPU, [610, 198, 0, 100, 0, 0]);
     rig.feed.push(later.records);
     rig.draw();
-    rig.shows(&["paused, 10.0 s ago", "total 808 4096"]);
+    rig.shows(&["paused, 10.0 s ago", "total 0.79 4.00"]);
     rig.press(" ");
-    rig.shows(&["● live", "total 908 4096"]);
+    rig.shows(&["● live", "total 0.89 4.00"]);
 }
 
 #[test]
-fn zoomed_away_from_the_peak_it_says_that_this_one_is_only_in_view() {
+fn zoomed_away_from_the_peak_it_points_to_it_and_keeps_its_figures() {
     let mut rig = Rig::new(Source::Watch, Script::training());
     rig.press("++");
-    rig.shows(&["peak in view 808 MiB", "total 808 808"]);
+    rig.shows(&["← peak 4096 MiB", "total 808 4096"]);
     rig.press("0");
-    rig.shows(&["peak 4.0 GiB"]);
+    rig.shows(&["▼ peak 4.00 GiB"]);
 }
 
 #[test]
@@ -121,10 +123,10 @@ fn a_recording_plays_at_its_speed_and_stops_at_its_end() {
     rig.press(" >>");
     rig.state.playhead.advance(Time::seconds(4), Time::seconds(60));
     rig.draw();
-    rig.shows(&["playing ×4 16.0 s of 1m 00s", "total 2856 4096"]);
+    rig.shows(&["playing ×4 16.0 s of 1m 00s", "total 2.79 4.00"]);
     rig.state.playhead.advance(Time::seconds(20), Time::seconds(60));
     rig.draw();
-    rig.shows(&["ended after 1m 00s", "total 808 4096"]);
+    rig.shows(&["ended after 1m 00s", "total 0.79 4.00"]);
 }
 
 #[test]
@@ -137,9 +139,9 @@ fn a_recording_of_a_failure_opens_at_the_failure() {
         .exit(4121, Exit { status: Some(1), oom_killed: false })
         .end();
     let mut rig = Rig::new(Source::Replay, script);
-    rig.shows(&["paused at 1m 10s", "80.0 GiB refused", "peak 4.0 GiB", "workspace 3000 1112"]);
+    rig.shows(&["paused at 1m 10s", "80.0 GiB refused", "peak 4.00G", "workspace 2.93 1.09"]);
     rig.press("⇲");
-    rig.shows(&["exit 1", "last peak", "total 610 4096"]);
+    rig.shows(&["! out of memory", "last at peak", "total 0.60 4.00"]);
 }
 
 #[test]
@@ -158,7 +160,12 @@ fn estimates_carry_a_tilde_and_the_host_has_its_limit() {
     let mut sample = script.sample(5, GPU, [500, 0, 0, 0, 64, 0]);
     sample.estimated.insert(Band::Context);
     script.add(Record::Sample(sample)).at(2_000);
-    Rig::new(Source::Watch, script).shows(&["context ~500 ~500", "cached 64 64", "cgroup limit 1.0 GiB", "╌╌╌╌"]);
+    Rig::new(Source::Watch, script).sized(80, 30).shows(&[
+        "context ~500 ~500",
+        "cached 64 64",
+        "cgroup limit 1.0 GiB",
+        "╌╌╌╌",
+    ]);
 }
 
 #[test]
@@ -181,8 +188,8 @@ fn the_wheel_zooms_a_chart_and_a_click_places_the_cursor_or_selects() {
         rig.draw();
         rig.text()
     };
-    assert!(point(MouseEventKind::ScrollUp, 30, 8).contains("peak in view"));
-    assert!(!point(MouseEventKind::ScrollDown, 30, 8).contains("peak in view"));
-    assert!(point(MouseEventKind::Down(MouseButton::Left), 30, 8).contains("3560"));
-    assert!(point(MouseEventKind::Down(MouseButton::Left), 30, 1).contains("by process"));
+    assert!(point(MouseEventKind::ScrollUp, 30, 8).contains("← peak 4"));
+    assert!(!point(MouseEventKind::ScrollDown, 30, 8).contains("← peak 4"));
+    assert!(point(MouseEventKind::Down(MouseButton::Left), 30, 8).contains("3.48"));
+    assert!(point(MouseEventKind::Down(MouseButton::Left), 30, 2).contains("by process"));
 }

@@ -119,6 +119,7 @@ pub struct StackLayout {
     /// The byte that says who owns the frame, for the versions in which some frames are the interpreter's own shims.
     pub shim_owner: Option<u64>,
     // In a code object.
+    pub flags: u64,
     pub first_line: u64,
     /// The function's name follows it.
     pub file: u64,
@@ -215,6 +216,7 @@ const V9: Layout = Layout {
         slots: 360,
         position: 104,
         shim_owner: None,
+        flags: 36,
         first_line: 40,
         file: 104,
         line_table: 120,
@@ -258,6 +260,7 @@ const V11: Layout = Layout {
         previous: 48,
         slots: 72,
         position: 184,
+        flags: 48,
         first_line: 72,
         file: 112,
         line_table: 136,
@@ -328,9 +331,10 @@ const V14: Layout = Layout {
 
 const V15: Layout = Layout { minor: 15, thread_id: 176, handled: 144, context: 232, shared_keys: 888, ..V14 };
 
-static ROWS: [Layout; 7] = [V9, V10, V11, V12, V13, V14, V15];
+const ROWS: [Layout; 7] = [V9, V10, V11, V12, V13, V14, V15];
 
 /// `None` for a version of Python 3 that is not supported.
+#[inline]
 pub fn of_version(minor: u64) -> Option<&'static Layout> {
-    ROWS.iter().find(|row| row.minor == minor)
+    const { &ROWS }.iter().find(|row| row.minor == minor)
 }

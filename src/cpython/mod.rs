@@ -3,6 +3,8 @@
 //! The interpreter's own accessors allocate, and crash without the GIL. So this goes by the offsets in
 //! `layout`, and gives nothing for a version that is not listed there.
 
+#![allow(clippy::inline_always, reason = "a stack is read for every block of the pool")]
+
 pub mod layout;
 mod line_table;
 
@@ -25,6 +27,9 @@ pub fn in_torch(file: &str) -> bool {
 
 /// An address space: our own thread's, or one that may change while we read.
 pub trait Memory {
+    /// Whether only the calling thread's own running frames are read, which need fewer checks.
+    const ARE_OWN_FRAMES: bool = false;
+
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()>;
 
     fn word(&self, address: u64) -> Option<u64> {
@@ -77,9 +82,60 @@ pub fn mix(hash: u64, value: u64) -> u64 {
     (product >> 64) as u64 ^ product as u64
 }
 
+/// Adds a frame to the id of a stack.
+#[inline]
+pub fn fold(stack: u64, frame: u64) -> u64 {
+    (stack ^ frame).wrapping_mul(SPREAD).rotate_left(29)
+}
+
+/// The addresses of the first few global names and attributes that the code uses.
+fn names(memory: &impl Memory, code: u64, layout: &Layout) -> Option<impl Iterator<Item = u64>> {
+    const MOST: u64 = 8;
+    let tuple = memory.word(code.wrapping_add(layout.names))?;
+    let first = tuple.wrapping_add(layout.tuple_items);
+    let count = memory.word(tuple.wrapping_add(LENGTH))?.min(MOST);
+    Some((0..count).filter_map(move |index| memory.word(first.wrapping_add(index * 8))))
+}
+
+/// The fingerprint of a script, a cell or a statement at a prompt. Those replace each other all the time, and look
+/// alike, so more of them is read than of a function.
+#[inline(always)]
+fn digest(memory: &impl Memory, code: u64, layout: &Layout) -> Option<u64> {
+    let stack = &layout.stack;
+    let mut hash = u64::from(memory.int(code.wrapping_add(stack.first_line))?);
+    for (field, header) in [(stack.file, stack.string_headers[0]), (stack.line_table, BYTES_DATA)] {
+        let object = memory.word(code.wrapping_add(field))?;
+        let length = memory.word(object.wrapping_add(LENGTH))?;
+        if field == stack.file && length == PROMPT.len() as u64 {
+            hash = names(memory, code, layout)?.fold(hash, mix);
+        }
+        // Two words from each end. Those of a short text overlap, and begin in its header.
+        for end in [length.min(8), length.min(16), length.saturating_sub(8), length] {
+            hash = hash.wrapping_mul(SPREAD) ^ memory.word(object.wrapping_add(header - 8).wrapping_add(end))?;
+        }
+        hash = mix(hash, length);
+    }
+    Some(hash)
+}
+
 impl Interpreter {
+    #[inline]
     pub fn new(minor: u64, code_type: u64) -> Option<Self> {
         layout::of_version(minor).map(|layout| Self { minor, code_type, layout, stack: layout.stack })
+    }
+
+    /// Has the compiler make a copy of `read` for each version, with the offsets as constants.
+    #[inline(always)]
+    pub fn specialised<T>(&self, read: impl Fn(&Self) -> Option<T>) -> Option<T> {
+        match self.minor {
+            9 => read(&Self::new(9, self.code_type)?),
+            10 => read(&Self::new(10, self.code_type)?),
+            11 => read(&Self::new(11, self.code_type)?),
+            12 => read(&Self::new(12, self.code_type)?),
+            13 => read(&Self::new(13, self.code_type)?),
+            14 => read(&Self::new(14, self.code_type)?),
+            _ => read(self),
+        }
     }
 
     /// Whether the running build has the sizes that the table expects. Free-threaded ones do not.
@@ -89,17 +145,18 @@ impl Interpreter {
     }
 
     /// Hands over the thread's frames, innermost first. `None` if a read failed on the way.
+    #[inline(always)]
     pub fn walk(&self, memory: &impl Memory, thread: u64, each: impl FnMut(Frame)) -> Option<()> {
         self.walk_up_to(MOST_FRAMES, memory, thread, each)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn walk_up_to(&self, most: usize, memory: &impl Memory, thread: u64, each: impl FnMut(Frame)) -> Option<()> {
         self.walk_from(most, memory, self.top(memory, thread)?, each)
     }
 
     /// Hands over a frame and its callers, innermost first.
-    #[inline]
+    #[inline(always)]
     pub fn walk_from(
         &self,
         most: usize,
@@ -136,64 +193,51 @@ impl Interpreter {
     }
 
     /// `Some(None)` for one of the interpreter's own frames, which run no code.
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::option_option, reason = "the outer one is for a read that failed, as everywhere here")]
-    pub fn position(&self, memory: &impl Memory, frame: u64) -> Option<Option<Frame>> {
+    pub fn position<M: Memory>(&self, memory: &M, frame: u64) -> Option<Option<Frame>> {
         let (layout, field) = (&self.stack, |offset: u64| frame.wrapping_add(offset));
         let mut owner = [0];
         if let Some(offset) = layout.shim_owner {
             memory.read(field(offset), &mut owner)?;
         }
         // From 3.14 the low bits of the reference are tags.
-        let code = if owner[0] < 3 { memory.word(field(layout.code))? & !7 } else { 0 };
-        if code == 0 || memory.word(code.wrapping_add(TYPE))? != self.code_type {
+        let code = memory.word(field(layout.code))? & if self.minor < 14 { !0 } else { !7 };
+        let must_be_code = M::ARE_OWN_FRAMES && self.minor < 13;
+        if owner[0] >= 3 || !must_be_code && (code == 0 || memory.word(code.wrapping_add(TYPE))? != self.code_type) {
             return Some(None);
         }
-        let offset = match self.minor {
-            9 => u64::from(memory.int(field(layout.position))?),
-            10 => u64::from(memory.int(field(layout.position))?) * 2,
-            _ => memory.word(field(INSTRUCTION))?.wrapping_sub(code.wrapping_add(layout.position)),
+        let (place, offset) = if self.minor < 11 {
+            let offset = u64::from(memory.int(field(layout.position))?) << u8::from(self.minor == 10);
+            (code ^ offset << 48, offset)
+        } else {
+            let instruction = memory.word(field(INSTRUCTION))?;
+            (instruction, instruction.wrapping_sub(code.wrapping_add(layout.position)))
         };
-        let id = code ^ offset << 48 ^ self.fingerprint(memory, code)?.wrapping_mul(SPREAD);
+        let id = place ^ self.fingerprint(memory, code)?.wrapping_mul(SPREAD);
         Some(Some(Frame { address: frame, code, offset, id }))
     }
 
+    /// Tells a code object from another that had its address. Before 3.12 they have no numbers, so it goes by the ends of
+    /// the file's name and of the line table.
+    #[inline(always)]
     fn fingerprint(&self, memory: &impl Memory, code: u64) -> Option<u64> {
+        const IS_FUNCTION: u32 = 1;
+        let (layout, field) = (&self.stack, |offset: u64| code.wrapping_add(offset));
         if self.minor >= 12 {
-            return memory.int(code.wrapping_add(CODE_VERSION)).map(u64::from);
+            return memory.int(field(CODE_VERSION)).map(u64::from);
         }
-        self.digest(memory, code)
-    }
-
-    /// Older versions do not number their code objects. This hashes the end of the file's name and both ends of the
-    /// line table instead.
-    #[inline(never)]
-    fn digest(&self, memory: &impl Memory, code: u64) -> Option<u64> {
-        let mut hash = u64::from(memory.int(code.wrapping_add(self.stack.first_line))?);
-        let table = (self.stack.line_table, BYTES_DATA);
-        for ((field, header), at_end) in
-            [((self.stack.file, self.stack.string_headers[0]), true), (table, false), (table, true)]
-        {
-            let object = memory.word(code.wrapping_add(field))?;
-            let length = memory.word(object.wrapping_add(LENGTH))?;
-            let (start, words) = (object.wrapping_add(header), (length / 8).min(3));
-            hash = mix(hash, length);
-            if at_end && field == self.stack.file && length == PROMPT.len() as u64 {
-                hash = self.names(memory, code)?.fold(hash, mix);
-            }
-            if words == 0 {
-                let mut short = [0; 8];
-                memory.read(start, &mut short[..length as usize])?;
-                hash = mix(hash, u64::from_ne_bytes(short));
-            }
-            for index in 0..words {
-                hash = mix(
-                    hash,
-                    memory.word(start.wrapping_add(if at_end { length - 8 * (index + 1) } else { 8 * index }))?,
-                );
-            }
+        if memory.int(field(layout.flags))? & IS_FUNCTION == 0 {
+            return digest(memory, code, self.layout);
         }
-        Some(hash)
+        // The last eight bytes of a shorter text begin in its header.
+        let end = |offset: u64, header: u64| {
+            let object = memory.word(field(offset))?;
+            memory.word(object.wrapping_add(header - 8).wrapping_add(memory.word(object.wrapping_add(LENGTH))?))
+        };
+        let place = memory.word(field(layout.file + 8))?.wrapping_add(memory.int(field(layout.first_line))?.into());
+        let table = end(layout.line_table, BYTES_DATA)?.rotate_left(32);
+        Some(end(layout.file, layout.string_headers[0])?.wrapping_add(table).wrapping_add(place))
     }
 
     pub fn source(&self, memory: &impl Memory, frame: Frame, lines: &mut LineCache) -> Option<Source> {
@@ -211,19 +255,11 @@ impl Interpreter {
         let line = first.saturating_add_signed(lines.change_at(&table, frame.offset)?);
         let (file, mut function) = self.file_and_function(memory, frame.code)?;
         if file == PROMPT && function == "<module>" {
-            let names: Vec<_> = self.names(memory, frame.code)?.filter_map(|name| self.string(memory, name)).collect();
-            function = format!("<{}>", names.join(" "));
+            let used: Vec<_> =
+                names(memory, frame.code, self.layout)?.filter_map(|name| self.string(memory, name)).collect();
+            function = format!("<{}>", used.join(" "));
         }
         Some(Source { file, function, line })
-    }
-
-    /// The addresses of the first few global names and attributes that the code uses.
-    fn names(&self, memory: &impl Memory, code: u64) -> Option<impl Iterator<Item = u64>> {
-        const MOST: u64 = 8;
-        let tuple = memory.word(code.wrapping_add(self.layout.names))?;
-        let first = tuple.wrapping_add(self.layout.tuple_items);
-        let count = memory.word(tuple.wrapping_add(LENGTH))?.min(MOST);
-        Some((0..count).filter_map(move |index| memory.word(first.wrapping_add(index * 8))))
     }
 
     pub fn file_and_function(&self, memory: &impl Memory, code: u64) -> Option<(String, String)> {

@@ -2,7 +2,7 @@
 """Measures vramscope beside other tools on a real GPU, and prints the table with a verdict on each target.
 
     bench.py PATH/TO/vramscope [watching] [steps] [spikes] [recording] [inspections] [attaching] [measuring] [prompt]
-                               [start_up]
+                               [start_up] [features]
 
 It needs PyTorch, transformers, nvitop and gpustat, 16 cores and an otherwise idle GPU. With memray and gdb, it times
 memray's attach too.
@@ -16,12 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nvitop
 from asking import attaching, inspections, measuring, prompt
+from features import features
 from rig import VERDICTS, row
 from tracing import recording, start_up, steps
 from watching import spikes, watching
 
 # The parts of a round run at once. They mostly wait, compare nothing, and can only make each other's figures worse.
-ROUNDS = [[steps], [spikes, recording, inspections, attaching, measuring, prompt], [watching], [start_up]]
+ROUNDS = [[steps], [spikes, recording, inspections, attaching, measuring, prompt], [watching], [start_up], [features]]
 
 
 def run(part):

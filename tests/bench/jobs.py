@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import json
 import mmap
 import os
 import select
@@ -21,9 +22,9 @@ def say(*words):
     print(*words, flush=True)
 
 
-def trainer(width, length):
+def trainer(width, length, layers=12):
     layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False).cuda()
+    model = torch.nn.TransformerEncoder(layer, layers, enable_nested_tensor=False).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
@@ -169,6 +170,30 @@ def measured():
             pass
         times.append(time.perf_counter() - start)
     say(times)
+
+
+def sized():
+    """An order is its layers, its steps, and how many tensors it keeps. After the next, it times the package's calls."""
+    import vramscope
+
+    layers, steps, tensors = map(int, sys.stdin.readline().split())
+    step, kept = trainer(128, 32, layers), []
+    for index in range(steps):
+        step()
+        kept += [{"loss": torch.empty(256, device="cuda")} for _ in range(tensors // steps)]
+        if index == steps // 2:
+            vramscope.mark("half")
+    say(os.getpid())
+
+    def seconds(call):
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    calls = {"mark": lambda: vramscope.mark("late"), "measure": vramscope.measure()(int)}
+    calls |= {"inspect": vramscope.inspect, "release": vramscope.release}
+    for _ in sys.stdin:
+        say(json.dumps({name: sorted(seconds(call) for _ in range(3))[1] for name, call in calls.items()}))
 
 
 globals()[sys.argv[1]]()

@@ -37,10 +37,12 @@ def steps():
         held = nvitop.Device(0).processes()
         host += [held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids]
         gpu += [held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids]
-        for name, recorder in RECORDERS.items():
-            count = 1 if recorder == "tracker" else 3
-            plain, slowed = (float(pairs[0][0].ask(f"{count} {how}")) for how in ("plain", recorder))
-            recorded.setdefault(name, []).append(slowed / plain)
+        # Each recorder gets a process of its own: PyTorch keeps some of the settings that it was first given.
+        for (name, recorder), (bare, _) in zip(RECORDERS.items(), pairs):
+            count, turns = (1, 1) if recorder == "tracker" else (3, 4)
+            for _ in range(turns):
+                plain, slowed = (float(bare.ask(f"{count} {how}")) for how in ("plain", recorder))
+                recorded.setdefault(name, []).append(slowed / plain)
         for job in sum(pairs, ()):
             job.process.terminate()
         for job in sum(pairs, ()):

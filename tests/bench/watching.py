@@ -46,7 +46,7 @@ def watching():
     time.sleep(2.5)
     cpu = rates(screens, Screen.cpu, WINDOW)
     figure = "CPU, watching a job whose totals never stand still"
-    row(figure, "1.5 times nvitop's", cpu["vramscope"] <= 1.5 * cpu["nvitop"], **percent(cpu, "vramscope", "nvitop"))
+    row(figure, "nvitop's", cpu["vramscope"] <= cpu["nvitop"], **percent(cpu, "vramscope", "nvitop"))
     job.process.send_signal(signal.SIGSTOP)
     time.sleep(7)
     output = rates(screens, lambda screen: len(screen.output), 4)
@@ -59,7 +59,8 @@ def watching():
 
 def steady(screens):
     cpu, names, ours = rates(screens, Screen.cpu, WINDOW), ("vramscope", "nvitop", "gpustat"), screens["vramscope"]
-    row("CPU, watching a steady job", "nvitop's", cpu["vramscope"] <= cpu["nvitop"], **percent(cpu, *names))
+    is_met = cpu["vramscope"] <= cpu["nvitop"] / 2
+    row("CPU, watching a steady job", "half of nvitop's", is_met, **percent(cpu, *names))
     is_met = cpu["at 1 s"] <= cpu["nvitop"] / 5
     row("The same at `--interval 1s`", "a fifth of nvitop's", is_met, vramscope=f"{cpu['at 1 s']:.2%}")
     rss = {name: psutil.Process(screens[name].process.pid).memory_info().rss / MB for name in names}

@@ -67,8 +67,8 @@ fn one_unusual_step_among_half_a_million_is_drawn_and_can_be_reached() {
     let (_sandbox, mut tty) = replay(&mut job(&runs, &[]));
     tty.press("s");
     tty.expect(&["500000 steps", "peak of some", "▲ steps 311112 to 500000 peak 2.93 to 3.32 GiB"]);
-    let top_row = tty.text().lines().nth(4).unwrap().to_owned();
-    assert_eq!(top_row.matches(|glyph| ('▁'..='█').contains(&glyph)).count(), 1, "{top_row}");
+    let bars = |row: &str| row.matches(|glyph| ('▁'..='█').contains(&glyph)).count();
+    assert_eq!(tty.text().lines().map(bars).find(|&count| count > 0), Some(1));
     tty.press(&format!("u{}", "+".repeat(20)));
     tty.expect(&["▲ step 311111 peak 11.56 GiB", "15 in view", "311115"]);
     tty.press("\r");

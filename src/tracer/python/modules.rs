@@ -53,27 +53,34 @@ pub fn beginning_call(python: &Interpreter, memory: &Own, thread: u64) -> Option
 
 /// The module that one of the calling thread's frames is a call of, and its class.
 #[inline]
-fn called(python: &Interpreter, memory: &Own, frame: Frame) -> Option<[u64; 2]> {
-    let module = (frame.code == CALL.load(Relaxed)).then(|| python.argument(memory, frame, 0))??;
+fn called(python: &Interpreter, memory: &Own, frame: Frame, call: u64) -> Option<[u64; 2]> {
+    let module = (frame.code == call).then(|| python.argument(memory, frame, 0))??;
     Some([module, memory.word(module + TYPE)?])
 }
 
 /// The modules that a thread is in, as one id. It is 0 for none.
-#[derive(Default)]
-pub struct Chain(u64);
+pub struct Chain {
+    id: u64,
+    call: u64,
+}
 
 impl Chain {
+    #[inline]
+    pub fn new() -> Self {
+        Self { id: 0, call: CALL.load(Relaxed) }
+    }
+
     /// Takes the calling thread's frames, innermost first.
     #[inline]
     pub fn add(&mut self, python: &Interpreter, memory: &Own, frame: Frame) {
-        if let Some([module, class]) = called(python, memory, frame) {
-            self.0 = mix(self.0, module ^ class << 20);
+        if let Some([module, class]) = called(python, memory, frame, self.call) {
+            self.id = mix(self.id, module ^ class << 20);
         }
     }
 
     /// Describes it to the collector the first time.
     pub fn id(self, python: &Interpreter, memory: &Own, thread: u64) -> u64 {
-        if self.0 != 0 && channel::once(self.0, || describe(python, memory, thread, self.0)) { self.0 } else { 0 }
+        if self.id != 0 && channel::once(self.id, || describe(python, memory, thread, self.id)) { self.id } else { 0 }
     }
 }
 
@@ -81,7 +88,7 @@ impl Chain {
 fn describe(python: &Interpreter, memory: &Own, thread: u64, id: u64) -> bool {
     let (mut addresses, mut classes) = (Vec::new(), Vec::new());
     python.walk(memory, thread, |frame| {
-        if let Some([module, class]) = called(python, memory, frame) {
+        if let Some([module, class]) = called(python, memory, frame, CALL.load(Relaxed)) {
             // SAFETY: the frame keeps the module alive, the module its class, and the class its name.
             let name = unsafe { CStr::from_ptr(*((class + TYPE_NAME) as *const *const c_char)) }.to_bytes();
             addresses.push(module);

@@ -17,10 +17,10 @@ use super::{
 };
 use crate::{
     channel,
-    cpython::{Frame, Interpreter, LineCache, MOST_FRAMES, Memory, mix},
+    cpython::{Frame, Interpreter, LineCache, MOST_FRAMES, Memory, fold},
     sys::{
         self,
-        memory::{Checked, Own},
+        memory::{Checked, Own, OwnFrames},
         thread,
     },
     wire::Message,
@@ -41,7 +41,7 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 pub fn peek() -> u64 {
     let mut id = 0;
     while_peeking(|python, memory, thread| {
-        python.walk_up_to(MOST_PEEKED, memory, thread, |frame| id = mix(id, frame.id))
+        python.walk_up_to(MOST_PEEKED, memory, thread, |frame| id = fold(id, frame.id))
     });
     id
 }
@@ -99,14 +99,7 @@ pub fn capture_for_backward() -> (u64, u64) {
 #[inline]
 fn own_stack(outer: u64) -> Option<(u64, u64, u64)> {
     let (python, memory, thread) = own_thread()?;
-    let walk = || {
-        let (mut id, mut chain) = (outer, Chain::default());
-        python.walk(&memory, thread, |frame| {
-            id = mix(id, frame.id);
-            chain.add(python, &memory, frame);
-        })?;
-        (id != outer).then_some((id, chain))
-    };
+    let walk = || own_ids(python, &memory, thread, outer).filter(|&(id, _)| id != outer);
     let (id, mut chain) = walk()?;
     if !channel::has_seen(id) {
         let describe = || {
@@ -122,9 +115,25 @@ fn own_stack(outer: u64) -> Option<(u64, u64, u64)> {
     Some((thread, id, chain.id(python, &memory, thread)))
 }
 
+/// This is most of what a block costs.
+#[inline(never)]
+fn own_ids(python: &Interpreter, memory: &Own, thread: u64, outer: u64) -> Option<(u64, Chain)> {
+    python.specialised(
+        #[inline(always)]
+        |python| {
+            let (mut id, mut chain) = (outer, Chain::new());
+            python.walk(&OwnFrames(memory), thread, |frame| {
+                id = fold(id, frame.id);
+                chain.add(python, memory, frame);
+            })?;
+            Some((id, chain))
+        },
+    )
+}
+
 fn callers_stack() -> Option<u64> {
     let (python, mut id) = (interpreter()?, 0);
-    python.walk(&Checked(sys::process_id()), LAST_THREAD.load(Relaxed), |frame| id = mix(id, frame.id))?;
+    python.walk(&Checked(sys::process_id()), LAST_THREAD.load(Relaxed), |frame| id = fold(id, frame.id))?;
     let describe = || {
         let mut frames = Vec::with_capacity(MOST_FRAMES);
         describe_callers_frames(&python, &mut frames) && channel::send(Message::Stack { id, frames: &frames })

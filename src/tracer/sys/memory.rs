@@ -1,4 +1,4 @@
-//! Two ways to read this process's own memory.
+//! Three ways to read this process's own memory.
 
 use super::{abi::iovec, address, arch};
 use crate::{cpython::Memory, sys};
@@ -20,6 +20,19 @@ impl Memory for Own {
         // SAFETY: the promise made to `new`.
         (address >= 4096)
             .then(|| unsafe { into.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, into.len()) })
+    }
+}
+
+/// As `Own`, for a walk of the calling thread's frames alone. That tests each pointer that may be null by itself.
+pub struct OwnFrames<'a>(pub &'a Own);
+
+impl Memory for OwnFrames<'_> {
+    const ARE_OWN_FRAMES: bool = true;
+
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        // SAFETY: the promise made to `Own::new`.
+        unsafe { into.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, into.len()) };
+        Some(())
     }
 }
 

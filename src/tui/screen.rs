@@ -29,9 +29,11 @@ use crate::{
     model::{text::printable, units::Time},
 };
 
+/// After a total has moved, and while the chart is zoomed in.
 const LIVE_FRAME: Duration = Duration::from_millis(400);
-/// While no total moves, unless the chart is zoomed in.
-const STEADY_FRAME: Duration = Duration::from_secs(1);
+/// Once totals have moved in each of so many frames, they are taken never to stand still.
+const RESTLESS: (u32, Duration) = (5, Duration::from_secs(1));
+const STEADY_FRAME: Duration = Duration::from_secs(2);
 /// While a recording plays or a probe runs, and in the first second, when the picture is still filling in.
 const QUICK_FRAME: Duration = Duration::from_millis(100);
 /// Bytes a second for frames in which only time has passed. Such a frame waits until it is paid for, but for the
@@ -102,6 +104,7 @@ impl Screen {
             opened: now,
             drawn: now,
             earned: 0,
+            changed_frames: 0,
             stale: false,
             attached: Vec::new(),
         };
@@ -124,6 +127,8 @@ struct Session {
     drawn: Instant,
     /// The bytes that a quiet frame may take.
     earned: usize,
+    /// How many frames in a row have shown a change, since the last key.
+    changed_frames: u32,
     stale: bool,
     /// The processes that this screen has attached to, each with the feed of its machine.
     attached: Vec<(Feed, u32)>,
@@ -207,9 +212,10 @@ impl Session {
         match reason {
             _ if self.state.playhead.playing => Some(QUICK_FRAME),
             // A source that has gone silent sends nothing that would wake us to say so.
-            RedrawReason::Nothing => self.screen.feed.lock().is_live().then_some(Duration::from_secs(2)),
+            RedrawReason::Nothing => self.screen.feed.lock().is_live().then_some(STEADY_FRAME),
             _ if lively => Some(QUICK_FRAME),
-            _ if reason == RedrawReason::Change || self.state.playhead.is_close_up() => Some(LIVE_FRAME),
+            _ if self.state.playhead.is_close_up() => Some(LIVE_FRAME),
+            RedrawReason::Change => Some(if self.changed_frames < RESTLESS.0 { LIVE_FRAME } else { RESTLESS.1 }),
             _ => Some(STEADY_FRAME),
         }
     }
@@ -220,6 +226,7 @@ impl Session {
         let stale = data.silence().is_some();
         let changed =
             data.take_reason() > RedrawReason::TimePassed || std::mem::replace(&mut self.stale, stale) != stale;
+        self.changed_frames = if changed && !urgent { self.changed_frames.saturating_add(1) } else { 0 };
         let passed = self.drawn.elapsed().min(2 * QUICK_FRAME);
         self.state.playhead.advance(Time(passed.as_micros() as u64), data.history.now);
         let (buffer, theme) = (self.terminal.blank_frame(), self.screen.theme);

@@ -13,8 +13,8 @@ SIZES = {"small": "2 20 10", "large": "96 60 100000"}
 PAGES = {"findings": b"2", "holders": b"3", "details": b"4", "steps": b"5", "modules": b"6", "charts": b"1"}
 
 
-def command(*words):
-    return statistics.median(timed([VRAMSCOPE, *map(str, words)]) for _ in range(3))
+def command(*words, times=3):
+    return statistics.median(timed([VRAMSCOPE, *map(str, words)]) for _ in range(times))
 
 
 def features():
@@ -29,7 +29,7 @@ def while_it_runs(file, order):
     job = Job("sized", ["env", f"PYTHONPATH={package}", f"VRAMSCOPE_BINARY={VRAMSCOPE}", *recorded_in(file)])
     pid = job.ask(order).strip()
     yield "The package", 2, json.loads(job.ask("call"))
-    yield "Commands on it", 2, {"inspect": command("inspect", pid), "release": command("release", pid)}
+    yield "Commands on it", 2, {name: command(name, pid, times=1) for name in ("inspect", "release")}
     job.process.send_signal(signal.SIGTERM)
     job.process.wait()
 

@@ -193,7 +193,7 @@ def sized():
     calls = {"mark": lambda: vramscope.mark("late"), "measure": vramscope.measure()(int)}
     calls |= {"inspect": vramscope.inspect, "release": vramscope.release}
     for _ in sys.stdin:
-        say(json.dumps({name: sorted(seconds(call) for _ in range(3))[1] for name, call in calls.items()}))
+        say(json.dumps({name: seconds(call) for name, call in calls.items()}))
 
 
 globals()[sys.argv[1]]()

@@ -37,7 +37,7 @@ def steps():
         held = nvitop.Device(0).processes()
         host += [held[traced].host_memory() - held[bare].host_memory() for bare, traced in pids]
         gpu += [held[traced].gpu_memory() - held[bare].gpu_memory() for bare, traced in pids]
-        # Each recorder gets a process of its own: PyTorch keeps some of the settings that it was first given.
+        # One turn differs from the next by as much as a recorder costs, so each gets several.
         for (name, recorder), (bare, _) in zip(RECORDERS.items(), pairs):
             count, turns = (1, 1) if recorder == "tracker" else (3, 4)
             for _ in range(turns):

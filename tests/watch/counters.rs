@@ -147,7 +147,7 @@ fn a_pool_that_starts_late_is_followed_and_one_lost_to_an_exec_is_dropped() {
 }
 
 #[test]
-fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
+fn a_job_whose_rss_only_wavers_is_read_25_times_a_second_which_sees_50_ms_of_use() {
     let sandbox = Sandbox::with_gpus(&[Gpu::default()]);
     let mut job = torch(&sandbox, 1, &[], &[]);
     let pid = job.pid();
@@ -155,16 +155,18 @@ fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
     sandbox.hold(0, pid, 3000 * MIB);
     let recorder = Recorder::start(&sandbox, &[]);
     recorder.until("the pool", |report| pools(report, pid) == [(100, 1900)]);
-    // Brief use of the pool, half-way between two polls of the device. The stand-in logs each poll as `m`.
+    // The stand-in logs each poll of the device as `m`.
     sandbox.script("calls", "");
     job.run(
-        "def polls(): return open('standin/calls').read().count('m')\n\
-         def spike(size):\n \
-          before = polls()\n \
-          while polls() == before: time.sleep(0.001)\n \
-          time.sleep(0.012); pool(0, size, 2000, 0); time.sleep(0.012); pool(0, 100, 2000, 0)\n\
-         time.sleep(1.5)",
+        "import mmap\n\
+         def polls(): return open('standin/calls').read().count('m')\n\
+         def spike(size): pool(0, size, 2000, 0); time.sleep(0.05); pool(0, 100, 2000, 0)\n\
+         def waver():\n \
+          before, began = polls(), time.monotonic()\n \
+          for size in range(1, 100): held = mmap.mmap(-1, size << 12); held.write(bytes(size << 12)); time.sleep(0.02)\n \
+          return (polls() - before) / (time.monotonic() - began)",
     );
+    wait_for("25 polls a second", || (20.0..30.0).contains(&job.run("answer = waver()").as_f64()?).then_some(()));
     let in_use = || mib(&row(&sandbox.json(&["report", "--json", &recorder.file]), pid)["gpu"][0]["peak_in_use"]);
     let mut size = 1000;
     let mut next_is_seen = || {
@@ -176,7 +178,7 @@ fn a_steady_jobs_counters_are_read_between_the_readings_of_its_gpu() {
             _ => (began.elapsed() > Duration::from_secs(2)).then_some(false),
         })
     };
-    // On a busy machine one can be missed, and by luck one can fall on a poll.
+    // On a busy machine one can be missed.
     wait_for("four spikes in a row", || (0..4).all(|_| next_is_seen()).then_some(()));
 }
 

@@ -27,8 +27,6 @@ pub struct Pools {
     has_been_whole: bool,
     /// NVML's index for each used ordinal, and the devices that the process was on when that was worked out.
     matched: (BTreeMap<usize, u32>, Vec<u32>),
-    /// Readings from `read_counters` that have not been sent yet, by ordinal.
-    buffered: Vec<(Time, usize, Stats)>,
 }
 
 impl Stats {
@@ -49,13 +47,11 @@ impl Pools {
             torn: 0,
             has_been_whole: false,
             matched: Default::default(),
-            buffered: Vec::new(),
         })
     }
 
     /// Reads the counters again. False once they are gone, as after an `exec`.
     pub fn refresh(&mut self, now: Time) -> bool {
-        self.buffered.clear();
         let all = now >= self.unused_due;
         if all {
             self.unused_due = now + LOOK_AT_UNUSED;
@@ -78,28 +74,6 @@ impl Pools {
         !self.has_been_whole && self.ordinals.iter().any(|(_, last)| last.is_some())
     }
 
-    /// The cheapest reading: buffers changes inside the pools. False if a full `refresh` is needed, as after a resize.
-    pub fn read_counters(&mut self, now: Time) -> bool {
-        for (ordinal, (address, last)) in self.ordinals.iter_mut().enumerate() {
-            let Some(last) = last else { continue };
-            match layout::read(&self.memory, *address) {
-                Reading::Sound(stats) if stats == *last => {}
-                Reading::Sound(stats) if stats.reserved == last.reserved => {
-                    *last = stats;
-                    self.buffered.push((now, ordinal, stats));
-                }
-                _ => return false,
-            }
-        }
-        true
-    }
-
-    pub fn take_buffered(&mut self) -> impl Iterator<Item = (Time, Counters)> {
-        self.buffered
-            .drain(..)
-            .filter_map(|(time, ordinal, stats)| Some((time, stats.on(*self.matched.0.get(&ordinal)?, Some(ordinal)))))
-    }
-
     /// One entry for each device that the process is on; none while it is not certain which pool is on which.
     pub fn counters(&mut self, placing: &Placing) -> Vec<Counters> {
         let used = self.ordinals.iter().enumerate().filter_map(|(ordinal, (_, stats))| Some((ordinal, (*stats)?)));
@@ -116,48 +90,5 @@ impl Pools {
             ordinal.and_then(|ordinal| used.get(&ordinal)).unwrap_or(&none).on(device, ordinal)
         };
         if used.is_empty() { Vec::new() } else { placing.held.keys().map(counters).collect() }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::FileExt;
-
-    use super::*;
-
-    /// Sets the allocated and the reserved MiB, each for all blocks and for large ones.
-    fn set(memory: &File, allocated: u64, reserved: u64) {
-        let mut words = [0_u64; 108];
-        for (array, value) in [(0, 1), (4, allocated << 20), (5, reserved << 20)] {
-            for word in [0, 1, 8, 9] {
-                words[array * 12 + word] = value;
-            }
-        }
-        memory.write_all_at(words.map(u64::to_ne_bytes).as_flattened(), 0).unwrap();
-    }
-
-    #[test]
-    fn glances_keep_each_change_inside_a_pool_and_stop_when_it_is_resized() {
-        let job = tempfile::tempfile().unwrap();
-        let (memory, matched) = (job.try_clone().unwrap(), ([(0, 3)].into(), vec![3]));
-        let mut pools = Pools {
-            memory,
-            ordinals: vec![(0, None)],
-            unused_due: Time::ZERO,
-            torn: 0,
-            has_been_whole: false,
-            matched,
-            buffered: Vec::new(),
-        };
-        set(&job, 100, 800);
-        assert!(pools.refresh(Time::ZERO));
-        for (millis, allocated) in [(10, 700), (20, 700), (30, 100)] {
-            set(&job, allocated, 800);
-            assert!(pools.read_counters(Time::millis(millis)));
-        }
-        set(&job, 900, 1000);
-        assert!(!pools.read_counters(Time::millis(40)));
-        let seen: Vec<_> = pools.take_buffered().map(|(time, pool)| (time, pool.device, pool.allocated)).collect();
-        assert_eq!(seen, [(Time::millis(10), 3, Bytes::mib(700)), (Time::millis(30), 3, Bytes::mib(100))]);
     }
 }

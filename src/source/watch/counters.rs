@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use super::{
     Watch,
-    entry::{Entry, Reason, SharedPools},
+    entry::{Entry, Reason},
     table::ProcessTable,
 };
 use crate::{
     model::{
-        event::{Counters, Event, EventKind, GpuProcess},
+        event::{EventKind, GpuProcess},
         units::Time,
     },
     os::lock::try_lock,
@@ -129,22 +129,4 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     counter_search.sent.clone_from(&counters);
     watch.sink.send([EventKind::Counters { pid, pools: counters }]);
     resized
-}
-
-/// Sends the readings that were taken between full ticks, each with its own time.
-pub fn send_buffered(watch: &Watch, pid: u32, shared: &SharedPools) {
-    let Some(mut pools) = try_lock(shared) else { return };
-    let buffered = pools.take_buffered();
-    let mut table = watch.table();
-    let Some(Entry { counter_search, .. }) =
-        table.entries.get_mut(&pid).filter(|entry| entry.counter_search.has(shared))
-    else {
-        return;
-    };
-    let event = |(time, seen): (Time, Counters)| {
-        *counter_search.sent.iter_mut().find(|sent| (sent.device, sent.reserved) == (seen.device, seen.reserved))? =
-            seen;
-        Some(Event { time, kind: EventKind::Counters { pid, pools: counter_search.sent.clone() } })
-    };
-    watch.sink.send_stamped(buffered.filter_map(event).collect());
 }

@@ -63,8 +63,9 @@ pub struct Entry {
     pub oom: Option<OomCounter>,
     pub statm: Option<Statm>,
     pub read_due: Time,
-    /// When its resident set last changed.
-    changed_at: Time,
+    /// When its resident set last moved by more than a job at work makes it waver, and to what.
+    pub moved_at: Time,
+    moved_to: Bytes,
     /// Its resident set has been steady, and is not read again before this time.
     pub rests_until: Time,
 }
@@ -72,7 +73,7 @@ pub struct Entry {
 impl Entry {
     pub fn new(process: Process, identity: Option<Identity>, reason: Reason, now: Time) -> Self {
         let oom = identity.as_ref().and_then(|identity| identity.oom.clone());
-        let (held, resident, survey, counter_search, statm, read_due, changed_at, rests_until) = Default::default();
+        let (held, resident, survey, counter_search, statm, read_due, moved_at, rests_until) = Default::default();
         Self {
             process,
             identity,
@@ -94,7 +95,8 @@ impl Entry {
             oom,
             statm,
             read_due,
-            changed_at,
+            moved_at,
+            moved_to: Bytes::ZERO,
             rests_until,
         }
     }
@@ -129,13 +131,13 @@ impl Entry {
     }
 
     pub fn poll(&mut self, now: Time, next_slow_poll: Time, events: &mut Vec<EventKind>) -> bool {
-        let sent = events.len();
+        const WAVERING: u64 = 1 << 20;
         let is_alive = self.read_resident(events);
-        if events.len() > sent {
-            self.changed_at = now;
+        if let Some(resident) = self.resident.filter(|it| it.total.0.abs_diff(self.moved_to.0) >= WAVERING) {
+            (self.moved_at, self.moved_to) = (now, resident.total);
         }
         // A traced process's growth is put down to the line that is running, so it is never read late.
-        if self.reason != Reason::Followed && now > self.changed_at + STEADY_AFTER {
+        if self.reason != Reason::Followed && now > self.moved_at + STEADY_AFTER {
             self.rests_until = next_slow_poll;
         }
         is_alive

@@ -6,8 +6,8 @@ use crate::model::units::Time;
 pub const STEADY_AFTER: Time = Time::seconds(1);
 /// though still often enough for a 50 ms spike.
 const SLOW_POLL: Time = Time::millis(40);
-/// While totals stand still, counters are read at every other tick, unless that would leave more than this between.
-const STEADY_COUNTERS: Time = Time::millis(20);
+/// With a short `--interval`, it is read at least once in this many ticks.
+const MOST_TICKS: u64 = 4;
 
 /// Tells totals that never stand still from a burst of changes.
 #[derive(Default)]
@@ -50,24 +50,18 @@ impl Pace {
         next_multiple(self.soon(began).max(now + Time(self.interval.0 / 4)), self.interval)
     }
 
-    /// When to read counters again while totals stand still.
-    pub fn next_counter_poll(self, now: Time) -> Time {
-        next_multiple(self.soon(now), self.ticks_within(STEADY_COUNTERS.min(self.interval + self.interval)))
-    }
-
     /// When to read a figure again that is standing still.
     pub fn next_slow_poll(self, now: Time) -> Time {
-        next_multiple(self.soon(now), self.ticks_within(SLOW_POLL))
+        next_multiple(self.soon(now), self.slow_interval())
     }
 
     /// Every tick is a costly one while totals never stand still, so they come as seldom as slow polls.
     pub fn while_restless(self) -> Self {
-        Self { interval: self.ticks_within(SLOW_POLL) }
+        Self { interval: self.slow_interval() }
     }
 
-    /// The time of as many ticks as fit, and of at least one.
-    fn ticks_within(self, time: Time) -> Time {
-        Time(self.interval.0 * (time.0 / self.interval.0.max(1)).max(1))
+    fn slow_interval(self) -> Time {
+        Time(self.interval.0 * (SLOW_POLL.0 / self.interval.0.max(1)).clamp(1, MOST_TICKS))
     }
 }
 
@@ -83,17 +77,9 @@ mod tests {
 
     #[test]
     fn a_still_figure_is_read_within_40_ms_or_else_at_every_tick() {
-        for (interval, gap) in [(1, 40), (7, 35), (10, 40), (15, 30), (25, 25), (1_000, 1_000)] {
+        for (interval, gap) in [(1, 4), (7, 28), (10, 40), (15, 30), (25, 25), (1_000, 1_000)] {
             let (pace, gap) = (Pace { interval: Time::millis(interval) }, Time::millis(gap));
             assert_eq!(pace.next_slow_poll(gap + LATE), gap + gap, "every {interval} ms");
-        }
-    }
-
-    #[test]
-    fn a_steady_jobs_counters_are_read_at_every_other_tick_if_that_is_within_20_ms() {
-        for (interval, gap) in [(1, 2), (7, 14), (10, 20), (15, 15), (1_000, 1_000)] {
-            let (pace, gap) = (Pace { interval: Time::millis(interval) }, Time::millis(gap));
-            assert_eq!(pace.next_counter_poll(gap + LATE), gap + gap, "every {interval} ms");
         }
     }
 
@@ -108,7 +94,7 @@ mod tests {
         assert!(!restless_after(50, 2_900, 2_900) && !restless_after(50, 3_000, 3_300));
         assert!(!restless_after(400, 9_000, 9_000));
         let slowed = |interval| Pace { interval: Time::millis(interval) }.while_restless().interval;
-        assert_eq!([10, 7, 1_000].map(slowed), [40, 35, 1_000].map(Time::millis));
+        assert_eq!([10, 7, 1_000].map(slowed), [40, 28, 1_000].map(Time::millis));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Watch, counters, devices::Stopwatch, listing::Effort, spawn, table::Polled};
-use crate::{model::units::Time, os::lock::try_lock};
+use crate::model::units::Time;
 
 const WATCHDOG_ROUND: Duration = Duration::from_millis(750);
 
@@ -42,24 +42,13 @@ fn sample(watch: &Watch, stopwatch: &Weak<Stopwatch>) {
     while let Some(stopwatch) = stopwatch.upgrade().filter(|_| watch.sink.is_open()) {
         let began = watch.clock.now();
         let polled = stopwatch.time(watch.clock, || tick(watch, began));
-        if polled.is_restless {
-            sleep_until(watch, watch.pace.while_restless().next_tick(began, watch.clock.now()));
+        let next = if polled.is_restless {
+            watch.pace.while_restless().next_tick(began, watch.clock.now())
         } else {
-            let woken = rest(watch, began, &polled);
-            stopwatch.time(watch.clock, || poll_counters_only(watch, woken, &polled));
-        }
+            watch.pace.next_tick(began, watch.clock.now()).max(polled.due)
+        };
+        thread::sleep((next - watch.clock.now()).into());
     }
-}
-
-/// Sleeps until the next tick at which something is due, and returns its time.
-fn rest(watch: &Watch, began: Time, Polled { pools, due, .. }: &Polled) -> Time {
-    let due = if pools.is_empty() { *due } else { watch.pace.next_counter_poll(began).min(*due) };
-    sleep_until(watch, watch.pace.next_tick(began, watch.clock.now()).max(due))
-}
-
-fn sleep_until(watch: &Watch, time: Time) -> Time {
-    thread::sleep((time - watch.clock.now()).into());
-    watch.clock.now()
 }
 
 fn tick(watch: &Watch, now: Time) -> Polled {
@@ -67,7 +56,7 @@ fn tick(watch: &Watch, now: Time) -> Polled {
     let mut polled = watch.table().poll(now, watch.pace, &watch.sink);
     let slots = watch.devices.open(watch, false);
     let read_devices = |effort| slots.iter().filter_map(|slot| slot.read(watch, effort)).min();
-    let any_resized = || polled.pools.iter().filter(|(pid, _)| counters::read(watch, *pid)).count() > 0;
+    let any_resized = || polled.with_counters.iter().filter(|&&pid| counters::read(watch, pid)).count() > 0;
     // Where a pool is likely to have been resized, to learn that first saves asking the driver twice.
     let is_resized = polled.is_restless && any_resized();
     let mut devices_due = read_devices(if is_resized { Effort::Relist } else { Effort::Routine });
@@ -77,23 +66,4 @@ fn tick(watch: &Watch, now: Time) -> Polled {
     }
     polled.due = polled.due.min(devices_due.unwrap_or(Time::MAX));
     polled
-}
-
-/// The ticks at which only counters are due, until a pool changes size.
-///
-/// A thread that has slept finds every cache cold, so a tick costs as much as the code and data that it touches.
-/// These touch almost none, and leave the sending to the end.
-fn poll_counters_only(watch: &Watch, mut now: Time, polled: &Polled) {
-    let Polled { pools, due, .. } = polled;
-    let read_counters =
-        |now| pools.iter().all(|(_, pools)| try_lock(pools).is_some_and(|mut pools| pools.read_counters(now)));
-    let began = now;
-    while watch.pace.soon(now) < *due && read_counters(now) {
-        now = rest(watch, now, polled);
-    }
-    if watch.pace.soon(began) < *due {
-        for (pid, pools) in pools {
-            counters::send_buffered(watch, *pid, pools);
-        }
-    }
 }

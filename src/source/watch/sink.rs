@@ -26,10 +26,7 @@ impl EventSink {
 
     pub fn send(&self, kinds: impl IntoIterator<Item = EventKind>) {
         let time = self.clock.now();
-        self.send_stamped(kinds.into_iter().map(|kind| Event { time, kind }).collect());
-    }
-
-    pub fn send_stamped(&self, events: Vec<Event>) {
+        let events: Vec<_> = kinds.into_iter().map(|kind| Event { time, kind }).collect();
         if !events.is_empty() && self.is_open() {
             (self.send)(events);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::{
-    entry::{Entry, Reason, SharedPools},
+    entry::{Entry, Reason},
     pace::{Movement, Pace},
     sink::EventSink,
 };
@@ -30,8 +30,8 @@ const POLL_BYSTANDERS: Time = Time::millis(100);
 const FRESH_FORK: Time = Time::millis(700);
 
 pub struct Polled {
-    /// By PID, the counters that are to be read in this tick.
-    pub pools: Vec<(u32, SharedPools)>,
+    /// The processes whose counters are to be read in this tick.
+    pub with_counters: Vec<u32>,
     /// When a resident set is next to be read.
     pub due: Time,
     /// The totals never stand still, and no process is traced.
@@ -162,24 +162,24 @@ impl ProcessTable {
         let (often, seldom) = (every(chosen), every(self.entries.len()).max(POLL_BYSTANDERS));
         let (soon, next_slow_poll) = (pace.soon(now), pace.next_slow_poll(now));
         let (mut events, mut gone) = (Vec::new(), Vec::new());
-        let mut polled = Polled { pools: Vec::new(), due: next_slow_poll, is_restless: self.movement.is_restless(now) };
+        let mut polled =
+            Polled { with_counters: Vec::new(), due: next_slow_poll, is_restless: self.movement.is_restless(now) };
         for (&pid, entry) in &mut self.entries {
             let is_chosen = entry.reason >= Reason::Chosen;
             polled.is_restless &= entry.reason != Reason::Followed;
             if soon >= entry.read_due {
-                let sent = events.len();
                 entry.read_due = now + if is_chosen { often } else { seldom };
                 let is_alive = soon < entry.rests_until || entry.poll(now, next_slow_poll, &mut events);
                 if !is_alive && entry.reason != Reason::Followed {
                     gone.push(pid);
                     continue;
                 }
-                if is_chosen && events.len() > sent {
+                if is_chosen && entry.moved_at == now {
                     self.movement.note(now);
                 }
-                polled.pools.extend(entry.counter_search.pools.clone().map(|pools| (pid, pools)));
+                polled.with_counters.extend(entry.counter_search.is_found().then_some(pid));
             }
-            // Only chosen processes can end a run of counters-only ticks early. With many of them, every tick is a full one.
+            // Only chosen processes bring the next tick forward. With many of them, no tick is left out.
             if is_chosen {
                 polled.due = polled.due.min(if often > pace.interval { now } else { entry.rests_until });
             }

@@ -46,7 +46,7 @@ fn script(shell: Shell, cli: &Command, out: &mut Vec<u8>) {
         let flags = command.get_arguments().filter(|flag| !flag.is_hide_set()).cloned();
         Command::new(name).about(command.get_about().cloned().unwrap_or_default()).args(flags)
     };
-    let topics = PossibleValuesParser::new(help::topics());
+    let topics = PossibleValuesParser::new(help::topics().map(|(topic, _)| &*topic.leak()));
     let mut copy = shown(cli)
         .version(env!("CARGO_PKG_VERSION"))
         .disable_help_subcommand(true)
@@ -76,6 +76,6 @@ fn man_page(mut cli: Command, out: &mut Vec<u8>) -> io::Result<()> {
             writeln!(out, "{line}")?;
         }
     }
-    let topics = help::topics().collect::<Vec<_>>().join(", ");
+    let topics = help::pages().collect::<Vec<_>>().join(", ");
     writeln!(out, ".SH \"SEE ALSO\"\n\\fBvramscope help\\fR \\fITOPIC\\fR shows the manual: {topics}.")
 }

@@ -15,12 +15,21 @@ const WIDTH: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A page of the manual, or a command [default: list both]
+    /// A page or a section of the manual, or a command [default: list the pages and commands]
     topic: Option<String>,
 }
 
-pub fn topics() -> impl Iterator<Item = &'static str> {
-    PAGES.iter().map(|(topic, _)| *topic)
+pub fn pages() -> impl Iterator<Item = &'static str> {
+    PAGES.iter().map(|(name, _)| *name)
+}
+
+/// Each page by its name, and then each section whose title is one word, by that word.
+pub fn topics() -> impl Iterator<Item = (String, String)> {
+    let sections = PAGES.iter().flat_map(|(_, page)| page.split("\n## ").skip(1)).filter_map(|section| {
+        let title = section.lines().next().filter(|title| title.chars().all(char::is_alphabetic))?;
+        Some((title.to_lowercase(), format!("# {section}")))
+    });
+    PAGES.iter().map(|&(name, page)| (name.into(), page.into())).chain(sections)
 }
 
 pub fn commands(cli: &Command) -> impl Iterator<Item = &Command> {
@@ -38,10 +47,10 @@ pub fn run(args: &Args, mut cli: Command) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let name = asked.trim_end_matches(".md").to_lowercase();
-    let page = PAGES.iter().find(|(topic, _)| *topic == name).map(|(_, page)| {
+    let page = topics().find(|(topic, _)| *topic == name).map(|(_, page)| {
         let columns = out.is_terminal().then(crossterm::terminal::size).and_then(Result::ok);
         markdown::render(
-            page,
+            &page,
             columns.filter(|size| size.0 > 0).map_or(WIDTH, |size| usize::from(size.0).clamp(40, WIDTH)),
         )
     });
@@ -50,7 +59,7 @@ pub fn run(args: &Args, mut cli: Command) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(
         !found.is_empty(),
         "there is no page or command {asked:?}; the pages are {}",
-        topics().collect::<Vec<_>>().join(", ")
+        pages().collect::<Vec<_>>().join(", ")
     );
     write!(out, "{}", found.join("\n"))?;
     Ok(ExitCode::SUCCESS)

@@ -116,6 +116,10 @@ impl Screen {
     }
 }
 
+fn is_traced(listed: &ProcessHistory, pid: u32) -> bool {
+    listed.process.pid == pid && listed.process.traced && listed.exit.is_none()
+}
+
 struct Session {
     screen: Screen,
     terminal: Terminal,
@@ -191,8 +195,7 @@ impl Session {
     fn farewell(&self) -> String {
         let line = |(feed, pid): &(Feed, u32)| {
             let history = &feed.lock().history;
-            let is_it = |it: &&ProcessHistory| it.process.pid == *pid && it.process.traced && it.exit.is_none();
-            let title = brief_title(history.processes.values().find(is_it)?);
+            let title = brief_title(history.processes.values().find(|it| is_traced(it, *pid))?);
             let there =
                 self.screen.sources.as_ref().map(|_| format!(" on {}", history.origin.host)).unwrap_or_default();
             let line = format!("Process {pid} ({title}) stays attached. `vramscope detach {pid}`{there} ends that.");
@@ -291,8 +294,10 @@ impl Session {
             Some(Reply::Suspend) => kill(Pid::from_raw(0), Signal::SIGTSTP)?,
             Some(Reply::Repaint) => self.terminal.clear()?,
             Some(Reply::Request(request)) => {
-                if let ScreenRequest::Control(Control::Attach, pid) = request {
-                    self.attached.push((self.screen.feed(), pid));
+                if let ScreenRequest::Control(Control::Attach, pid) | ScreenRequest::Release { pid, .. } = request
+                    && !feed.lock().history.processes.values().any(|it| is_traced(it, pid))
+                {
+                    self.attached.push((feed.clone(), pid));
                 }
                 carry_out(self.nodes.source, request);
             }

@@ -23,6 +23,21 @@ fn help_lists_and_shows_every_page_and_command() {
 }
 
 #[test]
+fn a_section_is_a_topic_too() {
+    for title in ["References", "Release", "Parking", "Probe", "TensorRT", "Snapshots"] {
+        let shown = Sandbox::new().stdout(&["help", &title.to_lowercase()]);
+        assert!(shown.starts_with(&format!("{title}\n=")) && shown.len() > 500, "{shown}");
+    }
+}
+
+#[test]
+fn the_docs_are_short() {
+    let documents = crate::documents();
+    let words: usize = documents.values().map(|document| document.split_whitespace().count()).sum();
+    assert!(documents.len() <= 17 && words <= 18_000, "{} pages, {words} words", documents.len());
+}
+
+#[test]
 fn an_unknown_topic_gets_the_list_of_pages() {
     let (status, said) = Sandbox::new().failure(&["help", "collect"]);
     assert!(status == 1 && pages().keys().all(|topic| said.contains(topic)), "{said}");

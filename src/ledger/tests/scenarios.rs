@@ -305,3 +305,15 @@ fn a_span_waits_for_the_older_pools_however_slow_the_attach() {
     assert!(!begins(script.trace(Trace::Attached).trace(Trace::Found(Found::Begin))));
     assert!(begins(script.trace(Trace::Found(Found::Answered))));
 }
+
+#[test]
+fn a_mark_in_the_trough_between_two_steps_is_no_release() {
+    let labels = |trough| {
+        let mut script = Script::traced(1_000);
+        script.take(0, 800, 800).wait(100).give(0).add(EventKind::Mark("step".into()));
+        script.wait(trough).take(0, 800, 800).wait(3_000).reading(1_000, None);
+        let is_it = |record: &Record| matches!(record, Record::Moment(Moment { kind: MomentKind::Label { text, .. }, .. }) if text == "released 800 MiB");
+        records(script.0).iter().filter(|record| is_it(record)).count()
+    };
+    assert_eq!([100, 3_000].map(labels), [0, 1]);
+}

@@ -14,8 +14,8 @@ pub fn draw(canvas: &mut Canvas, view: &View) {
     let (status, style) = status(view, canvas.theme);
     let origin = &view.history.origin;
     let mut end = canvas.width() - 1;
-    if view.state.source == Source::Watch && origin.interval > Time::ZERO && canvas.width() >= 70 {
-        end = canvas.right(end, 0, &format!("  every {}", origin.interval), Theme::FAINT);
+    if view.state.source == Source::Watch && origin.interval > Time::ZERO && canvas.width() >= 78 {
+        end = canvas.right(end, 0, &format!("  up to every {}", origin.interval), Theme::FAINT);
     }
     let mut x = canvas.text(1, 0, "vramscope", Theme::STRONG);
     let end = if end - width_of(&status) > x { canvas.right(end, 0, &status, style) } else { end };

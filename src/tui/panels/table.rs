@@ -179,12 +179,11 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
     let memory = finding.map(|it| it.memory).or(main_gpu(listed).map(Memory::Gpu)).unwrap_or(Memory::Host);
     if let Some(track) = listed.tracks.get(&memory).filter(|_| alive) {
         let is_alarm = view.state.selection.attention.has_alarm(row.id);
-        let style = if is_alarm { line.theme.alarm() } else { line.theme.accent() };
         trend::draw(
             &mut line.part(columns.host + 2, 0, columns.trend - columns.host - 2, 1),
             &track.timeline,
             view.at,
-            style,
+            is_alarm,
         );
     }
     let bar = &mut line.part(columns.trend + 2, 0, columns.bands - columns.trend - 2, 1);

@@ -8,11 +8,14 @@ use crate::{
 
 const LOOKS_BACK: Time = Time::seconds(300);
 
-/// The most in use in each stretch up to `at`. The lowest is at the bottom, and a rise of under a tenth stays low.
-pub fn draw(canvas: &mut Canvas, timeline: &Timeline, at: Time, style: ratatui::style::Style) {
+/// The highest total in each stretch up to `at`; under an alarm the most in use, since a leak can hide in a pool. The
+/// lowest is at the bottom, and a rise of under a tenth stays low.
+pub fn draw(canvas: &mut Canvas, timeline: &Timeline, at: Time, is_alarm: bool) {
+    let style = if is_alarm { canvas.theme.alarm() } else { canvas.theme.accent() };
     let Some(start) = timeline.start().filter(|&start| start <= at && canvas.width() > 0) else { return };
     let spans = timeline.columns(start.max(at - LOOKS_BACK), at + Time(1), canvas.width() as usize);
-    let sizes: Vec<_> = spans.iter().flatten().map(|span| span.fullest().in_use()).collect();
+    let fullest = spans.iter().flatten().map(|span| span.fullest());
+    let sizes: Vec<_> = fullest.map(|bands| if is_alarm { bands.in_use() } else { bands.total() }).collect();
     let (low, high) =
         (sizes.iter().copied().min().unwrap_or_default(), sizes.iter().copied().max().unwrap_or_default());
     let range = (high - low).max(Bytes(high.0 / 10)).0.max(1) as f64;

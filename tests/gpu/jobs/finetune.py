@@ -2,7 +2,7 @@
 
     finetune.py [STEPS]
 
-The demo and the README's picture are recordings of this job.
+The demo is a recording of this job.
 """
 
 import ctypes

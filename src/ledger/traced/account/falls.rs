@@ -30,6 +30,7 @@ pub struct Falls {
     /// A fall that has not yet lasted long enough.
     falling: Option<Fall>,
     latest: Option<Fall>,
+    is_labelled: bool,
 }
 
 impl Falls {
@@ -54,11 +55,16 @@ impl Falls {
         self.falling.iter_mut().chain(&mut self.latest).for_each(|fall| fall.clears_out = true);
     }
 
-    /// Returns the time and size of a fall that has now lasted. With `at_once`, for a mark or an exit, any fall has.
+    /// Returns the time and size of a fall that is now worth a label. With `at_once`, for a mark or an inspection, any
+    /// fall becomes the latest; but that may be the trough between two steps, so its label still waits.
     pub fn confirm(&mut self, now: Time, at_once: bool, blocks: &Blocks) -> Option<(Time, Bytes)> {
-        let fall = self.falling.take_if(|fall| at_once || now - fall.time >= MIN_DURATION)?;
-        self.latest = Some(fall);
-        (self.high, self.model_high) = (fall.to, blocks.tally().band(Band::Model));
+        let has_lasted = |fall: &Fall| now - fall.time >= MIN_DURATION;
+        if let Some(fall) = self.falling.take_if(|fall| at_once || has_lasted(fall)) {
+            (self.latest, self.is_labelled) = (Some(fall), false);
+            (self.high, self.model_high) = (fall.to, blocks.tally().band(Band::Model));
+        }
+        let fall = self.latest.filter(|fall| !self.is_labelled && (fall.clears_out || has_lasted(fall)))?;
+        self.is_labelled = true;
         Some((fall.time, fall.from - fall.to))
     }
 

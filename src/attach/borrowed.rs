@@ -139,11 +139,11 @@ impl<'a> Borrowed<'a> {
     /// Puts the thread back as it was, still stopped. It must have made at least one call.
     pub fn give_back(self) -> Result<(), Reason> {
         let state = self.state;
-        self.give_back_with(state)
+        self.give_back_with(&state)
     }
 
     /// The general registers go last, since until then the frame can still restore everything.
-    pub fn give_back_with(self, state: State) -> Result<(), Reason> {
+    pub fn give_back_with(self, state: &State) -> Result<(), Reason> {
         self.thread.run_to_interrupt(&Stop::SystemCall, self.deadline)?;
         // Such a kernel restarts only a call that is really ending, with the first argument that it really had.
         let stand_in = state.restarting_call().filter(|_| processor::RESTARTS_BEFORE_STOP);
@@ -153,7 +153,7 @@ impl<'a> Borrowed<'a> {
         self.vectors.restore(self.thread)?;
         self.thread.block_signals(state.blocked_signals)?;
         self.thread.set_general_registers(state.registers.0)?;
-        self.tracee.state.set(state);
+        self.tracee.state.set(*state);
         stand_in.map_or(Ok(()), |_| self.thread.run_to_interrupt(&Stop::SystemCall, self.deadline))
     }
 }

@@ -39,5 +39,5 @@ pub fn complete(tracee: &Tracee, remainder: &Remainder, memory: &Memory, gadgets
     let repeated = if remainder.is_repeat { first.registers.result() as u64 } else { 0 };
     let registers = thread.at(page, first.registers).before(&call).after(RESTART_UNLESS_HANDLED);
     let registers = registers.keeping([repeated, gadgets.system_call]);
-    thread.give_back_with(State { registers, call: Some(call), ..first })
+    thread.give_back_with(&State { registers, call: Some(call), ..first })
 }

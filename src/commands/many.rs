@@ -42,7 +42,9 @@ pub fn once(launcher: &Launcher, filters: &Filters, json: bool) -> anyhow::Resul
         let mut history = History::default();
         let ended = Link::default().connect((launcher, node), &order, ONCE_TIMEOUT, |event| {
             if let Event::Message(Update::Records(records)) = event {
-                records.into_iter().for_each(|record| history.apply(record));
+                for record in records {
+                    history.apply(record);
+                }
             }
         });
         let problem = ended.err().filter(|_| !history.ended).map(|error| format!("{error:#}"));
@@ -95,7 +97,9 @@ pub fn watch(launcher: &Launcher, filters: &Filters, looks: &Looks) -> anyhow::R
     let ending = screen.run_with_sources(Source::Watch, |source, request| viewer.request(source, &request));
     drop(stop);
     let nodes = std::mem::take(&mut *lock(&viewer.nodes));
-    nodes.iter().for_each(|(node, _)| node.link.close());
+    for (node, _) in &nodes {
+        node.link.close();
+    }
     for (_, reader) in nodes {
         let _ = reader.join();
     }

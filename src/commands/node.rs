@@ -64,7 +64,9 @@ pub fn run() -> anyhow::Result<ExitCode> {
     let traced = Arc::new(Mutex::new(BTreeMap::new()));
     let (noted, stream) = (Arc::clone(&traced), Arc::clone(&tell));
     let live = Arc::new(Live::start(filters.checked()?, filters.interval, move |records| {
-        records.iter().for_each(|record| note_traced(&mut lock(&noted), record));
+        for record in &records {
+            note_traced(&mut lock(&noted), record);
+        }
         stream(Update::Records(records));
     })?);
     actions::hold_attaches(move || Some(lock(&traced).values().copied().collect()));

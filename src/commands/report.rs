@@ -142,7 +142,7 @@ fn explain_recording(args: &Args, history: &History, pids: &[u32], job: Option<&
         None if args.json => report::write_json(out, &report::json(history, &history.scene_last_held()))?,
         None if args.folded => out.write_all(report::folded(history, pids, args.by)?.as_bytes())?,
         None => {
-            out.write_all(job.map_or_else(|| report::text(history, pids), |job| job.text(history, pids)).as_bytes())?
+            out.write_all(job.map_or_else(|| report::text(history, pids), |job| job.text(history, pids)).as_bytes())?;
         }
     }
     Ok(())

@@ -168,7 +168,7 @@ impl History {
 
     pub fn progress(&self, id: ProcessId, time: Time) -> Progress {
         let Some(life) = self.processes.get(&id) else { return Progress::default() };
-        let runs = life.gpus().flat_map(|(_, track)| track.steps.runs_until(time).last());
+        let runs = life.gpus().filter_map(|(_, track)| track.steps.runs_until(time).last());
         Progress {
             steps: runs
                 .map(|run| if run.end <= time { run.last } else { run.first.saturating_sub(1) })

@@ -108,7 +108,7 @@ fn a_32_bit_program() {
     };
     let (base, headers) = (0x10_0000, 84);
     let header =
-        [0x464c_457f, 0x01_0101, 0, 0, 2 | machine << 16, 1, base + headers, 52, 0, flags, 52 | 32 << 16, 1, 0];
+        [0x464c_457f, 0x01_0101, 0, 0, 2 | machine << 16, 1, base + headers, 52, 0, flags, 52 + (32 << 16), 1, 0];
     let segment = [1, 0, base, base, headers + code.len() as u32, headers + code.len() as u32, 5, 0x1_0000];
     let bytes: Vec<_> = header.into_iter().chain(segment).flat_map(u32::to_le_bytes).chain(code.to_vec()).collect();
     let folder = tempfile::tempdir().unwrap();

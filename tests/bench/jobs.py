@@ -173,7 +173,7 @@ def measured():
 
 
 def sized():
-    """An order is its layers, its steps, and how many tensors it keeps. After the next, it times the package's calls."""
+    """An order is its layers, its steps, and how many tensors it keeps. At the next, it times the package's calls."""
     import vramscope
 
     layers, steps, tensors = map(int, sys.stdin.readline().split())

@@ -27,7 +27,7 @@ pub fn carry_out(request: ScreenRequest, live: Option<&Arc<Live>>, tell: Tell) {
     match (request, live.cloned()) {
         (ScreenRequest::Mark(name), Some(live)) => live.mark(name),
         (ScreenRequest::Inspect(pid), _) => {
-            in_background(tell, move || Ok(CollectorClient::required(pid)?.inspect(pid)?.failures))
+            in_background(tell, move || Ok(CollectorClient::required(pid)?.inspect(pid)?.failures));
         }
         (ScreenRequest::Control(Control::Attach, pid), Some(live)) => in_background(tell, move || {
             let answer = attach::attach(pid, &attach::AttachOptions::default())?.collector.inspect(pid)?;

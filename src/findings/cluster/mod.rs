@@ -12,7 +12,7 @@ pub use self::{
 use super::{Finding, Kind, Lead, Level, answer, imbalance};
 use crate::{
     history::ranks::{self, JobKey, Medians},
-    model::record::{Memory, ProcessId},
+    model::record::{Detail, Memory, ProcessId},
 };
 
 /// An outline's place in the cluster, and a process in it.
@@ -38,7 +38,9 @@ impl Cluster {
         let mut cluster = Self { outlines, ..Self::default() };
         let mut jobs = BTreeMap::<_, Vec<_>>::new();
         for (source, member) in cluster.members() {
-            job_of(source, member).into_iter().for_each(|job| jobs.entry(job).or_default().push(&member.rank));
+            if let Some(job) = job_of(source, member) {
+                jobs.entry(job).or_default().push(&member.rank);
+            }
         }
         let medians = jobs.into_iter().map(|(job, all)| {
             let median = |on_host| ranks::median(all.iter().filter_map(|&it| Some((it.in_use(on_host)?, it)))).cloned();
@@ -182,7 +184,7 @@ impl Cluster {
         let claim = imbalance::compare(own, median, on_host).filter(|claim| claim.needs_attention)?;
         let demand = own.demand(on_host)?;
         let finding = super::gather(Kind::Imbalance, vec![(demand.memory, claim)])?;
-        let places = demand.usage.detail.places().chain(demand.make_up().into_iter().flat_map(|it| it.places()));
+        let places = demand.usage.detail.places().chain(demand.make_up().into_iter().flat_map(Detail::places));
         Some(Lead { process: own.id, quotes: answer::quotes_in(&finding.text, places), finding })
     }
 }

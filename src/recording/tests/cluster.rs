@@ -59,7 +59,9 @@ fn records_of(rank: u32, length: Time) -> Vec<Record> {
 fn segments(records: &[Record]) -> [Vec<u8>; 2] {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut writer = Writer::new(file.reopen().unwrap());
-    records.iter().for_each(|record| writer.write(record).unwrap());
+    for record in records {
+        writer.write(record).unwrap();
+    }
     writer.finish().unwrap();
     let (mut scanner, mut parts) = (Scanner::default(), [frame::file_header(), Vec::new()]);
     scanner.feed(&fs::read(file.path()).unwrap()).unwrap();

@@ -13,11 +13,14 @@ const LONGEST_RANGE: u64 = 1 << 40;
 const PRESENT: u64 = 1 << 63;
 const EXCLUSIVE: u64 = 1 << 56;
 
-pub struct Pagemap(File);
+pub struct Pagemap {
+    file: File,
+    page: u64,
+}
 
 impl Pagemap {
     pub fn open(pid: u32) -> Option<Self> {
-        File::open(format!("/proc/{pid}/pagemap")).ok().map(Self)
+        File::open(format!("/proc/{pid}/pagemap")).ok().map(|file| Self { file, page: procfs::page_size() })
     }
 
     /// From 0 to 1, or `None` once the process is exiting.
@@ -25,7 +28,7 @@ impl Pagemap {
     /// A page that has only been read is present too, but it is the kernel's one page of zeroes. It looks like any page
     /// that several processes share, so those count only where the caller expects them.
     pub fn resident_part(&self, range: Range<u64>, may_be_shared: bool) -> Option<f64> {
-        let (first, end) = (range.start / procfs::page_size(), range.end.div_ceil(procfs::page_size()));
+        let (first, end) = (range.start / self.page, range.end.div_ceil(self.page));
         if first >= end || range.end - range.start > LONGEST_RANGE {
             return Some(0.0);
         }
@@ -36,10 +39,26 @@ impl Pagemap {
             // The middle, since an allocator writes to a block's first page.
             let pages = stride.min(end - start);
             let window = &mut entries[..pages.min(WINDOW) as usize];
-            self.0.read_exact_at(window.as_flattened_mut(), (start + pages.saturating_sub(WINDOW) / 2) * 8).ok()?;
+            self.file.read_exact_at(window.as_flattened_mut(), (start + pages.saturating_sub(WINDOW) / 2) * 8).ok()?;
             let found = window.iter().filter(|entry| u64::from_ne_bytes(**entry) & wanted == wanted).count();
             resident += (found as u64 * pages) as f64 / window.len() as f64;
         }
         Some(resident / (end - first) as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_resident_part_is_the_same_with_pages_of_any_size() {
+        for page in [4 << 10, 16 << 10, 64 << 10] {
+            // The second MiB is resident.
+            let entries = (0..(8 << 20) / page).map(|it| if (it * page) >> 20 == 1 { PRESENT | EXCLUSIVE } else { 0 });
+            let file = tempfile::tempfile().unwrap();
+            file.write_all_at(&entries.flat_map(u64::to_ne_bytes).collect::<Vec<_>>(), 0).unwrap();
+            assert_eq!(Pagemap { file, page }.resident_part(1 << 20..5 << 20, false), Some(0.25));
+        }
     }
 }

@@ -122,7 +122,7 @@ fn own_ids(python: &Interpreter, memory: &Own, thread: u64, outer: u64) -> Optio
         #[inline(always)]
         |python| {
             let (mut id, mut chain) = (outer, Chain::new());
-            python.walk(&OwnFrames(memory), thread, |frame| {
+            python.walk(&OwnFrames::of(memory), thread, |frame| {
                 id = fold(id, frame.id);
                 chain.add(python, memory, frame);
             })?;

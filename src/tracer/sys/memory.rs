@@ -24,9 +24,15 @@ impl Memory for Own {
 }
 
 /// As `Own`, for a walk of the calling thread's frames alone. That tests each pointer that may be null by itself.
-pub struct OwnFrames<'a>(pub &'a Own);
+pub struct OwnFrames(());
 
-impl Memory for OwnFrames<'_> {
+impl OwnFrames {
+    pub fn of(_: &Own) -> Self {
+        Self(())
+    }
+}
+
+impl Memory for OwnFrames {
     const ARE_OWN_FRAMES: bool = true;
 
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {

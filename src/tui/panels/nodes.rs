@@ -166,7 +166,9 @@ fn draw_row(
         // A job that has ended is shown at its peaks.
         for (_, demand) in on_it() {
             let sample = if outline.origin.job.is_some() { demand.usage.peak } else { demand.usage.detail.sample };
-            Band::ALL.into_iter().for_each(|band| bands.add(band, sample.bands.get(band)));
+            for band in Band::ALL {
+                bands.add(band, sample.bands.get(band));
+            }
         }
         bands.add(
             Band::Unattributed,
@@ -260,7 +262,7 @@ fn add_lead(
     (names, theme): (bool, Theme),
 ) {
     let others =
-        (members.len() > 1).then(|| format!(" The same in {}.", cluster.who(&members[1..]))).unwrap_or_default();
+        if members.len() > 1 { format!(" The same in {}.", cluster.who(&members[1..])) } else { String::new() };
     let who = if names { format!("{}: ", cluster.who(&members[..1])) } else { String::new() };
     let style = if lead.finding.level == Level::Alarm { theme.alarm() } else { Theme::PLAIN };
     prose.item(1, '!', &format!("{who}{}{others}", lead.finding.text), style);

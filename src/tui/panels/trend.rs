@@ -1,7 +1,7 @@
 //! A few cells that show where a process's memory has been going.
 
 use crate::{
-    history::Timeline,
+    history::{Span, Timeline},
     model::units::{Bytes, Time},
     tui::draw::{Canvas, RISING},
 };
@@ -14,7 +14,7 @@ pub fn draw(canvas: &mut Canvas, timeline: &Timeline, at: Time, is_alarm: bool) 
     let style = if is_alarm { canvas.theme.alarm() } else { canvas.theme.accent() };
     let Some(start) = timeline.start().filter(|&start| start <= at && canvas.width() > 0) else { return };
     let spans = timeline.columns(start.max(at - LOOKS_BACK), at + Time(1), canvas.width() as usize);
-    let fullest = spans.iter().flatten().map(|span| span.fullest());
+    let fullest = spans.iter().flatten().map(Span::fullest);
     let sizes: Vec<_> = fullest.map(|bands| if is_alarm { bands.in_use() } else { bands.total() }).collect();
     let (low, high) =
         (sizes.iter().copied().min().unwrap_or_default(), sizes.iter().copied().max().unwrap_or_default());

@@ -74,7 +74,7 @@ impl Nodes {
         }
         match action {
             Some(Action::Move(rows)) if self.shows_ranks => {
-                self.scroll = (self.scroll + rows).clamp(0, inner.drawn.last_scroll)
+                self.scroll = (self.scroll + rows).clamp(0, inner.drawn.last_scroll);
             }
             Some(Action::Move(rows)) => self.step(cluster, rows, 0),
             Some(Action::Scrub(columns)) => self.step(cluster, 0, columns),
@@ -116,6 +116,8 @@ impl Nodes {
             Way::Next => all.iter().find(|&&it| Some(it) > self.address()).or(all.first()),
             Way::Previous => all.iter().rfind(|&&it| Some(it) < self.address()).or(all.last()),
         };
-        found.into_iter().for_each(|&address| self.select(cluster, address));
+        if let Some(&address) = found {
+            self.select(cluster, address);
+        }
     }
 }

@@ -40,6 +40,7 @@ impl Registers {
     }
 
     /// A return address is never in a register.
+    #[allow(clippy::unused_self, reason = "every processor has the same functions")]
     pub fn link(&self) -> Option<u64> {
         None
     }
@@ -93,6 +94,7 @@ pub fn thread_pointer(thread: &Thread) -> Result<u64, Reason> {
 }
 
 /// Whether the thread is in a mode in which it can call an ordinary function. It always is.
+#[allow(clippy::unnecessary_wraps, reason = "every processor has the same functions")]
 pub fn can_call(_: &Thread) -> Result<bool, Reason> {
     Ok(true)
 }

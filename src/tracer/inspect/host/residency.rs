@@ -60,3 +60,17 @@ impl Residency {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn with_pages_of_64_kib_a_buffer_gets_only_its_own_part_of_each() {
+        let page = 64 << 10;
+        let mut residency = Residency { pagemap: None, page, window: (0, [0; WINDOW]) };
+        residency.window.1[1..3].fill(1 << 63);
+        assert_eq!(residency.of(2 * page - 1_000, 5 * page), page + 1_000);
+        assert_eq!(residency.of(3 * page, page), 0);
+    }
+}

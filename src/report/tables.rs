@@ -113,7 +113,9 @@ pub fn high_water(usage: &Usage) -> Option<String> {
 
 /// A sentence if Python's exit went above the peak.
 pub fn rise_at_exit(usage: &Usage) -> Option<String> {
-    let rise = usage.detail.at_exit.filter(|&rise| rise > noticeably_over(usage.peak.bands.total()))?;
+    let peak = usage.peak.bands.total();
+    let rise =
+        usage.detail.at_exit.filter(|&rise| rise > noticeably_over(peak) && rise.to_string() != peak.to_string())?;
     Some(format!("Python's exit read libraries' pages, which took RSS to {rise}. That is not counted as the peak."))
 }
 

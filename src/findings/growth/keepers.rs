@@ -106,13 +106,18 @@ impl<'a> Details<'a> {
         // What a holder gained since an inspection from before the climb may be a part of start-up.
         let during = before().find(|detail| inspected(detail) >= Some(climb.window.start));
         let risen = climb.rate * (time - during.and_then(inspected).unwrap_or(climb.from)).as_seconds();
-        let earlier = during.or_else(|| before().next()).map(holders);
+        let earlier = during.or_else(|| before().next()).map(holders).unwrap_or_default();
+        let (earlier, current) = (earlier.iter().map(|holder| &*holder.reference), holders(latest));
+        let is_gone = |then: &&Reference| !current.iter().any(|now| is_same_holder(then, &now.reference));
+        let gone: Vec<_> = earlier.clone().filter(is_gone).collect();
         let mut rising = Vec::new();
-        for holder in holders(latest).into_iter().filter(|holder| !holder.reference.in_forward) {
+        for holder in current.into_iter().filter(|holder| !holder.reference.in_forward) {
             let now = &*holder.reference;
-            let is_same_holder = |then: &&Reference| then.paths() == now.paths() && then.also == now.also;
-            let then = earlier.iter().flatten().map(|holder| &*holder.reference).find(is_same_holder);
-            let share = (now.bytes - then.map_or(Bytes::ZERO, |then| then.bytes)).0 as f64 / risen;
+            let then = earlier.clone().find(|then| is_same_holder(then, now));
+            // After `del model`, the optimizer alone has the parameters that both had. That is no gain.
+            let shared = gone.iter().copied().filter(|gone| has_names_of(gone, now));
+            let had: Bytes = then.into_iter().chain(shared).map(|then| then.bytes).sum();
+            let share = (now.bytes - had).0 as f64 / risen;
             // A library's entry has all that it took at start-up too, so it must be seen to gain.
             let is_seen = during.is_some() && then.is_some();
             let is_named = !now.names.is_empty() || !now.also.is_empty() || is_seen && now.library.is_some();
@@ -131,6 +136,15 @@ impl<'a> Details<'a> {
 
 pub fn inspected(detail: &Detail) -> Option<Time> {
     detail.references.as_ref().map(|references| references.time)
+}
+
+fn is_same_holder(one: &Reference, other: &Reference) -> bool {
+    one.paths() == other.paths() && one.also == other.also
+}
+
+fn has_names_of(whole: &Reference, part: &Reference) -> bool {
+    let paths = whole.paths();
+    !part.names.is_empty() && part.paths().iter().all(|path| paths.contains(path))
 }
 
 fn items(reference: &Reference) -> u64 {

@@ -231,13 +231,17 @@ fn a_watched_leak_takes_a_minute_and_neither_a_probe_nor_an_attach_resets_it() {
 /// A traced job that keeps `rate` MiB a second at `train.py:12`, from 5 s on. It is inspected at the given tenths of
 /// a second, and `holder` says who holds so many MiB.
 fn leaking(rate: u64, tenths: u64, inspected: &[u64], holder: impl Fn(u64) -> Reference) -> Job {
+    let model = Reference { place: None, ..held_by(2000, [name(ReferenceKind::Variable, "net")]) };
+    leaking_among(rate, tenths, inspected, |kept| vec![model.clone(), holder(kept)])
+}
+
+fn leaking_among(rate: u64, tenths: u64, inspected: &[u64], holders: impl Fn(u64) -> Vec<Reference>) -> Job {
     let (mut job, mut references) = (Job::traced(), None);
     for tenth in 0..=tenths {
         let (second, kept) = (tenth as f64 / 10.0, rate * tenth.saturating_sub(50) / 10);
         let sizes = [(Band::Context, 520), (Band::Model, 2000), (Band::Workspace, kept), (Band::Cached, 512)];
         if inspected.contains(&tenth) {
-            let model = Reference { place: None, ..held_by(2000, [name(ReferenceKind::Variable, "net")]) };
-            let entries = vec![model, holder(kept)];
+            let entries = holders(kept);
             references = Some(References { time: time(second), entries, ran_on: true, ..References::default() });
         } else if tenth % 10 > 0 {
             job.sample(second, GPU, &sizes);
@@ -264,6 +268,21 @@ fn the_entry_that_grew_between_inspections_is_named_whatever_line_made_most_of_i
     let job = leaking(80, 200, &[120, 200], |size| Reference { place: Some(place("load.py", 1)), ..list(3000 + size) });
     let Finding { text, remedy, .. } = at(&job, 20).unwrap();
     assert!(text.contains("outputs[*]") && !text.contains("net") && remedy.contains("outputs"), "{text}");
+}
+
+#[test]
+fn a_name_that_is_left_alone_with_what_it_shared_is_not_named_as_growing() {
+    let entry = |size: u64, names: &[&str]| Reference {
+        names: names.iter().map(|it| name(ReferenceKind::Variable, it)).collect(),
+        place: None,
+        ..list(size)
+    };
+    let job = leaking_among(80, 200, &[120, 200], |kept| match kept {
+        ..1000 => vec![list(kept), entry(1500, &["adam"]), entry(500, &["net", "adam"])],
+        _ => vec![list(kept), entry(2000, &["adam"])],
+    });
+    let Finding { text, remedy, .. } = at(&job, 20).unwrap();
+    assert!(text.contains("outputs[*]") && !text.contains("adam") && !remedy.contains("adam"), "{text}");
 }
 
 #[test]

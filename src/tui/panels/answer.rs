@@ -52,7 +52,7 @@ fn headline(item: &Advice, width: i32) -> (String, &str) {
     }
 }
 
-/// The lines of the first item, or else of those that follow it.
+/// The lines of the first item, and in the rows that are left, those of others that it does not quote.
 fn lines(advice: &[Advice], evidence: &str, canvas: &Canvas) -> Vec<(String, Style)> {
     let (item, width, rows) = (&advice[0], canvas.width() - INDENT - 1, canvas.height().min(ROWS) - 1);
     let styled = |lines: Vec<String>, style| lines.into_iter().map(move |line| (line, style));
@@ -69,14 +69,16 @@ fn lines(advice: &[Advice], evidence: &str, canvas: &Canvas) -> Vec<(String, Sty
         lines.extend(quote.filter(|_| is_whole(rows - lines.len() as i32 - 1)).map(|it| (it.clone(), Theme::FAINT)));
         lines.extend(styled(remedy((rows - lines.len() as i32).max(1)), canvas.theme.accent()));
     }
-    for (index, other) in advice.iter().enumerate().skip(1) {
-        let left = canvas.height() - 1 - lines.len() as i32;
+    let others: Vec<_> =
+        advice[1..].iter().filter(|other| !item.text.contains(first_sentence(&other.text).0)).collect();
+    for (index, other) in others.iter().enumerate() {
+        let left = rows - lines.len() as i32;
         let style = if other.tone == Tone::Note {
             Theme::PLAIN
         } else {
             sign(other.tone, canvas.theme).1.remove_modifier(Modifier::BOLD)
         };
-        let own = (left - (advice.len() - index - 1) as i32).clamp(1, 2);
+        let own = (left - (others.len() - index - 1) as i32).clamp(1, 2);
         lines.extend(styled(fitted(&other.text, width, own), style).take(left.max(0) as usize));
     }
     lines
@@ -109,5 +111,16 @@ mod tests {
         let text = "859 MiB is held by recent[*], through a view: 520 × float32[2, 768], from server.py:14. More.";
         assert_eq!(fitted(text, 60, 1), ["859 MiB is held by recent[*], through a…, from server.py:14."]);
         assert_eq!(fitted(text, 90, 1), [text.trim_end_matches(" More.")]);
+    }
+
+    #[test]
+    fn it_has_three_lines_however_tall_its_room_and_repeats_nothing() {
+        let texts =
+            ["It grows. In all, 1 GiB is held by a.", "1 GiB is held by a. The names are old.", "B.", "C.", "D."];
+        let advice = texts.map(|text| Advice::note(String::new(), text.into(), String::new()));
+        let mut buffer = ratatui::buffer::Buffer::empty(ratatui::layout::Rect::new(0, 0, 160, 9));
+        let canvas = Canvas::new(&mut buffer, Theme::detect(false, |_| None));
+        let lines = lines(&advice, first_sentence(texts[0]).1, &canvas).into_iter().map(|(text, _)| text);
+        assert_eq!(lines.collect::<Vec<_>>(), ["In all, 1 GiB is held by a.", "B.", "C."]);
     }
 }

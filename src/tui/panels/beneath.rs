@@ -33,9 +33,13 @@ impl Beneath {
         Self { advice, largest, has_output, side }
     }
 
+    fn answer_rows(&self) -> i32 {
+        if self.advice.is_empty() { 0 } else { answer::ROWS }
+    }
+
     /// How many it takes of the rows that it shares with the charts.
     pub fn rows(&self, shared: i32) -> i32 {
-        let own = if self.advice.is_empty() { 0 } else { answer::ROWS };
+        let own = self.answer_rows();
         let rows = match self.side {
             0 if self.has_output && (shared >= ROOM_FOR_OUTPUT || own == 0) => own + (shared / 6).max(3),
             0 => own,
@@ -47,7 +51,7 @@ impl Beneath {
 
     pub fn draw(&self, canvas: &mut Canvas, view: &View) {
         let (width, height, side) = (canvas.width(), canvas.height(), self.side);
-        let own = if side > 0 { height } else { answer::ROWS * i32::from(!self.advice.is_empty()) };
+        let own = height.min(self.answer_rows());
         answer::draw(&mut canvas.part(0, 0, width - side, own), &self.advice);
         match &self.largest {
             Some(largest) => largest.draw(&mut canvas.part(width - side, 0, side, height), view),

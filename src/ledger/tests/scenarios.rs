@@ -312,8 +312,27 @@ fn a_mark_in_the_trough_between_two_steps_is_no_release() {
         let mut script = Script::traced(1_000);
         script.take(0, 800, 800).wait(100).give(0).add(EventKind::Mark("step".into()));
         script.wait(trough).take(0, 800, 800).wait(3_000).reading(1_000, None);
-        let is_it = |record: &Record| matches!(record, Record::Moment(Moment { kind: MomentKind::Label { text, .. }, .. }) if text == "released 800 MiB");
-        records(script.0).iter().filter(|record| is_it(record)).count()
+        releases_of_800_mib(script)
     };
     assert_eq!([100, 3_000].map(labels), [0, 1]);
+}
+
+#[test]
+fn the_end_of_one_large_step_among_small_ones_is_no_release() {
+    let labels = |steps| {
+        let mut script = Script::traced(1_000);
+        script.take(0, 800, 800).wait(100).give(0);
+        (0..steps).for_each(|_| _ = script.wait(200).take(0, 300, 300).wait(200).give(0));
+        script.wait(3_000).reading(1_000, None);
+        releases_of_800_mib(script)
+    };
+    assert_eq!([10, 0].map(labels), [0, 1]);
+}
+
+fn releases_of_800_mib(script: Script) -> usize {
+    let is_it = |kind: &MomentKind| matches!(kind, MomentKind::Label { text, .. } if text == "released 800 MiB");
+    records(script.0)
+        .iter()
+        .filter(|record| matches!(record, Record::Moment(Moment { kind, .. }) if is_it(kind)))
+        .count()
 }

@@ -20,6 +20,8 @@ pub struct Fall {
     pub to: Bytes,
     /// Weights were freed too, or the cache was emptied, so the user meant to be rid of more than activations.
     pub clears_out: bool,
+    /// Some memory has been taken again since, so it may only be the end of a step that was larger than the rest.
+    work_goes_on: bool,
 }
 
 #[derive(Default)]
@@ -40,6 +42,9 @@ impl Falls {
         self.high = self.high.max(live);
         self.model_high = self.model_high.max(model);
         self.latest.take_if(|fall| live.0 >= fall.from.0 / 10 * 9);
+        for fall in self.falling.iter_mut().chain(&mut self.latest) {
+            fall.work_goes_on |= live >= fall.to + MIN_FALL;
+        }
         if self.high - live < MIN_FALL.max(Bytes(self.high.0 / 4)) {
             self.falling = None;
         } else if self
@@ -47,7 +52,8 @@ impl Falls {
             .is_none_or(|fall| live + MIN_FALL <= fall.to || live < fall.to && fall.serial == blocks.serial())
         {
             let clears_out = model.0 < self.model_high.0 / 2;
-            self.falling = Some(Fall { time, serial: blocks.serial(), from: self.high, to: live, clears_out });
+            let serial = blocks.serial();
+            self.falling = Some(Fall { time, serial, from: self.high, to: live, clears_out, work_goes_on: false });
         }
     }
 
@@ -63,7 +69,8 @@ impl Falls {
             (self.latest, self.is_labelled) = (Some(fall), false);
             (self.high, self.model_high) = (fall.to, blocks.tally().band(Band::Model));
         }
-        let fall = self.latest.filter(|fall| !self.is_labelled && (fall.clears_out || has_lasted(fall)))?;
+        let is_release = |fall: &Fall| fall.clears_out || has_lasted(fall) && !fall.work_goes_on;
+        let fall = self.latest.filter(|fall| !self.is_labelled && is_release(fall))?;
         self.is_labelled = true;
         Some((fall.time, fall.from - fall.to))
     }

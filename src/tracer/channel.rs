@@ -30,7 +30,7 @@ pub struct Local {
     pub python_announced: AtomicBool,
     /// A call for a poll waits in the interpreter's queue.
     pub poll_queued: AtomicBool,
-    /// A forked child must not touch CUDA, and with none of these the agent does not.
+    /// How often the driver's total has changed. While it is 0, as in a forked child, the agent does not touch CUDA.
     pub driver_changes: AtomicU64,
     /// Blocks that are known to be cuBLAS's workspaces: it is told of one again before every call.
     pub workspaces: [AtomicU64; 8],

@@ -22,7 +22,7 @@ pub fn is_plain_key(text: &str) -> bool {
 }
 
 /// The same with room for a long name or a year. It is for names that were most likely typed into code that is no longer
-/// loaded, as a notebook's earlier cells and a module's top level are not.
+/// loaded, such as a notebook's earlier cells or a module's top level.
 pub fn is_plain_variable(text: &str) -> bool {
     is_plain(text, 64, 4)
 }

@@ -58,7 +58,7 @@ enums! {
     /// How the job dealt with the requests up to a sequence number.
     Outcome {
         Done,
-        /// It has no Python, or none with a framework loaded.
+        /// It has no Python.
         NoPython,
         /// Its Python's objects are laid out in a way that is not known.
         UnknownPython,
@@ -237,7 +237,8 @@ messages! {
     InspectionBegin {};
     /// A set of names, which the `Name` and `Storages` messages up to the next `Holding` belong to.
     Holding { native: bool, needs_collect: bool, frozen: bool, in_forward: bool, objects: u32 };
-    /// The parts are an expression, a function, a thread, what lies between and a module to import, with a NUL after each.
+    /// Eight parts with NULs between them: an expression, a function, a thread, what lies between, a module to import,
+    /// and the three of `inspect/fields.rs`. An error's name may have eight more, for a variable of a failed call.
     Name { kind: HolderKind } (parts);
     /// Pairs of an address and a size. The description is a shape, a NUL, and the class of the outermost module.
     /// `borrowed` memory was not allocated by its storage, so freeing the storage may not free it.

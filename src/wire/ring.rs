@@ -57,6 +57,7 @@ pub enum Control {
     SiteGeneration = 58,
     /// Set when a `Message::Unmapped` was dropped, so that any mapping may be gone.
     LostUnmappings = 59,
+    /// Counts the process's forks.
     Forks = 60,
 }
 

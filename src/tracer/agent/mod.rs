@@ -1,8 +1,10 @@
 //! The agent: Python code that the tracer runs inside the job, for what only the frameworks' own objects can tell.
 //!
-//! It always runs on a thread of ours (`interpreter`): on the one that answers requests, or on a short-lived one that a
+//! It runs on a thread of ours (`interpreter`): on the one that answers requests, or on a short-lived one that a
 //! thread of the job's waits for (`handoff`). `polling` decides when the job's main thread does that, and `calls` has
 //! the functions that the agent can call in turn. `gc_pause`, `garbage` and `locks` keep it from harming the job.
+//!
+//! Only `count_pools`, and the hooks that the agent puts into the job's frameworks, run on the job's own threads.
 
 mod calls;
 mod exceptions;

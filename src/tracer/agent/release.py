@@ -71,7 +71,7 @@ def rule_out_older_graphs() -> None:
 
 
 def cupy_devices() -> list[int]:
-    """None if there may be a graph: it keeps no claim on the blocks that CuPy gave out during its capture."""
+    """Empty if there may be a graph: it keeps no claim on the blocks that CuPy gave out during its capture."""
     return [] if release_fact(b"graphs") else [device for allocator, device in list(counters) if allocator == "cupy"]
 
 

@@ -17,7 +17,7 @@ use crate::{
     wire::{Message, Obstacle, Outcome, Request},
 };
 
-/// Each with its name in `release.py`.
+/// Each with its name in `release.py`. The two trims are done here, that of the driver's pools after the agent's check.
 const REQUESTS: [(Request, &str); 8] = [
     (Request::CheckRelease, "check"),
     (Request::CollectGarbage, "garbage"),

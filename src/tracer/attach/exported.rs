@@ -69,8 +69,8 @@ pub fn install() -> bool {
     })
 }
 
-/// Takes out every hook of every group. The hooks stay callable: one that the job has copied elsewhere just passes
-/// its calls on.
+/// Takes out every hook but those of `Group::Locks`, which a guarded call takes out itself. The hooks stay callable: one
+/// that the job has copied elsewhere just passes its calls on.
 pub fn remove() {
     INSTALLED.store(false, Release);
     heap::stop();

@@ -250,7 +250,7 @@ unsafe fn pass_on(index: usize, exported: bool, arguments: &Arguments, call: &dy
     status
 }
 
-/// The resident set and the heap's part of it, if this call may move that.
+/// Does what must come before the call. If the call may move the host's memory, gives `heap::resident_bytes` too.
 fn before(index: usize, role: Role, arguments: &Arguments) -> Option<(Stage, [u64; 2])> {
     if let Role::BeginCapture = role {
         captures::before_begin();

@@ -9,7 +9,7 @@ use crate::wire::StorageRole;
 pub struct Settings<'a> {
     /// Base classes, the most specific first.
     pub types: Vec<(u64, Class)>,
-    /// Offsets and other facts that were learned from samples. `agent/layout.py` says what each is. They go by `key`.
+    /// Offsets and other facts that `agent/layout.py` has learned from samples, by the `key` of each one's name.
     pub layout: Map<u64, u64>,
     /// For each class of autograd node: the offsets of its saved tensors. An odd one, less 1, is of a vector of them.
     pub saved: Map<&'a str, Vec<u64>>,

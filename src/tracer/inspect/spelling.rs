@@ -58,8 +58,9 @@ impl<'heap> Spelling<'heap> {
 struct Overrides<'heap> {
     /// It has a say in what is deleted from them, as a frozen dataclass or a model's output has.
     deleting: bool,
+    /// It has its own `__getattribute__`.
     reading_attributes: bool,
-    /// Or clearing them.
+    /// It has its own `__getitem__` or `clear`.
     reading_items: bool,
     /// The names of its properties and the like, which hide an instance's own attribute.
     hiding: Set<&'heap str>,

@@ -354,7 +354,7 @@ impl<'a> Torch<'a> {
         self.held_by_all_saved(self.place(context, "context.saved")?, held)
     }
 
-    /// One that only shows a node's field owns nothing.
+    /// What a Python `SavedTensor` owns. One that only refers to a node's field owns nothing.
     pub fn held_by_saved_object(&self, wrapper: u64, held: &mut Vec<(Part, Link)>) -> Option<()> {
         self.held_by_saved(self.follow(wrapper, "wrapper.saved")?, held)
     }

@@ -311,7 +311,7 @@ impl Scene<'_, '_> {
         // If time runs out here, the errors are still named.
         let (read, graph) = ((heap, memory, vocabulary), (subgraph, &audit.unseen[..], &mut self.roots));
         let _ = failed_calls::name_variables(read, graph, (&mut names, &mut found), limits);
-        // That has made roots of the frames of calls that failed, which are objects as running ones are not.
+        // Drops the roots that it made of failed calls' frames. Only those frames have the number of a heap object.
         self.roots.by_vertex.retain(|&number, root| number >= heap.count || !matches!(root, Root::Frame(..)));
         Ok((names, found))
     }

@@ -13,7 +13,7 @@ const EMPTY_INDEX: u64 = 8;
 /// A search of a smaller library is quick enough.
 const LARGE: u64 = 8 << 20;
 
-/// The first and last address of each such library. Past these, the latest takes the last place.
+/// The start and the end of each such library. Once all four places are taken, a new one overwrites the last.
 static EXTENTS: [[AtomicU64; 2]; 4] = [const { [const { AtomicU64::new(0) }; 2] }; _];
 
 pub fn note(object: &Object) {

@@ -138,7 +138,7 @@ functions! {
 
 static API: AtomicPtr<Api> = AtomicPtr::new(std::ptr::null_mut());
 
-/// Looks for an interpreter. This takes the loader's lock, so it is only for calls that come from the loader or a mark.
+/// Looks for an interpreter. This takes the loader's lock, so it is only for the loader's calls, an attach or a mark.
 pub fn discover() {
     if let Some(api) = found().is_none().then(Api::find).flatten() {
         API.store(Box::leak(Box::new(api)), Release);

@@ -23,7 +23,7 @@ impl Memory for Own {
     }
 }
 
-/// As `Own`, for a walk of the calling thread's frames alone. That tests each pointer that may be null by itself.
+/// As `Own`, with no test for null. It is only for a walk of the calling thread's frames, which makes its own tests.
 pub struct OwnFrames(());
 
 impl OwnFrames {

@@ -56,8 +56,8 @@ pub fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Waits up to `timeout` nanoseconds for something that takes a moment. A thread that an attach has borrowed may not sleep.
-/// Returns whether it came.
+/// Waits up to `timeout` nanoseconds for `is_awaited` to turn false, and returns whether it did. It only yields, because
+/// a thread that an attach has borrowed may not sleep.
 pub fn yield_while(timeout: u64, is_awaited: impl Fn() -> bool) -> bool {
     let start = sys::now();
     while is_awaited() {

@@ -98,6 +98,7 @@ const NOTHING: *mut () = lookup::nothing as *mut ();
 /// is the first, which may come before ours.
 static NEXT: [[AtomicPtr<()>; ENTRIES.len()]; 2] = [const { [const { AtomicPtr::new(NOTHING) }; _] }; _];
 
+/// Whether the job's `malloc` is linked into the program itself.
 static IS_PROGRAMS: AtomicBool = AtomicBool::new(false);
 
 fn next(kind: usize, index: usize) -> Option<u64> {

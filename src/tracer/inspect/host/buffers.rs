@@ -52,7 +52,8 @@ fn image(object: u64, cpp: &Torch, out: &mut Vec<(u64, u64)>) -> Option<()> {
     Some(())
 }
 
-/// The pixels of a figure that has been drawn: after the table of its functions, a width and a height, the resolution, the size, and the address.
+/// The pixels of a figure that has been drawn. Its renderer has a table of virtual functions, a width and a height, the
+/// resolution, and then the buffer's size and address.
 fn canvas(object: u64, cpp: &Torch, out: &mut Vec<(u64, u64)>) -> Option<()> {
     let (memory, renderer) = (cpp.memory, cpp.memory.pointer(object, 16)? + 8);
     let pixels = u64::from(memory.int(renderer)?) * u64::from(memory.int(renderer + 4)?);

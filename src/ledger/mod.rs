@@ -110,10 +110,7 @@ impl Ledger {
 
     /// Writes what is due. Call it at least ten times a second.
     pub fn tick(&mut self, now: Time, out: &mut Vec<Record>) {
-        self.machine.0.values_mut().for_each(|card| card.write_load(out));
-        self.processes
-            .values_mut()
-            .for_each(|process_ledger| process_ledger.write(now, Urgency::WhenDue, &self.machine, out));
+        self.write(now, Urgency::WhenDue, out);
         if now >= self.next_tick {
             self.next_tick = now + Time::seconds(1);
             out.push(Record::Tick(now));
@@ -122,13 +119,15 @@ impl Ledger {
 
     /// Writes everything, due or not.
     pub fn flush(&mut self, now: Time, out: &mut Vec<Record>) {
-        self.machine.0.values_mut().for_each(|card| card.write_load(out));
-        self.processes
-            .values_mut()
-            .for_each(|process_ledger| process_ledger.write(now, Urgency::Now, &self.machine, out));
+        self.write(now, Urgency::Now, out);
     }
 
-    /// What a context cost the first traced process that made one on each device.
+    fn write(&mut self, now: Time, urgency: Urgency, out: &mut Vec<Record>) {
+        self.machine.0.values_mut().for_each(|card| card.write_load(out));
+        self.processes.values_mut().for_each(|process_ledger| process_ledger.write(now, urgency, &self.machine, out));
+    }
+
+    /// What a context cost on each device. Where several live traced processes made one, the highest PID counts.
     pub fn measured_baselines(&self) -> BTreeMap<u32, Baseline> {
         self.processes.values().flat_map(ProcessLedger::measured_baselines).collect()
     }

@@ -19,6 +19,7 @@ use crate::model::{
 /// Readings this close together are combined into one sample.
 const ONE_LOOK: Time = Time::millis(3);
 
+#[derive(Default)]
 pub struct ProcessLedger {
     pub(super) id: ProcessId,
     process: Process,
@@ -28,7 +29,7 @@ pub struct ProcessLedger {
     parked: Bytes,
     watched: BTreeMap<u32, Watched>,
     pub(super) traced: Option<Box<Traced>>,
-    /// Outlive an `exec`, as the row does.
+    /// They outlive an `exec`, since the process keeps its series.
     downsamplers: BTreeMap<Memory, Downsampler>,
     /// Series with readings that have not been made into a sample yet, and when the first came.
     unseen: BTreeMap<Memory, Time>,
@@ -36,17 +37,7 @@ pub struct ProcessLedger {
 
 impl ProcessLedger {
     pub fn new(id: ProcessId) -> Self {
-        Self {
-            id,
-            process: Process::default(),
-            host: Host::default(),
-            shutdown: Shutdown::default(),
-            parked: Bytes::ZERO,
-            watched: BTreeMap::new(),
-            traced: None,
-            downsamplers: BTreeMap::new(),
-            unseen: BTreeMap::new(),
-        }
+        Self { id, ..Self::default() }
     }
 
     pub fn describe(&mut self, process: Process, out: &mut Vec<Record>) {

@@ -31,7 +31,7 @@ impl Watched {
         changed
     }
 
-    /// `with_total` says that the total was read in the same breath.
+    /// `with_total` says that the total was read together with the counters.
     pub fn set_counters(&mut self, time: Time, counters: Option<Counters>, with_total: bool) {
         match (self.counters, counters) {
             (Some(old), Some(new)) => {
@@ -68,7 +68,7 @@ impl Watched {
         if let Some(Counters { allocated, reserved, fragmented, .. }) = counters {
             let floor = self.lows.front().map_or(allocated, |&(_, low)| low.min(allocated));
             let free = reserved - allocated;
-            builder.measured(Band::Cached, "PyTorch pool", free);
+            builder.measured(Band::Cached, Allocator::PyTorch.row().free_owner, free);
             builder.estimated(Band::Model, owner::LONG_LIVED, floor);
             builder.estimated(Band::Workspace, "short-lived", allocated - floor);
             pools.push(Pool {
@@ -80,17 +80,13 @@ impl Watched {
                 ..Pool::default()
             });
         }
-        estimate_outside_pool(&mut builder, baseline, counters.is_some());
-        Detail { pools, ordinal: self.counters.and_then(|pool| pool.ordinal), ..builder.into_detail(time, series) }
-    }
-}
-
-/// The rest is `libraries` only if both the context and the pool are known; otherwise it could be either of them.
-pub fn estimate_outside_pool(builder: &mut BreakdownBuilder, baseline: Option<Baseline>, pool_known: bool) {
-    if let Some(baseline) = baseline {
-        builder.estimated(Band::Context, "baseline", baseline.gpu);
-        if pool_known {
-            builder.estimated(Band::Libraries, owner::OUTSIDE_POOL, builder.left());
+        if let Some(baseline) = baseline {
+            builder.estimated(Band::Context, "baseline", baseline.gpu);
+            // The rest is `libraries` only if both the context and the pool are known. Otherwise it could be either.
+            if counters.is_some() {
+                builder.estimated(Band::Libraries, owner::OUTSIDE_POOL, builder.left());
+            }
         }
+        Detail { pools, ordinal: self.counters.and_then(|pool| pool.ordinal), ..builder.into_detail(time, series) }
     }
 }

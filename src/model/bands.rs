@@ -60,6 +60,10 @@ impl Bands {
         self.0.iter().copied().sum()
     }
 
+    pub fn model_and_workspace(&self) -> Bytes {
+        self.get(Band::Model) + self.get(Band::Workspace)
+    }
+
     /// The total less `cached`.
     pub fn in_use(&self) -> Bytes {
         self.total() - self.get(Band::Cached)
@@ -73,7 +77,7 @@ impl Bands {
 
     /// As `in_use`, but `None` where no pool has been seen into, so that any of a large unexplained part may be cached.
     pub fn known_in_use(&self) -> Option<Bytes> {
-        let placed = self.get(Band::Model) + self.get(Band::Workspace) + self.get(Band::Cached);
+        let placed = self.model_and_workspace() + self.get(Band::Cached);
         (placed > Bytes::ZERO || self.get(Band::Unattributed).0 <= self.total().0 / 10).then(|| self.in_use())
     }
 

@@ -63,7 +63,6 @@ pub fn detail(pool: &Pool, sites: &Sites, time: Time, series: Series) -> Detail 
         // With many blocks that have no line, the worst of the others may be to blame for little.
         fragmented_by: worst.filter(|line| line.bytes > free.shared_with_no_line(sites)).map(|line| line.place),
         expandable: pool.segments.iter().any(|segment| segment.page.is_some()),
-        preallocated: false,
         ..record::Pool::default()
     };
     Detail { sample, lines, pools: vec![described], ..builder.into_detail(time, series) }

@@ -123,8 +123,9 @@ pub mod owner {
     pub const PINNED_FOR_GOOD: &str = "pinned, kept for reuse";
     /// `model`, on a GPU or the host.
     pub const PARAMETERS: &str = "parameters";
-    /// GPU, `model`.
+    /// Host, `workspace`.
     pub const HEAP: &str = "heap";
+    /// GPU, `model`.
     pub const GRADIENTS: &str = "gradients";
     pub const OPTIMIZER_STATE: &str = "optimizer state";
     /// Host, `workspace`.
@@ -349,6 +350,6 @@ pub struct Survivor {
     pub bytes: Bytes,
     /// When the oldest of its blocks was allocated.
     pub born: Time,
-    /// The Python name that reaches it: `history[3]`, `Out[7]`, `the last traceback: batch`.
+    /// The Python name that reaches it, such as `history[3]`. The ledger leaves it empty, but a stored one is shown.
     pub holder: Option<String>,
 }

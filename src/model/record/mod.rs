@@ -38,7 +38,7 @@ pub enum Record {
     /// What a peak at `Detail::time` was made of: of the total or of the bytes in use, in the whole life or since the
     /// last mark. Comes later than that time, and comes again when a role learnt late amends it.
     Peak(Box<Detail>),
-    /// About once a second while steps finish; also before each mark, failure and exit.
+    /// Every one to five seconds while steps finish; also before each mark, failure and exit.
     Steps(Box<NewSteps>),
     Moment(Moment),
     /// A sentence on what is missing and why. One with the same `topic` replaces it; empty text withdraws it.

@@ -111,9 +111,10 @@ impl Blocks {
         self.iter().filter(|(_, block)| wanted(block)).map(|(start, _)| start).collect()
     }
 
-    /// The starts of the blocks of a storage. One that has borrowed its memory may lie over many, with gaps between.
-    pub fn under(&self, (address, size): (u64, Bytes), is_borrowed: bool) -> impl Iterator<Item = u64> {
-        self.overlapping(address, if is_borrowed { size.max(Bytes(1)) } else { Bytes(1) }).map(|(start, ..)| start)
+    /// The blocks of a storage, with their starts. One that has borrowed its memory may lie over many, with gaps between.
+    pub fn under(&self, (address, size): (u64, Bytes), is_borrowed: bool) -> impl Iterator<Item = (u64, &Block)> {
+        let size = if is_borrowed { size.max(Bytes(1)) } else { Bytes(1) };
+        self.overlapping(address, size).map(|(start, block, _)| (start, block))
     }
 
     /// Each block that overlaps a range, with the size of the overlap.

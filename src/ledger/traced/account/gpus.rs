@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::gpu::Gpu;
+use super::{gpu::Gpu, owners::Owner};
 use crate::{
     ledger::{machine::Machine, traced::scope::Scope},
     model::measured::SpanId,
@@ -53,6 +53,13 @@ impl Gpus {
     /// The GPU that has a live block at this address, and the start of that block.
     pub fn block_holding(&mut self, address: u64) -> Option<(&mut Gpu, u64)> {
         self.iter_mut().find_map(|gpu| gpu.blocks.holding(address).map(|start| (gpu, start)))
+    }
+
+    /// As `Change::set_owner`, for the block that holds this address on any GPU.
+    pub fn set_owner(&mut self, address: u64, owner: &Owner, all_along: bool, scope: &mut Scope) {
+        if let Some((gpu, start)) = self.block_holding(address) {
+            gpu.change(scope, |account| account.set_owner(start, owner, all_along));
+        }
     }
 
     pub fn name_ordinal(&mut self, ordinal: u32, uuid: String) {

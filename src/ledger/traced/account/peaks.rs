@@ -106,7 +106,7 @@ impl Peaks {
         }
     }
 
-    /// Has the peaks that include modules written again, because modules have been renamed.
+    /// Modules have been renamed, so the peaks that include any must be written again.
     pub fn write_again(&mut self) {
         self.all().for_each(|peak| peak.unwritten |= peak.frozen.as_ref().is_some_and(|it| !it.shares.is_empty()));
     }

@@ -29,8 +29,7 @@ pub fn of_frozen(frozen: &Frozen, time: Time, series: Series, sites: &Sites) -> 
         let count = frozen.execution_contexts;
         theirs.name = format!("{count} {}{}", theirs.name, if count == 1 { "" } else { "s" });
     }
-    let room = detail.sample.bands.get(Band::Model) + detail.sample.bands.get(Band::Workspace);
-    cut_to_fit(&mut lines, room, |line| &mut line.bytes);
+    cut_to_fit(&mut lines, detail.sample.bands.model_and_workspace(), |line| &mut line.bytes);
     Detail { lines, modules: module_rows(&frozen.shares, &sites.modules), ..detail }
 }
 

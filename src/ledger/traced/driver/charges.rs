@@ -50,6 +50,10 @@ fn find(table: &[(&str, &'static str)], object: &str) -> Option<Name> {
     table.iter().find(|(prefix, _)| object.starts_with(prefix)).map(|&(_, name)| Name::Known(name))
 }
 
+fn has_a_library(callers: &Callers) -> bool {
+    callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some())
+}
+
 /// The outermost known library on the stack or, if there is none, the outermost known runtime.
 fn outermost_known(objects: &[String]) -> Option<Name> {
     let outermost = |table| objects.iter().rev().find_map(|object| find(table, object));
@@ -92,23 +96,23 @@ fn framework(callers: &Callers) -> Option<PoolKind> {
 
 /// The framework whose code is on the stack, however far out.
 pub fn framework_above(callers: &Callers) -> Option<Allocator> {
-    let is_there = |row: &&PoolRow| match row.libraries {
-        Libraries::Named { kernels, .. } => callers.objects.iter().any(|object| object.starts_with(kernels)),
-        Libraries::Any => false,
-    };
-    POOLS.iter().find(is_there).map(|row| row.allocator)
+    POOLS.iter().find(|row| callers.objects.iter().any(|object| is_part_of(row, object))).map(|row| row.allocator)
 }
 
 /// Whether a shared object is part of a framework. The kernels that such an object loads are not charged to a library.
 fn belongs_to_a_framework(object: &str) -> bool {
-    POOLS.iter().any(|row| matches!(row.libraries, Libraries::Named { kernels, .. } if object.starts_with(kernels)))
+    POOLS.iter().any(|row| is_part_of(row, object))
+}
+
+fn is_part_of(framework: &PoolRow, object: &str) -> bool {
+    matches!(framework.libraries, Libraries::Named { kernels, .. } if object.starts_with(kernels))
 }
 
 pub fn user(callers: &Callers) -> User {
     if let Some(pool) = framework(callers) {
         return User::Framework(pool);
     }
-    let library = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
+    let library = has_a_library(callers);
     let known = outermost_known(&callers.objects);
     match (caller(callers), known) {
         // A `MemPool` can use a library's allocator, such as NCCL's. Its segments are still part of PyTorch's pool.
@@ -172,9 +176,8 @@ pub fn charge(callers: &Callers) -> Charge {
 /// Who pays for page-locked host memory. What a framework or the program asks for directly is not a cost of the
 /// driver's.
 pub fn charge_pinned(callers: &Callers) -> Charge {
-    let has_a_library = callers.objects.iter().any(|object| find(&LIBRARIES, object).is_some());
     match caller(callers) {
-        _ if !asks_for_memory(callers) || has_a_library => charge(callers),
+        _ if !asks_for_memory(callers) || has_a_library(callers) => charge(callers),
         object if object.starts_with("libtorch_cuda") && callers.entry.contains("Alloc") => {
             Charge::Pool(PoolKind::PYTORCH)
         }

@@ -65,7 +65,8 @@ struct Parked {
     dropped: u64,
 }
 
-/// Callers that have a staging buffer charged to the context, and not to the C library that started the thread.
+/// Stands in for the stack of a staging buffer, so that the context pays for it, not the C library that started the
+/// thread.
 fn staging_callers() -> Callers {
     Callers { entry: "cuCheckpointProcess".into(), ..Callers::default() }
 }

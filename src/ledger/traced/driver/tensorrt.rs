@@ -36,7 +36,7 @@ pub struct TensorRtCalls {
     /// The latest call on each thread.
     calls: FxHashMap<u32, Call>,
     objects: u64,
-    /// By the number that each is shown with. That of an engine which is gone is used again.
+    /// Each engine's object and owner, by the number in its name. The number of an engine that is gone is used again.
     engines: BTreeMap<u32, (u64, Owner)>,
 }
 
@@ -75,11 +75,7 @@ impl TensorRtCalls {
                 self.calls.insert(thread, Call { kind, object, first: None });
             }
             TensorRt::Return => self.end_call(thread, gpus, sites, scope),
-            TensorRt::Given(address) => {
-                if let Some((gpu, start)) = gpus.block_holding(address) {
-                    gpu.change(scope, |account| account.set_owner(start, &Owner::GIVEN_TO_CONTEXTS, true));
-                }
-            }
+            TensorRt::Given(address) => gpus.set_owner(address, &Owner::GIVEN_TO_CONTEXTS, true, scope),
         }
     }
 
@@ -112,7 +108,8 @@ fn blocks(gpus: &Gpus) -> impl Iterator<Item = (u64, &Block)> {
     gpus.iter().flat_map(|gpu| gpu.blocks.iter())
 }
 
-/// An inspection gives an engine or an execution context by its number. This puts its buffers in that place.
+/// An inspection has the number of an engine or an execution context in place of an address. This replaces each
+/// number with that object's buffers.
 pub fn find_buffers(inspection: &mut Inspection, gpus: &Gpus) {
     let mut by_object = FxHashMap::<_, Vec<_>>::default();
     for (start, block) in blocks(gpus).filter(|(_, block)| block.object != 0) {

@@ -48,7 +48,7 @@ pub struct Heap {
     pub live: Bytes,
     /// What the driver took as it started and loaded kernels. That is measured, and nothing in it is sampled.
     driver_costs: FxHashMap<SiteId, Bytes>,
-    /// Every reading of the resident set asks for them.
+    /// Cached, since every reading of the resident set asks for them.
     lines: OnceCell<Vec<Line>>,
 }
 
@@ -111,7 +111,7 @@ impl Heap {
         (address - start < block.size.0).then_some((start, block))
     }
 
-    /// That of the newest block.
+    /// The serial number of the newest block.
     pub fn serial(&self) -> u64 {
         self.serial
     }

@@ -19,7 +19,6 @@ use crate::{
         stacks::{Sites, largest_place},
     },
     model::{
-        bands::Band,
         event::Inspection,
         record::{CutShort, Detail, Reference, ReferenceKind, References, owner},
         units::{Bytes, Time},
@@ -41,13 +40,13 @@ struct Share {
 pub struct InspectedHost {
     /// Its entries are as they were at the inspection.
     references: Option<References>,
-    /// Those of each entry.
+    /// For each entry, its parts of the sampled blocks.
     shares: Vec<Vec<Share>>,
     /// The entry that has most of what the walk found from each site and library.
     entry_of: FxHashMap<(SiteId, Option<Name>), usize>,
     /// The bytes that are in no entry: those with small names, and what importing libraries has cost.
     rest: Bytes,
-    /// That of the newest block at the inspection.
+    /// The serial number of the newest block at the inspection.
     serial: u64,
     /// The least heap that has been left unexplained since.
     unexplained: Bytes,
@@ -171,8 +170,7 @@ impl InspectedHost {
         });
         entries.retain(|entry| entry.bytes >= if entry.names.is_empty() { LEAST } else { Bytes::mib(1) });
         // Measured bytes come before estimates, if there is not room for both.
-        let bands = &detail.sample.bands;
-        cut_to_fit(entries, bands.get(Band::Model) + bands.get(Band::Workspace), |entry| &mut entry.bytes);
+        cut_to_fit(entries, detail.sample.bands.model_and_workspace(), |entry| &mut entry.bytes);
         entries.sort_by_key(|entry| Reverse(entry.bytes));
         Some(references)
     }

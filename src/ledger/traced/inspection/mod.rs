@@ -5,7 +5,6 @@ mod reclaimable;
 mod references;
 mod releases;
 mod roles;
-mod sizes;
 mod suspicion;
 
 use std::{collections::BTreeMap, mem, ops::Range};
@@ -14,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::{host::InspectedHost, references::Inspected, roles::Roles};
 use super::{
-    account::{Account, Change, Gpu, Gpus, Owner, PoolKind},
+    account::{Change, Gpu, Gpus, Owner, PoolKind},
     scope::Scope,
     stacks::{Modules, Sites},
 };
@@ -74,7 +73,7 @@ impl Inspections {
     /// Takes a role that the agent has listed between inspections. It lists gradients only at an optimizer's step.
     pub fn assign_role(&mut self, role: Role, addresses: &[u64], gpus: &mut Gpus, scope: &mut Scope) {
         for gpu in gpus.iter_mut() {
-            gpu.change(scope, |account| self.roles.assign(role, addresses.iter().copied(), account));
+            gpu.change(scope, |account| self.roles.assign(role, addresses, account));
             if role == Role::Gradients {
                 self.on(gpu).note_step(gpu.blocks.serial());
             }
@@ -102,9 +101,10 @@ impl Inspections {
             let (inspected, now) = (self.by_device.entry(gpu.index()).or_default(), scope.time);
             gpu.change(scope, |account| {
                 for (role, storages) in storages_of(inspection).filter_map(|it| Some((it.role?, it))) {
-                    let starts =
+                    let blocks =
                         storages.ranges.iter().flat_map(|&range| account.blocks.under(range, storages.borrowed));
-                    self.roles.assign(role, starts.collect::<Vec<_>>().into_iter(), account);
+                    let starts: Vec<_> = blocks.map(|(start, _)| start).collect();
+                    self.roles.assign(role, &starts, account);
                 }
                 assign_modules(inspection, &mut sites.modules, account);
                 if has_new_names {
@@ -113,7 +113,7 @@ impl Inspections {
                 if inspection.cut_short.is_none() {
                     roles::withdraw_unlisted(account, inspected.begun());
                 }
-                inspected.apply(inspection, now, &**account, sites);
+                inspected.apply(inspection, now, account, sites);
                 for pool in PoolKind::all().filter(|pool| pool.growth().is_some()) {
                     account.pools.set_arrays(pool, &inspected.arrays_in(pool));
                 }
@@ -127,10 +127,9 @@ impl Inspections {
 
     /// Adds the references to a detail or, if there are none, the blocks that outlived the latest large release.
     pub fn describe(&self, detail: &mut Detail, gpu: &Gpu, sites: &Sites) {
-        let account: &Account = gpu;
         detail.references = self.by_device.get(&gpu.index()).and_then(|inspected| {
-            let mut references = inspected.describe(account, sites)?;
-            references.reclaimable = reclaimable::reclaimable(inspected, &references.entries, account);
+            let mut references = inspected.describe(gpu, sites)?;
+            references.reclaimable = reclaimable::reclaimable(inspected, &references.entries, gpu);
             Some(references)
         });
         detail.release = detail.references.is_none().then(|| releases::describe(gpu, sites)).flatten();
@@ -138,7 +137,7 @@ impl Inspections {
 
     /// Who holds the live blocks that have these serial numbers.
     pub fn describe_blocks(&self, serials: Range<u64>, gpu: &Gpu, sites: &Sites) -> Option<References> {
-        self.by_device.get(&gpu.index())?.describe_blocks(serials, &**gpu, sites)
+        self.by_device.get(&gpu.index())?.describe_blocks(serials, gpu, sites)
     }
 
     pub fn park(&mut self) {

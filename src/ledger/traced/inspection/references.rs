@@ -1,4 +1,4 @@
-//! Keeps the last inspection of one memory, and matches it with the blocks that are alive now.
+//! Keeps the last inspection of one GPU, and matches it with the blocks that are alive now.
 //!
 //! The job says which storages each set of names holds. Their sizes come from the ledger's blocks, so the entries add
 //! up to the bands, and a block that is freed leaves its entry at once.
@@ -7,20 +7,17 @@ use std::{cmp::Reverse, collections::BTreeMap, ops::Range, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{
-    sizes::Sizes,
-    suspicion::{Evidence, GraphSizes, is_at_prompt, is_just_after},
-};
+use super::suspicion::{Evidence, GraphSizes, is_at_prompt, is_just_after};
 use crate::{
     ledger::traced::{
-        account::{Block, Owner, PoolKind, SiteId},
+        account::{Account, Block, Owner, PoolKind, SiteId},
         details::cut_to_fit,
         stacks::{Sites, largest_place},
     },
     model::{
         bands::Band,
         event::{Holding, Inspection, Role, Storages},
-        record::{Count, CutShort, Reclaimable, Reference, ReferenceKind, References, Suspicion, owner},
+        record::{Count, CutShort, Reclaimable, Reference, ReferenceKind, References, Series, Suspicion, owner},
         units::{Bytes, Time},
     },
 };
@@ -105,13 +102,13 @@ impl Inspected {
     }
 
     /// Replaces the entries with those of a new inspection.
-    pub fn apply(&mut self, inspection: &Inspection, now: Time, sizes: &impl Sizes, sites: &Sites) {
+    pub fn apply(&mut self, inspection: &Inspection, now: Time, account: &Account, sites: &Sites) {
         let before = std::mem::take(&mut self.blocks);
         let former_module =
             |start: u64, block: &Block| before.get(&start).filter(|tag| tag.serial == block.serial)?.module.clone();
         let evidence = Evidence::gather(
             inspection,
-            sizes,
+            account,
             sites,
             self.tried_to_free,
             self.steps[0],
@@ -136,8 +133,9 @@ impl Inspected {
                 };
                 let mut last_object = 0;
                 for &(address, size) in &storages.ranges {
-                    let mut blocks = sizes.blocks_under((address, size), storages.borrowed).peekable();
-                    let (found, pool) = (blocks.peek().copied(), sizes.counted_pool_at(address));
+                    let mut blocks = account.blocks.under((address, size), storages.borrowed).peekable();
+                    let found = blocks.peek().copied();
+                    let pool = account.pools.covering(address).filter(|pool| pool.growth().is_some());
                     if found.is_none() && pool.is_none() {
                         continue;
                     }
@@ -170,9 +168,9 @@ impl Inspected {
         drop(evidence);
         self.at_prompt = is_at_prompt(inspection);
         for pool in PoolKind::all().filter(|pool| pool.growth().is_some()) {
-            self.counted[pool.index()] = sizes.outside_blocks(pool);
+            self.counted[pool.index()] = account.in_use_without_blocks(pool);
         }
-        (self.ended, self.cut_short, self.ran_on) = (Some((now, sizes.serial())), inspection.cut_short, false);
+        (self.ended, self.cut_short, self.ran_on) = (Some((now, account.blocks.serial())), inspection.cut_short, false);
     }
 
     /// The address, size and site of each array that the last inspection found in a pool that gives only counters.
@@ -204,12 +202,12 @@ impl Inspected {
 
     /// The entries with the bytes that they hold now, or `None` if there has been no inspection. What a collection would
     /// return depends on the allocator, so the caller fills that in.
-    pub fn describe(&self, sizes: &impl Sizes, sites: &Sites) -> Option<References> {
-        self.describe_blocks(0..u64::MAX, sizes, sites)
+    pub fn describe(&self, account: &Account, sites: &Sites) -> Option<References> {
+        self.describe_blocks(0..u64::MAX, account, sites)
     }
 
     /// The same, counting only the blocks with these serial numbers.
-    pub fn describe_blocks(&self, serials: Range<u64>, sizes: &impl Sizes, sites: &Sites) -> Option<References> {
+    pub fn describe_blocks(&self, serials: Range<u64>, account: &Account, sites: &Sites) -> Option<References> {
         let (time, serial) = self.ended?;
         let unnamed = |kind| Reference { kind, ..Reference::default() };
         let sent = Reference { sent: true, suspicion: Some(Suspicion::Ipc), ..unnamed(ReferenceKind::Ipc) };
@@ -219,7 +217,7 @@ impl Inspected {
         let unreached = if self.cut_short.is_some() { uninspected } else { native };
 
         let mut survivors = 0;
-        for (start, block) in sizes.live_blocks() {
+        for (start, block) in account.blocks.iter() {
             let tag = self.blocks.get(&start).filter(|tag| tag.serial == block.serial);
             survivors += usize::from(tag.is_some());
             if matches!(block.owner.band, Band::Model | Band::Workspace) && serials.contains(&block.serial) {
@@ -232,9 +230,9 @@ impl Inspected {
                 sums[entry].add(block.size, Some(&block.owner), block.site, tag);
             }
         }
-        let mut changed = survivors < self.blocks.len() || sizes.serial() > serial;
+        let mut changed = survivors < self.blocks.len() || account.blocks.serial() > serial;
         for pool in PoolKind::all() {
-            let (mut left, then) = (sizes.outside_blocks(pool), self.counted[pool.index()]);
+            let (mut left, then) = (account.in_use_without_blocks(pool), self.counted[pool.index()]);
             changed |= pool.growth().is_some() && left != then;
             let rest = if left == then { unreached } else { uninspected };
             // If the pool has less in use than it had, some of its arrays are gone, and we cannot tell which.
@@ -246,7 +244,7 @@ impl Inspected {
             sums[rest].entry.bytes += left;
         }
 
-        let just_tried = self.tried_to_free.is_some_and(|tried| is_just_after(tried, sizes.serial()));
+        let just_tried = self.tried_to_free.is_some_and(|tried| is_just_after(tried, account.blocks.serial()));
         let mut entries: Vec<_> =
             sums.into_iter().filter(|sum| sum.entry.bytes > Bytes::ZERO).map(|sum| sum.finish(sites)).collect();
         for entry in &mut entries {
@@ -254,7 +252,8 @@ impl Inspected {
         }
         entries.sort_by_key(|entry| Reverse(entry.bytes));
         fold_smallest(&mut entries);
-        cut_to_fit(&mut entries, sizes.in_model_and_workspace(), |entry| &mut entry.bytes);
+        let room = account.sample(Time::ZERO, Series::default()).bands.model_and_workspace();
+        cut_to_fit(&mut entries, room, |entry| &mut entry.bytes);
         let reclaimable = Reclaimable::default();
         let (ran_on, cut_short, at_prompt) = (self.ran_on || changed, self.cut_short, self.at_prompt);
         Some(References { time, entries, ran_on, cut_short, reclaimable, at_prompt })
@@ -371,43 +370,26 @@ fn fold_smallest(entries: &mut Vec<Reference>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::record::Name;
-
-    /// A memory that is nothing but blocks, as the host's heap is.
-    struct Heap(BTreeMap<u64, Block>);
-
-    impl Sizes for Heap {
-        fn serial(&self) -> u64 {
-            0
-        }
-
-        fn block_holding(&self, address: u64) -> Option<(u64, &Block)> {
-            Some((address, self.0.get(&address)?))
-        }
-
-        fn live_blocks(&self) -> impl Iterator<Item = (u64, &Block)> {
-            self.0.iter().map(|(&start, block)| (start, block))
-        }
-
-        fn in_model_and_workspace(&self) -> Bytes {
-            self.0.values().map(|block| block.size).sum()
-        }
-    }
+    use crate::{ledger::traced::account::Charge, model::record::Name};
 
     #[test]
-    fn entries_have_the_sizes_of_the_live_blocks_of_any_memory() {
+    fn entries_have_the_sizes_of_the_live_blocks() {
         let block = |size| Block::new(Bytes(size), PoolKind::Direct, Owner::TENSORS, SiteId::default(), Time::ZERO);
-        let mut heap = Heap([(1000, block(300)), (2000, block(200)), (3000, block(70))].into());
+        let mut account = Account::default();
+        for (address, size) in [(1000, 300), (2000, 200), (3000, 70)] {
+            account.charge(&Charge::Pool(PoolKind::Direct), Bytes(size));
+            account.blocks.insert(address, block(size));
+        }
         let storages = vec![Storages { ranges: vec![(1000, Bytes(1)), (2000, Bytes(1))], ..Storages::default() }];
         let names = vec![Name { expression: "rows".into(), ..Name::default() }];
         let holdings = vec![Holding { names, storages, ..Holding::default() }];
         let (mut inspected, sites) = (Inspected::default(), Sites::default());
-        inspected.apply(&Inspection { holdings, ..Inspection::default() }, Time::ZERO, &heap, &sites);
-        let entries = |heap: &Heap| -> Vec<_> {
-            inspected.describe(heap, &sites).unwrap().entries.iter().map(|it| (it.names.len(), it.bytes.0)).collect()
+        inspected.apply(&Inspection { holdings, ..Inspection::default() }, Time::ZERO, &account, &sites);
+        let entries = |account: &Account| -> Vec<_> {
+            inspected.describe(account, &sites).unwrap().entries.iter().map(|it| (it.names.len(), it.bytes.0)).collect()
         };
-        assert_eq!(entries(&heap), [(1, 500), (0, 70)]);
-        heap.0.remove(&1000);
-        assert_eq!(entries(&heap), [(1, 200), (0, 70)]);
+        assert_eq!(entries(&account), [(1, 500), (0, 70)]);
+        account.blocks.remove(1000);
+        assert_eq!(entries(&account), [(1, 200), (0, 70)]);
     }
 }

@@ -15,9 +15,9 @@ pub struct Roles {
 
 impl Roles {
     /// Gives a role to the blocks that hold these addresses.
-    pub fn assign(&mut self, role: Role, addresses: impl Iterator<Item = u64>, account: &mut Change) {
+    pub fn assign(&mut self, role: Role, addresses: &[u64], account: &mut Change) {
         let owner = Owner::of(role);
-        for address in addresses.filter(|_| !matches!(role, Role::Engine | Role::ExecutionContext)) {
+        for &address in addresses.iter().filter(|_| !matches!(role, Role::Engine | Role::ExecutionContext)) {
             let Some(start) = account.blocks.holding(address) else { continue };
             account.set_owner(start, &owner, true);
             let Some(block) = account.blocks.get_mut(start) else { continue };

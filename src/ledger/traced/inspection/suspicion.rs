@@ -4,10 +4,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::sizes::Sizes;
 use crate::{
     ledger::traced::{
-        account::{Block, Owner},
+        account::{Account, Block, Owner},
         stacks::Sites,
     },
     model::{
@@ -100,7 +99,7 @@ impl<'a> Evidence<'a> {
     /// `had_module` says whether an earlier inspection found a block in a module.
     pub fn gather(
         inspection: &'a Inspection,
-        sizes: &impl Sizes,
+        account: &Account,
         sites: &'a Sites,
         tried_to_free: Option<u64>,
         before_steps: u64,
@@ -116,7 +115,8 @@ impl<'a> Evidence<'a> {
             let is_own = |name: &Name| name.through.is_none() && name.kind <= ReferenceKind::Local && !is_idle(name);
             let has_own_name = holding.names.iter().any(is_own);
             for storages in holding.storages.iter().filter(|storages| storages.role == Some(Role::Parameters)) {
-                for (start, block) in storages.ranges.iter().filter_map(|&(address, _)| sizes.block_holding(address)) {
+                let starts = storages.ranges.iter().filter_map(|&(address, _)| account.blocks.holding(address));
+                for (start, block) in starts.filter_map(|start| Some((start, account.blocks.get(start)?))) {
                     // A bare `nn.Parameter` never had a module, and so has not lost one. If the block's site is not
                     // known, it is taken to be bare when a variable holds it directly.
                     let was_in_a_module = || match sites.line(block.site) {
@@ -132,7 +132,7 @@ impl<'a> Evidence<'a> {
             }
         }
         orphan_holders.retain(|name| !other_holders.contains(name));
-        let just_tried_to_free = tried_to_free.is_some_and(|tried| is_just_after(tried, sizes.serial()));
+        let just_tried_to_free = tried_to_free.is_some_and(|tried| is_just_after(tried, account.blocks.serial()));
         Self { sites, inspection, graph_sizes, just_tried_to_free, before_steps, orphans, orphan_holders }
     }
 

@@ -32,7 +32,7 @@ pub fn apply(message: &Agent, gpus: &mut Gpus, scope: &mut Scope) {
         }
         Agent::Queued(allocator, ref addresses) => {
             for &address in addresses {
-                set_owner(address, &PoolKind::Of(allocator).free_owner(), false, gpus, scope);
+                gpus.set_owner(address, &PoolKind::Of(allocator).free_owner(), false, scope);
             }
         }
         _ => {}
@@ -45,18 +45,12 @@ pub fn keep_for(address: u64, purpose: Purpose, gpus: &mut Gpus, scope: &mut Sco
         Purpose::AlgorithmSearch => &Owner::ALGORITHM_SEARCH,
         Purpose::AutocastCopy => &Owner::AUTOCAST_COPIES,
     };
-    set_owner(address, owner, true, gpus, scope);
+    gpus.set_owner(address, owner, true, scope);
 }
 
 /// The block at this address was shared with another process.
 pub fn note_sent(address: u64, gpus: &mut Gpus, scope: &mut Scope) {
     if let Some((gpu, start)) = gpus.block_holding(address) {
         gpu.change(scope, |account| account.blocks.get_mut(start).into_iter().for_each(|block| block.sent = true));
-    }
-}
-
-fn set_owner(address: u64, owner: &Owner, all_along: bool, gpus: &mut Gpus, scope: &mut Scope) {
-    if let Some((gpu, start)) = gpus.block_holding(address) {
-        gpu.change(scope, |account| account.set_owner(start, owner, all_along));
     }
 }

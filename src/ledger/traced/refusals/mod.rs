@@ -279,7 +279,7 @@ impl Unamended {
         self.named = named;
         self.failure.gained = holders_of(self.gained.clone()).entries;
         let detail = self.update(gpu, sites, steps, scope)?;
-        let held = detail.sample.bands.get(Band::Model) + detail.sample.bands.get(Band::Workspace);
+        let held = detail.sample.bands.model_and_workspace();
         Some(Detail { references: Some(references).filter(|_| named.0 >= held.0 / 2), lines: Vec::new(), ..detail })
     }
 }

@@ -123,7 +123,8 @@ impl Calls {
         !self.has_usual_mode && (self.has_switched_mode || is_idle && (self.is_outsider || follows_evaluation))
     }
 
-    /// Whether they were batches of evaluation, which end now that `module` is called.
+    /// Whether they were batches of evaluation, which end with the call `next`. `follows` says that the last step was
+    /// evaluation too.
     pub fn end_evaluation(&self, next: (ModuleId, &ModuleCall), log: &Log, follows: bool, training: &Training) -> bool {
         if next.0 != self.first {
             return self.is_outsider && !self.records_graph && training.is_usual(next.0, next.1);

@@ -69,7 +69,7 @@ pub fn describe(
         }
     }
 
-    // What is in no block was not logged. All but the context of it is libraries' memory, or another framework's.
+    // Bytes outside PyTorch's blocks were not logged. Apart from the context, they are libraries' or another framework's.
     let in_use = indices.iter().map(|&index| entries.get(index).map_or(run.floor, |entry| entry.in_use).0 as i64);
     let mut rest: Vec<_> = in_use.scan(0, |last, now| Some(now.wrapping_sub(std::mem::replace(last, now)))).collect();
     let context = iter::once(gpu.outside.band(Band::Context).0 as i64).chain(iter::repeat(0));

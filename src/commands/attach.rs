@@ -23,7 +23,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's process. Its ranks and workers come along
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = super::pid_parser())]
     pid: u32,
     /// Return once the job's memory is listed; the recording goes on
     #[arg(long)]

@@ -67,11 +67,7 @@ impl Check {
             Level::Fail => "FAIL",
         };
         let indent = " ".repeat(21);
-        let wrap = |start: &str, text: &str| {
-            let options = textwrap::Options::new(WIDTH).initial_indent(start).subsequent_indent(&indent);
-            let options = options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
-            textwrap::fill(&printable(text), options.word_separator(textwrap::WordSeparator::AsciiSpace)) + "\n"
-        };
+        let wrap = |start: &str, text: &str| super::wrap(&printable(text), WIDTH, start, &indent) + "\n";
         let advice = [("lost: ", &self.lost), ("fix: ", &self.fix)].into_iter();
         let advice = advice.filter_map(|(label, text)| Some(wrap(&format!("{label:>21}"), text.as_ref()?)));
         wrap(&format!("{level:6}{:15}", self.name), &self.found) + &advice.collect::<String>()

@@ -18,7 +18,7 @@ const LONGEST_INTERVAL: Time = Time::seconds(60);
 pub struct Filters {
     /// Only these processes and their children, whether or not they use a GPU
     #[arg(short = 'p', long = "pid", value_name = "PID", num_args = 1.., value_delimiter = ',')]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = super::pid_parser())]
     pub pids: Vec<u32>,
     /// Only the processes of these users, by name or number
     #[arg(short = 'u', long = "user", value_name = "USER", num_args = 1.., value_delimiter = ',')]

@@ -14,7 +14,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// The process to inspect, with its children
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = super::pid_parser())]
     pid: u32,
     /// Print JSON, as --once --json does
     #[arg(long)]

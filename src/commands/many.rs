@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, ensure};
 
 use super::{
+    NO_THREAD,
     filters::Filters,
     node::Order,
     screen::{self, Looks},
@@ -27,7 +28,6 @@ use crate::{
     tui::{Feed, INSPECT_TOPIC, ReleaseProgress, ScreenRequest, Source, Sources, Update},
 };
 
-const NO_THREAD: &str = "cannot start a thread; check `ulimit -u`";
 /// How long one reading waits for a node that says nothing.
 const ONCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ROUND: Duration = Duration::from_millis(500);

@@ -1,4 +1,4 @@
-//! One module for each command, and a few for what they have in common. They hold arguments and wiring only.
+//! One module for each command, and a few for what they have in common.
 
 pub mod attach;
 pub mod cli;
@@ -30,3 +30,19 @@ mod screen;
 pub mod serve;
 mod tasks;
 pub mod watch;
+
+use clap::builder::RangedI64ValueParser;
+use textwrap::{Options, WordSeparator, WordSplitter};
+
+const NO_THREAD: &str = "cannot start a thread; check `ulimit -u`";
+
+/// To `kill`, a PID of 0, or one that is negative as an `i32`, would mean a whole group of processes.
+fn pid_parser() -> RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=i64::from(i32::MAX))
+}
+
+/// Never splits a word, so that flags and paths can be copied.
+fn wrap(text: &str, width: usize, first: &str, rest: &str) -> String {
+    let options = Options::new(width).initial_indent(first).subsequent_indent(rest).break_words(false);
+    textwrap::fill(text, options.word_separator(WordSeparator::AsciiSpace).word_splitter(WordSplitter::NoHyphenation))
+}

@@ -15,7 +15,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// The process, which must be yours
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = super::pid_parser())]
     pub pid: u32,
     #[arg(long, hide = true)]
     pub worker: bool,

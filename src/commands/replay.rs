@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Context, ensure};
 
 use super::{
+    NO_THREAD,
     input::Input,
     screen::{self, Looks},
     tasks::Tasks,
@@ -70,7 +71,7 @@ fn show_job(tasks: Tasks, looks: &Looks) -> anyhow::Result<()> {
             feeds[source].replace(tasks.load(&sources.cluster(), source).unwrap_or_default(), true);
         }
     };
-    thread::Builder::new().name("load".into()).spawn(load).context("cannot start a thread; check `ulimit -u`")?;
+    thread::Builder::new().name("load".into()).spawn(load).context(NO_THREAD)?;
     screen::pass_on_signal(screen.run_with_sources(Source::Replay, |source, request| {
         let _ = (request == ScreenRequest::Load).then(|| sender.send(source));
     })?);

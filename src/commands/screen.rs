@@ -15,7 +15,7 @@ use anyhow::Context;
 use signal_hook::low_level::emulate_default_handler;
 
 use self::prober::Prober;
-use super::{filters::Filters, input::Input};
+use super::{NO_THREAD, filters::Filters, input::Input};
 use crate::{
     collector::live::Live,
     history::History,
@@ -147,6 +147,6 @@ fn follow(input: Input, feed: &Feed) -> anyhow::Result<()> {
             (None, Ok(())) => {}
         }
     };
-    thread::Builder::new().name("follow".into()).spawn(work).context("cannot start a thread; check `ulimit -u`")?;
+    thread::Builder::new().name("follow".into()).spawn(work).context(NO_THREAD)?;
     beginning.recv()?
 }

@@ -39,8 +39,9 @@ pub struct Tasks {
     is_whole: bool,
     /// How many files of earlier launches were left out.
     earlier: usize,
-    /// The mark up to which each is read, and the value of `--job-only`.
+    /// The mark up to which each file is read.
     pub mark: Option<String>,
+    /// The value of `--job-only`.
     #[allow(clippy::option_option, reason = "a flag whose value may be left out")]
     pub job_only: Option<Option<u32>>,
 }

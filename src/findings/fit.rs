@@ -82,7 +82,7 @@ impl<'a> Fit<'a> {
     /// The multiples of the batch that reports list.
     pub const FACTORS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
 
-    /// `None` until a step has finished.
+    /// `None` until a step has finished, and for an inference engine.
     pub fn of(history: &History, scene: &'a Scene, series: Series, at: Time) -> Option<Self> {
         let alone = |series: Series| {
             let needs = &scene.get(&series)?.detail.steps.as_ref()?.needs;
@@ -127,7 +127,7 @@ impl<'a> Fit<'a> {
     }
 }
 
-pub(super) fn largest_factor(need: Need, limit: Bytes) -> f64 {
+fn largest_factor(need: Need, limit: Bytes) -> f64 {
     if need.fixed > limit { 0.0 } else { (limit - need.fixed).0.max(1) as f64 / need.scaling.0 as f64 }
 }
 

@@ -19,7 +19,8 @@ use crate::{
 const STALE_AFTER: Time = Time::seconds(5);
 /// A younger age is not worth showing.
 const LEAST_AGE: Time = Time::seconds(1);
-/// Views that waste this much are suspect. A step has a few of its own, so a job at work must have more than that.
+/// Views are suspect if they waste this many bytes. A step has a few views of its own, so in a job that is at work or
+/// has ended, there must also be this many of them.
 const SUSPECT_VIEWS: (Bytes, u32) = (Bytes::mib(64), 4);
 
 pub struct Holders<'a> {

@@ -52,7 +52,8 @@ use crate::{
 
 type Rule = fn(&RuleInput) -> Option<Claim>;
 
-/// Each rule, for a GPU and for the host. A refused request is apart: it needs no memory to be held.
+/// Each rule, for a GPU and for the host. That for a refused request is not here, since a process that
+/// holds no memory can be refused too.
 const RULES: &[(Kind, Option<Rule>, Option<Rule>)] = &[
     (Kind::Context, Some(driver::context), None),
     (Kind::LibraryState, Some(libraries::library_state), None),

@@ -1,7 +1,7 @@
 //! Reaches other nodes through the launcher that the cluster has. We run no daemon and open no port.
 //!
-//! The launcher runs `vramscope node` there, and all else goes over that command's standard streams. So no name from a
-//! user or a node is ever on a command line that a shell reads.
+//! The launcher runs `vramscope node` there, and all else goes over that command's standard streams. So the node's own
+//! name, which is checked, is the only name on a command line that a shell may read.
 
 mod launcher;
 mod lines;

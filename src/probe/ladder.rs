@@ -11,8 +11,7 @@ use std::{
 use super::{
     HOLD, Library, Options,
     child::{Child, Rules, Stop},
-    context::ContextCost,
-    context::Cost,
+    context::{ContextCost, Cost},
     discover::{self, neighbours},
     headroom::Headroom,
     meter::{Meter, Reading, rise},
@@ -121,7 +120,7 @@ impl Ladder<'_> {
         step.first_handle = Some(cost(loaded, one));
         step.set_cost(cost(bare, one));
         sleep(HOLD);
-        // Its objects are destroyed through their virtual tables, whose order is not the same in all versions.
+        // We cannot destroy TensorRT's objects: that takes their virtual tables, whose order differs between versions.
         if library.is_tensorrt() {
             return Ok(());
         }

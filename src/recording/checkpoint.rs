@@ -53,7 +53,7 @@ impl Checkpoint {
         sample
     }
 
-    /// Ends with a tick.
+    /// The entries that start a segment. The last is a tick, which tells a reader that it has had them all.
     pub fn restate(&mut self, now: Time) -> Vec<Entry> {
         self.samples.retain(|series, _| self.processes.contains_key(&series.process));
         let named = self.start.iter().chain(self.devices.values()).chain(self.processes.values());

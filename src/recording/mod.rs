@@ -1,4 +1,4 @@
-//! Records in a file: versioned, append-only, checksummed. The manual's page "recordings" describes the format.
+//! Records in a file: versioned, append-only, checksummed. `assets/manual/reference.md` describes the format.
 //!
 //! A recording is a run of *segments* of up to a minute. Each has a checkpoint (the live processes), its entries (every
 //! record), and a summary (the entries that matter). The summary stands in for the entries when they are old or damaged.

@@ -69,7 +69,8 @@ pub fn origin_of(path: &Path) -> Option<Origin> {
     })
 }
 
-/// With nothing held back, no summary is ever seen in time to stand in for its entries.
+/// `in_full` is as `IN_FULL`, but 0 reads everything in full: with no frames held back, each is decoded before the
+/// summary that could stand in for it has come.
 pub(super) fn read_within(in_full: usize, input: impl Read, each: &mut dyn FnMut(Record)) -> anyhow::Result<()> {
     Reader::new(in_full)?.read(input, each)
 }

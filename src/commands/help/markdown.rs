@@ -1,7 +1,9 @@
 //! Lays out the manual's Markdown as plain text of a given width.
 
 use pulldown_cmark::{Event, HeadingLevel, Parser, Tag, TagEnd};
-use textwrap::{Options, WordSeparator, WordSplitter, core::display_width};
+use textwrap::core::display_width;
+
+use crate::commands::wrap;
 
 pub fn render(page: &str, width: usize) -> String {
     let mut layout = Layout { width, ..Layout::default() };
@@ -117,12 +119,6 @@ fn link_target(url: &str) -> String {
         None if url.starts_with('#') => String::new(),
         None => format!(" ({url})"),
     }
-}
-
-/// Never splits a word, so that flags and paths can be copied.
-fn wrap(text: &str, width: usize, first: &str, rest: &str) -> String {
-    let options = Options::new(width).initial_indent(first).subsequent_indent(rest).break_words(false);
-    textwrap::fill(text, options.word_separator(WordSeparator::AsciiSpace).word_splitter(WordSplitter::NoHyphenation))
 }
 
 /// Columns, where all but the last leave it room to wrap in; otherwise a short entry for each row.

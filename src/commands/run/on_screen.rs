@@ -23,7 +23,10 @@ use crate::{
         launch::{Launch, REPLY_TIMEOUT, Reply},
     },
     collector::job::{self, Change},
-    commands::screen::{self, Left},
+    commands::{
+        NO_THREAD,
+        screen::{self, Left},
+    },
     os::{
         lock::lock,
         signals::{self, Placement, Relay},
@@ -67,7 +70,7 @@ pub fn run(
     let theirs = Arc::clone(&supervisor);
     let left = match thread::Builder::new().name("supervise".into()).spawn(move || lock(&theirs).run(true)) {
         Ok(_) => screen::follow_run(screen, recording),
-        Err(error) => Err(anyhow::Error::new(error).context("cannot start a thread; check `ulimit -u`")),
+        Err(error) => Err(anyhow::Error::new(error).context(NO_THREAD)),
     };
     if let Err(error) = &left {
         print_notice(&format!("{error:#}"));

@@ -18,6 +18,7 @@ use nix::{
 use super::actions::traced_pids;
 use crate::{
     client::{CollectorClient, Request},
+    commands::NO_THREAD,
     model::record::Job,
     os::host_name,
     tui::Feed,
@@ -72,11 +73,7 @@ pub fn tail_output(feed: &Feed) -> anyhow::Result<()> {
             feed.notice("output", format!("The job's output cannot be read from {log}: {error}."));
         }
     };
-    thread::Builder::new()
-        .name("output".into())
-        .spawn(work)
-        .map(drop)
-        .context("cannot start a thread; check `ulimit -u`")
+    thread::Builder::new().name("output".into()).spawn(work).map(drop).context(NO_THREAD)
 }
 
 fn tail(log: &Path, feed: &Feed) -> io::Result<()> {

@@ -16,7 +16,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use super::filters::Filters;
+use super::{NO_THREAD, filters::Filters};
 use crate::{
     collector::live::Live,
     history::History,
@@ -96,7 +96,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         waiting.close();
         outcome
     });
-    let server = server.context("cannot start a thread; check `ulimit -u`")?;
+    let server = server.context(NO_THREAD)?;
     if signals.forever().next().is_none() {
         server.join().ok().context("the server stopped")?.context("cannot serve")?;
     }

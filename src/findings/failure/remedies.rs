@@ -18,7 +18,7 @@ const HIDDEN_LIMIT: &str =
     "The GPU had room, so a limit refused it: look for set_per_process_memory_fraction, or the pool's own limit.";
 
 impl Account<'_> {
-    /// The error is for where nothing is known to be enough, and says so.
+    /// `Err` is advice too, for where no change is known to be enough.
     pub(super) fn remedy(&self) -> Result<String, String> {
         let (total, asked) = (self.own.sample.bands.total(), self.failure.asked);
         let by_an_engine = self.limit.and_then(|limit| {

@@ -159,7 +159,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn changed_bytes_never_give_a_snapshot_that_was_not_written(
+    fn changed_bytes_never_give_a_record_that_was_not_written(
         edits in prop::collection::vec((any::<Index>(), 0..300usize, prop::collection::vec(any::<u8>(), 0..40)), 1..4),
     ) {
         let mut bytes = file_of(&PARTS.0);

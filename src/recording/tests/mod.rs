@@ -98,7 +98,7 @@ fn essentials(history: &History) -> Vec<String> {
 }
 
 #[test]
-fn every_snapshot_comes_back_as_it_was_written() {
+fn every_record_comes_back_as_it_was_written() {
     let written = Job::eventful(3).lasting(Time::seconds(40));
     assert!(read_back(&record(&written)) == written);
 }

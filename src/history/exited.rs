@@ -103,11 +103,15 @@ impl History {
         }
         let parents: BTreeSet<_> = self.processes.values().filter_map(|known| known.process.parent).collect();
         let weight = |known: &ProcessHistory| {
-            let peak = |track: &Track| track.now().peak.bands.total();
             let has_status = known.exit.is_some_and(|(_, exit)| exit.status.is_some() || exit.oom_killed);
-            let on_gpus: Bytes = known.gpus().map(|(_, track)| peak(track)).sum();
+            let on_gpus: Bytes = known.gpus().map(|(_, track)| track.peak_total()).sum();
             // A parent stays while it can, since it is what ties its children to the job.
-            (has_status, on_gpus, parents.contains(&known.process.pid), known.tracks.values().map(peak).max())
+            (
+                has_status,
+                on_gpus,
+                parents.contains(&known.process.pid),
+                known.tracks.values().map(Track::peak_total).max(),
+            )
         };
         let Some((&smallest, _)) = exited(false).min_by_key(|(_, known)| weight(known)) else { return };
         if !self.is_in_a_scene(smallest) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{History, ProcessHistory};
+use super::{History, ProcessHistory, Track};
 use crate::model::{
     record::{Memory, ProcessId},
     units::{Bytes, Time},
@@ -11,7 +11,22 @@ use crate::model::{
 impl ProcessHistory {
     /// The most that it has held on any one GPU. The peaks of several GPUs are not added: they need not coincide.
     pub fn gpu_peak(&self) -> Bytes {
-        self.gpus().map(|(_, track)| track.now().peak.bands.total()).max().unwrap_or_default()
+        self.gpus().map(|(_, track)| track.peak_total()).max().unwrap_or_default()
+    }
+
+    /// `None` if its host memory was never read.
+    pub fn host_peak(&self) -> Option<Bytes> {
+        self.tracks.get(&Memory::Host).map(Track::peak_total)
+    }
+
+    /// It has held GPU memory, or a driver lists it and gives no figure.
+    pub fn uses_gpu(&self) -> bool {
+        self.gpu_peak() > Bytes::ZERO || !self.process.unmeasured.is_empty()
+    }
+
+    /// When it was first read on any GPU.
+    pub fn gpu_start(&self) -> Option<Time> {
+        self.gpus().filter_map(|(_, track)| track.timeline.start()).min()
     }
 
     /// The job's own number for a GPU, where that is another than NVML's or the job uses several.
@@ -27,9 +42,9 @@ impl ProcessHistory {
 
     /// Where a chart of `life` starts: shortly before the first use of a GPU, if imports and the like took up much of it.
     pub fn chart_start(&self, life: &Range<Time>) -> Time {
-        let first_use = self.gpus().filter_map(|(_, track)| track.timeline.start()).min();
-        let late =
-            first_use.filter(|&time| life.contains(&time) && (time - life.start).0 > (life.end - life.start).0 / 5);
+        let late = self
+            .gpu_start()
+            .filter(|&time| life.contains(&time) && (time - life.start).0 > (life.end - life.start).0 / 5);
         late.map_or(life.start, |time| (time - Time((life.end - time).0 / 12).max(Time::millis(20))).max(life.start))
     }
 }
@@ -40,10 +55,9 @@ impl History {
         let Some((job, (exited, exit))) = self.origin.job.as_ref().zip(listed.exit) else { return false };
         let host = listed.tracks.get(&Memory::Host);
         let lasted = exited - host.and_then(|track| track.timeline.start()).unwrap_or(exited);
-        let peak = host.map(|track| track.now().peak.bands.total()).unwrap_or_default();
         let is_brief = lasted < Time::seconds(30) && lasted.0 < self.now.0 / 4;
-        let uses_gpu = listed.gpu_peak() > Bytes::ZERO || !listed.process.unmeasured.is_empty();
-        is_brief && peak < Bytes::mib(512) && !uses_gpu && !exit.oom_killed && listed.process.pid != job.pid
+        let is_small = listed.host_peak().unwrap_or_default() < Bytes::mib(512);
+        is_brief && is_small && !listed.uses_gpu() && !exit.oom_killed && listed.process.pid != job.pid
     }
 
     /// The processes that `parent` started, alive or not.

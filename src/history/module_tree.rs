@@ -3,7 +3,6 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::model::{
-    bands::Band,
     record::{Detail, ModuleUse},
     units::Bytes,
 };
@@ -146,7 +145,7 @@ impl<const SIDES: usize> ModuleTree<SIDES> {
 
 /// `model` and `workspace`, which is what modules split.
 pub fn live(detail: &Detail) -> Bytes {
-    detail.sample.bands.get(Band::Model) + detail.sample.bands.get(Band::Workspace)
+    detail.sample.bands.model_and_workspace()
 }
 
 struct Index<'a, const SIDES: usize> {
@@ -220,7 +219,10 @@ impl<'a, const SIDES: usize> Index<'a, SIDES> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{bands::Bands, record::Sample};
+    use crate::model::{
+        bands::{Band, Bands},
+        record::Sample,
+    };
 
     fn detail(workspace: u64, modules: &[(&str, u64)]) -> Detail {
         let module = |&(name, size): &(&str, u64)| ModuleUse {

@@ -139,7 +139,7 @@ impl ProcessHistory {
 
     /// For choosing the process that does a job's work.
     pub fn weight(&self) -> (Bytes, Option<Bytes>) {
-        (self.gpu_peak(), self.tracks.get(&Memory::Host).map(|track| track.now().peak.bands.total()))
+        (self.gpu_peak(), self.host_peak())
     }
 }
 

@@ -46,7 +46,7 @@ impl ProcessHistory {
         let lacks_context = latest.estimated.contains(Band::Context) && !sample.estimated.contains(Band::Context);
         let missing = latest.bands.get(Band::Context) - sample.bands.get(Band::Context);
         if memory == Memory::Host {
-            let has_begun = self.gpus().any(|(_, gpu)| gpu.timeline.start().is_some_and(|start| start <= sample.time));
+            let has_begun = self.gpu_start().is_some_and(|start| start <= sample.time);
             if lacks_context && has_begun && !self.process.traced {
                 transfer(Band::Workspace, Band::Context, missing);
             }

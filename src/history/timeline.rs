@@ -128,6 +128,11 @@ impl Timeline {
         swing
     }
 
+    /// The highest total from `since` on.
+    pub fn highest_since(&self, since: Time) -> Option<Bytes> {
+        self.span(since, Time::MAX).map(|span| span.high.bands.total())
+    }
+
     /// The sample that holds at `time`; in a thinned stretch, the highest one of that stretch.
     pub fn at(&self, time: Time) -> Option<Sample> {
         self.span(time, time + Time(1)).map(|span| span.high)
@@ -200,7 +205,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::bands::Band;
 
     fn sample(millis: u64, bytes: u64) -> Sample {
         Sample { time: Time::millis(millis), bands: Bands::only(Band::Workspace, Bytes(bytes)), ..Sample::default() }

@@ -71,6 +71,11 @@ impl Track {
         &self.now
     }
 
+    /// The most that it has held.
+    pub fn peak_total(&self) -> Bytes {
+        self.now.peak.bands.total()
+    }
+
     /// As last seen with its memory held, with the peaks of its whole life.
     pub fn last_held(&self) -> Usage {
         Usage { detail: Arc::clone(self.held.as_ref().unwrap_or(&self.now.detail)), ..self.now.clone() }

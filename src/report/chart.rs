@@ -22,9 +22,8 @@ pub struct Life {
 
 impl Life {
     pub fn of(history: &History, past: &ProcessHistory, memory: Memory) -> Self {
-        let timelines = || past.tracks.values().map(|track| &track.timeline);
-        let from = timelines().filter_map(Timeline::start).min().unwrap_or_default();
-        let last = timelines().filter_map(Timeline::last).map(|sample| sample.time).max().unwrap_or(from);
+        let from = past.start().unwrap_or_default();
+        let last = past.tracks.values().filter_map(|track| Some(track.timeline.last()?.time)).max().unwrap_or(from);
         let to = past.exit.map_or(history.now, |(time, _)| time).max(last) + Time(1);
         Self { from: if memory == Memory::Host { from } else { past.chart_start(&(from..to)) }, to }
     }

@@ -80,7 +80,7 @@ pub fn device<'a>(
         reserved: load.reserved,
         used: load.used,
         unlisted: load.unlisted,
-        peak_used: used.span(Time::ZERO, Time::MAX).map(|span| span.high.bands.total()),
+        peak_used: used.highest_since(Time::ZERO),
         busy: load.busy,
         problem: &device.problem,
     }
@@ -90,7 +90,6 @@ pub fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> 
     let (process, findings) = (view.process, view.findings(history, scene));
     let fit = |memory| steps::fit(history, scene, Series { process: view.id, memory }, view.at);
     let usage = |memory| usage(view, memory, fit(memory).as_ref());
-    let gpus = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
     let exit = view.past.exit.filter(|&(time, _)| time <= view.at);
     object! {
         node: history.origin.host.clone(),
@@ -107,7 +106,7 @@ pub fn process<'a>(view: &ProcessView<'a>, history: &History, scene: &Scene) -> 
         traced: process.traced,
         parked: view.parked(),
         exit: exit.map(|(time, exit)| object! { time: time.as_seconds(), status: exit.status, oom_killed: exit.oom_killed }),
-        gpu: gpus.map(|device| usage(Memory::Gpu(device))).collect::<Vec<_>>(),
+        gpu: view.devices().map(|device| usage(Memory::Gpu(device))).collect::<Vec<_>>(),
         host: usage(Memory::Host),
         host_limit: process.host_limit,
         findings: findings.iter().map(finding).collect::<Vec<_>>(),
@@ -161,7 +160,7 @@ fn usage(view: &ProcessView, memory: Memory, fit: Option<&Fit>) -> impl Serializ
         }),
         peak: peaks.map(|usage| Joined(peak(usage.peak), made_of(view.peak_detail(memory)))),
         peak_since_mark: peaks.map(|usage| peak(usage.peak_since_mark)),
-        // This key has always had a figure: where nothing is known to be cached, that is the peak total.
+        // Scripts expect a figure here even where it is not known what was cached. It is then the peak total.
         peak_in_use: peaks.map(|usage| usage.peak_in_use().map_or(usage.peak.bands.total(), PeakInUse::bytes)),
         at_peak_in_use: peaks.and_then(Usage::peak_in_use).map(in_use),
         peak_in_use_since_mark: peaks.and_then(Usage::peak_in_use_since_mark).map(PeakInUse::bytes),

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 
 use crate::model::text::printable;
 
-/// An object with its keys in the order written. Values are made as they are serialised, so a long list is never whole.
+/// An object with its keys in the order written.
 macro_rules! object {
     ($($key:ident: $value:expr),* $(,)?) => {{
         #[allow(non_camel_case_types)]
@@ -19,7 +19,7 @@ macro_rules! object {
 }
 pub(super) use object;
 
-/// A list that is computed while it is written.
+/// A list that is computed while it is written, so that a long one is never whole in memory.
 pub struct Lazy<F>(pub F);
 
 impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Lazy<F> {

@@ -8,7 +8,7 @@ use super::{
     view::{ProcessView, everyone},
 };
 use crate::{
-    history::{DeviceHistory, History, PeakInUse, ProcessHistory, Timeline},
+    history::{DeviceHistory, History, PeakInUse, ProcessHistory},
     model::{
         bands::Band,
         masking::program_and_script,
@@ -98,7 +98,11 @@ fn device(gauges: &mut Gauges, history: &History, known: &DeviceHistory, since: 
         ("gpu_memory_reserved", "Memory that the driver keeps for itself.", load.reserved),
         ("gpu_memory_used", "Memory in use.", load.used),
         ("gpu_memory_unlisted", "Memory in use by no visible process.", load.unlisted),
-        ("gpu_memory_recent_peak", "The most memory in use lately, and since the last scrape.", highest(used, since)),
+        (
+            "gpu_memory_recent_peak",
+            "The most memory in use lately, and since the last scrape.",
+            used.highest_since(since),
+        ),
     ] {
         gauges.set_bytes(name, help, &labels, bytes);
     }
@@ -115,7 +119,7 @@ fn device(gauges: &mut Gauges, history: &History, known: &DeviceHistory, since: 
 fn peaks(gauges: &mut Gauges, history: &History, past: &ProcessHistory, since: Time) {
     for (&memory, track) in &past.tracks {
         let (labels, prefix) = (series_labels(history, &past.process, memory), prefix(memory));
-        let (peak, recent) = (track.now().peak.bands.total(), highest(&track.timeline, since));
+        let (peak, recent) = (track.peak_total(), track.timeline.highest_since(since));
         gauges.set_bytes(
             &format!("{prefix}_peak"),
             "The most that the process has been seen to hold.",
@@ -160,10 +164,6 @@ fn present(gauges: &mut Gauges, history: &History, view: &ProcessView) {
             }
         }
     }
-}
-
-fn highest(timeline: &Timeline, since: Time) -> Option<Bytes> {
-    timeline.span(since, Time::MAX).map(|span| span.high.bands.total())
 }
 
 fn prefix(memory: Memory) -> String {

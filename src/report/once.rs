@@ -96,9 +96,8 @@ fn processes(everyone: &[ProcessView]) -> Table {
     let mut table = Table::new(&["PID", "<user", "GPU", "GPU memory", "host", "<command"]);
     for view in everyone {
         let process = view.process;
-        let devices = view.gpus().map(|(device, _)| device).chain(view.unmeasured());
         let held = |device: u32| or_absent(view.usages.get(&Memory::Gpu(device)).map(total));
-        let mut gpus: Vec<_> = devices.map(|device| [device.to_string(), held(device)]).collect();
+        let mut gpus: Vec<_> = view.devices().map(|device| [device.to_string(), held(device)]).collect();
         if gpus.is_empty() {
             gpus.push(["-".into(), "-".into()]);
         }

@@ -30,7 +30,7 @@ pub struct RowLimits {
 pub fn devices(history: &History) -> Vec<String> {
     let sentences = history.devices.values().filter(|_| history.origin.snapshot.is_none()).map(|known| {
         let device = &known.device;
-        let peak = known.used.span(Time::ZERO, Time::MAX).map(|span| span.high.bands.total());
+        let peak = known.used.highest_since(Time::ZERO);
         let state = device.problem.clone().unwrap_or_else(|| match (peak, device.total) {
             (Some(peak), Some(total)) => format!("at most {peak} of {total} used"),
             (Some(peak), None) => format!("at most {peak} used"),

@@ -51,7 +51,7 @@ pub fn everyone<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView<'a>>
     found
 }
 
-/// Everyone as last seen with their memory held: the job first, then the largest.
+/// As [`everyone`], with the job first and then the largest.
 pub fn by_importance<'a>(history: &'a History, scene: &Scene) -> Vec<ProcessView<'a>> {
     let mut found = everyone(history, scene);
     found.sort_by_cached_key(|view| {
@@ -178,7 +178,12 @@ impl<'a> ProcessView<'a> {
         self.process.unmeasured.iter().copied().filter(|&device| !self.usages.contains_key(&Memory::Gpu(device)))
     }
 
-    /// Who holds its memory on this GPU, if it has been inspected.
+    /// Every GPU that it is on, with a figure or without.
+    pub fn devices(&self) -> impl Iterator<Item = u32> {
+        self.gpus().map(|(device, _)| device).chain(self.unmeasured())
+    }
+
+    /// Who holds its part of this memory, if it has been inspected.
     pub fn holders(&self, memory: Memory) -> Option<Holders<'_>> {
         Holders::of(self.past, &self.usages.get(&memory)?.detail, self.at)
     }

@@ -66,7 +66,7 @@ pub enum Landmark {
     UnusualStep,
 }
 
-/// Of the table. Live processes always come first.
+/// How the table of processes is sorted. Live ones always come first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Order {
     /// Alarms, and then ranks in order, or the highest peak.

@@ -272,7 +272,7 @@ impl Session {
             }
             Input::Terminal(Event::Resize(..)) => Some(Reply::Repaint),
             Input::Terminal(_) | Input::RedrawReason(_) => None,
-            Input::Probe(reason) => self.state.hear_probe(reason, feed.lock().history.now),
+            Input::Probe(update) => self.state.hear_probe(update, feed.lock().history.now),
             Input::Panic(message) => {
                 feed.notice("panic", format!("A part of vramscope failed; figures may be stale: {message}"));
                 None

@@ -105,7 +105,7 @@ impl StepBars {
         self.0.last().map_or(0, |bar| bar.places.end)
     }
 
-    /// The index of the highest bar that was not cut short, if there is one.
+    /// The index of the highest bar. One that ran out of memory counts only if there is no other.
     pub fn highest(&self) -> usize {
         let height = |&index: &usize| (self.0[index].refused.is_none(), self.0[index].run.peak_in_use);
         (0..self.0.len()).rev().max_by_key(height).unwrap_or(0)

@@ -99,9 +99,9 @@ impl PeakTally {
         self.offer(if memory == Memory::Host { Measure::Host } else { Measure::Gpu }, memory, alone);
     }
 
-    fn wait(&mut self, time: Time, step: Update) {
+    fn wait(&mut self, time: Time, update: Update) {
         self.arrivals += 1;
-        self.waiting.insert((time, self.arrivals), step);
+        self.waiting.insert((time, self.arrivals), update);
     }
 
     fn run_until(&mut self, time: Time) {

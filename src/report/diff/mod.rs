@@ -72,10 +72,7 @@ impl<'a> Diff<'a> {
 
     /// Across recordings GPUs pair up in order, for the same job may be given another device.
     fn compare(&self, pair: Pair) -> Vec<Compared> {
-        let gpus = pair.map(|view| {
-            let devices = view.iter().flat_map(|it| it.gpus().map(|(device, _)| device).chain(it.unmeasured()));
-            devices.map(Memory::Gpu).collect::<Vec<_>>()
-        });
+        let gpus = pair.map(|view| view.iter().flat_map(|it| it.devices()).map(Memory::Gpu).collect::<Vec<_>>());
         let mut memories: Vec<[Memory; 2]> = if self.is_one_recording() {
             gpus.concat().into_iter().collect::<BTreeSet<_>>().into_iter().map(|memory| [memory; 2]).collect()
         } else {

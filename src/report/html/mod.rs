@@ -80,7 +80,8 @@ struct Page<'a> {
 struct ProcessList {
     heading: String,
     table: Table,
-    host_sum: Option<String>,
+    /// The host memory of the processes together, or how many ranks are left out.
+    footnote: Option<String>,
     /// The charts of whole GPUs, by index.
     devices: Vec<(u32, Figure)>,
 }
@@ -121,7 +122,7 @@ pub fn html(history: &History, pids: &[u32], job: Option<&Overview>) -> String {
     let list = |heading: String, views: &[ProcessView], is_last: bool| ProcessList {
         heading,
         table: tables::processes(views, MOST_LISTED).0,
-        host_sum: None,
+        footnote: None,
         devices: if is_last { devices(history, &everyone) } else { Vec::new() },
     };
     let (ours, about_brief) = without_brief_helpers(history, ours);
@@ -137,7 +138,7 @@ pub fn html(history: &History, pids: &[u32], job: Option<&Overview>) -> String {
         leads: leads.iter().map(|lead| ((ours.len() > 1).then(|| who(lead)), lead)).collect(),
         notices: more.into_iter().chain(retries(history)).chain(history.notices.values().cloned()).collect(),
         ours: needs_list.then(|| ProcessList {
-            host_sum,
+            footnote: host_sum,
             ..list(count(ours.len(), "process", "processes"), ours, others.is_empty())
         }),
         in_depth: (deep.iter().enumerate())
@@ -152,7 +153,7 @@ pub fn html(history: &History, pids: &[u32], job: Option<&Overview>) -> String {
             job.leads(history).take(MOST_LISTED).map(|it| (Some(job.cluster.who(&it.members)), &it.lead)).collect();
         page.notices.splice(..0, job.gaps.iter().cloned());
         (page.ours, page.others) =
-            (Some(ProcessList { heading: "Ranks".into(), table, host_sum: rest, devices: Vec::new() }), None);
+            (Some(ProcessList { heading: "Ranks".into(), table, footnote: rest, devices: Vec::new() }), None);
     }
     page.to_string()
 }

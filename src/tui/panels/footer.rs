@@ -113,7 +113,7 @@ fn hints(view: &View, drawn: &Drawn) -> Vec<(String, &'static str)> {
             hints.extend((!view.data.is_live() || !view.is_following()).then(|| pause.clone()));
             hints.push(up_down("select"));
             let listed = view.process().map(|(_, listed)| listed).filter(|it| it.exit.is_none());
-            let is_here = matches!(state.source, Source::Watch | Source::Run) && view.data.is_live();
+            let is_here = view.can_act();
             hints.extend(view.attachable().map(|_| one(Action::Attach, "attach")));
             hints.extend(listed.filter(|_| is_here).map(|_| one(Action::Release, "release")));
             hints.extend((state.source == Source::Watch && !state.is_of_many).then(|| one(Action::Probe, "probe")));

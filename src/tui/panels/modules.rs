@@ -2,7 +2,7 @@
 
 use super::{
     first_shown,
-    prose::{Prose, more_below},
+    prose::{Prose, more_below, under_heading},
 };
 use crate::{
     history::module_tree::{Branch, Held},
@@ -21,10 +21,7 @@ const ROOMY: i32 = 110;
 pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     let mut x = canvas.heading("By module");
     let Some(modules) = Modules::of(view) else {
-        let mut prose = Prose::new(canvas);
-        prose.add(1, &why_unknown(view), Theme::FAINT);
-        prose.draw(&mut canvas.rows(1, canvas.height() - 1), 0);
-        return;
+        return under_heading(canvas, &why_unknown(view), Theme::FAINT);
     };
     for when in modules.moments() {
         let time = modules.details[when as usize].map(|detail| detail.sample.time).unwrap_or_default();

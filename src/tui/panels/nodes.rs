@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use ratatui::{buffer::Buffer, style::Style};
 
-use super::{first_shown, footer, prose::Prose, table, timelines};
+use super::{
+    first_shown, footer,
+    prose::{Prose, under_heading},
+    table, timelines,
+};
 use crate::{
     findings::{
         Finding, Level,
@@ -221,15 +225,9 @@ fn draw_gauge(gauge: &mut Canvas, bands: Bands, total: Option<Bytes>, style: Sty
 /// What needs attention in the selected process, or else in the job, under its chart if there is room.
 fn draw_selected(canvas: &mut Canvas, nodes: &Nodes, cluster: &Cluster, view: &View) {
     let Some((address, member)) = nodes.address().and_then(|it| Some((it, cluster.member(it)?))) else {
-        canvas.heading(cluster.outlines.get(nodes.source).map_or("", |outline| &outline.node));
-        let mut prose = Prose::new(canvas);
-        prose.add(
-            1,
-            cluster.outlines.get(nodes.source).and_then(|it| it.problem.as_deref()).unwrap_or_default(),
-            Theme::PLAIN,
-        );
-        prose.draw(&mut canvas.rows(1, canvas.height() - 1), 0);
-        return;
+        let outline = cluster.outlines.get(nodes.source);
+        canvas.heading(outline.map_or("", |it| &it.node));
+        return under_heading(canvas, outline.and_then(|it| it.problem.as_deref()).unwrap_or_default(), Theme::PLAIN);
     };
     let x = canvas.heading(&cluster.who(&[address]));
     canvas.text(x, 0, &format!("PID {}, {} ", member.rank.pid, table::without_folders(&member.command)), Theme::FAINT);

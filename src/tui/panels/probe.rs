@@ -77,8 +77,7 @@ fn draw_own(canvas: &mut Canvas, view: &View, probe: &Probe) -> i32 {
     let last = gpu.and_then(|track| track.timeline.last()).map(|last| last.time).filter(|&last| last > probe.began);
     let end = probe.ended.unwrap_or(view.history.now).min(last.map_or(Time::MAX, |last| last + Time::millis(300)));
     let width = canvas.width() / 2;
-    let first = own.tracks.values().filter_map(|track| track.timeline.start()).min();
-    let start = first.unwrap_or_default().max(probe.began);
+    let start = own.start().unwrap_or_default().max(probe.began);
     let window = Window::covering(&(start..end.max(start) + Time(1)), width - GUTTER - 1);
     for (x, title, track) in [(0, "GPU", gpu), (width, "Host", own.tracks.get(&Memory::Host))] {
         let high = track.and_then(|track| track.timeline.span(window.from, window.end())).map(|span| span.high);

@@ -61,6 +61,13 @@ impl Prose {
     }
 }
 
+/// One paragraph, from the second row on.
+pub fn under_heading(canvas: &mut Canvas, text: &str, style: Style) {
+    let mut prose = Prose::new(canvas);
+    prose.add(1, text, style);
+    prose.draw(&mut canvas.rows(1, canvas.height() - 1), 0);
+}
+
 pub fn more_below(canvas: &mut Canvas, more: bool) {
     if more {
         canvas.put(canvas.width() - 1, canvas.height() - 1, '↓', Theme::STRONG);

@@ -7,7 +7,7 @@ use crate::{
     tui::{
         INSPECT_TOPIC,
         draw::{Canvas, Theme, mib},
-        state::{Drawn, Source, View},
+        state::{Drawn, View},
     },
 };
 
@@ -84,8 +84,7 @@ fn add_entry(prose: &mut Prose, holder: &Holder, theme: Theme) {
 
 fn why_unknown(view: &View) -> String {
     let Some((_, listed)) = view.process() else { return "Select a process to see who holds its memory.".into() };
-    let can_ask =
-        matches!(view.state.source, Source::Watch | Source::Run) && view.data.is_live() && listed.exit.is_none();
+    let can_ask = view.can_act() && listed.exit.is_none();
     let reason = match (listed.process.traced, can_ask) {
         _ if listed.process.in_snapshot => "A snapshot has no names. Start the job as `vramscope run -- COMMAND`.",
         (false, _) => &format!("Only a traced job can say who holds its memory. {}", view.way_to_trace("inspect")),

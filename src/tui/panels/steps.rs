@@ -3,7 +3,7 @@
 use super::{
     chart::GUTTER,
     first_shown, picture,
-    prose::{Prose, more_below},
+    prose::{more_below, under_heading},
 };
 use crate::{
     findings::Kind,
@@ -95,7 +95,5 @@ pub fn draw_empty(canvas: &mut Canvas, view: &View, title: &str) {
         ),
     };
     canvas.heading(title);
-    let mut prose = Prose::new(canvas);
-    prose.add(1, &why, Theme::PLAIN);
-    prose.draw(&mut canvas.rows(1, canvas.height() - 1), 0);
+    under_heading(canvas, &why, Theme::PLAIN);
 }

@@ -5,7 +5,7 @@ use ratatui::style::Style;
 use super::{first_shown, trend};
 use crate::{
     findings::Level,
-    history::{Dropped, ProcessHistory},
+    history::{Dropped, ProcessHistory, Track},
     model::{
         bands::{Band, Bands},
         chart::Unit,
@@ -48,7 +48,7 @@ impl Columns {
         let trend = host + if width >= 78 { 2 + (width / 10).min(16) } else { 0 };
         let bands = trend + if width >= 110 { 2 + (width - 72) / 4 } else { 0 };
         let tracks = view.history.processes.values().flat_map(|listed| listed.tracks.values());
-        let unit = Unit::of(tracks.map(|track| track.now().peak.bands.total()).max().unwrap_or_default());
+        let unit = Unit::of(tracks.map(Track::peak_total).max().unwrap_or_default());
         Self { pid, user, gpu, now, peak, host, trend, bands, unit }
     }
 
@@ -151,7 +151,7 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
     let style = if alive { Theme::PLAIN } else { Theme::FAINT };
     let (held, peak) = (held(view, listed), listed.gpu_peak());
     let resident = listed.tracks.get(&Memory::Host).and_then(|track| view.reading(&track.timeline)).filter(|_| alive);
-    let gpus = listed.gpus().filter(|(_, track)| track.now().peak.bands.total() > Bytes::ZERO).count();
+    let gpus = listed.gpus().filter(|(_, track)| track.peak_total() > Bytes::ZERO).count();
     let absent = if process.unmeasured.is_empty() { "-" } else { "n/a" };
     let gpu = match main_gpu(listed).or(process.unmeasured.first().copied()) {
         Some(device) if gpus > 1 => format!("{device}+{}", gpus - 1),
@@ -168,7 +168,7 @@ fn draw_row(line: &mut Canvas, view: &View, row: &Row, columns: &Columns, larges
     let unread = if alive && !listed.tracks.contains_key(&Memory::Host) { "n/a" } else { "-" };
     let host = resident.map_or(unread.into(), |sample| columns.size(sample.bands.total()));
     let (now, peak) = match listed.tracks.get(&Memory::Host).filter(|_| view.history.devices.is_empty()) {
-        Some(track) => (host.clone(), columns.size(track.now().peak.bands.total())),
+        Some(track) => (host.clone(), columns.size(track.peak_total())),
         None => (now, peak),
     };
     let pid = process.known_pid().map_or("-".into(), |pid| pid.to_string());

@@ -345,8 +345,7 @@ impl State {
         let Some((id, listed)) = view.process() else {
             return self.show_message("Select a process to see who holds its memory.");
         };
-        let is_here_and_now =
-            matches!(self.source, Source::Watch | Source::Run) && data.is_live() && view.is_following();
+        let is_here_and_now = view.can_act() && view.is_following();
         let asked = (is_here_and_now && listed.process.traced && listed.exit.is_none()).then_some(listed.process.pid);
         self.prompt =
             view.attachable().filter(|_| is_here_and_now).map(|(id, pid)| Prompt::Control(Control::Attach, id, pid));

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::view::add_if_gone;
 use crate::{
     findings::{self, Finding, Level},
     history::{History, ProcessHistory},
-    model::{
-        record::{ProcessId, Series},
-        units::Time,
-    },
+    model::{record::ProcessId, units::Time},
 };
 
 const GOOD_FOR: Time = Time::seconds(4);
@@ -56,8 +54,7 @@ impl Attention {
         let mut scene = cursor.map_or_else(|| history.scene_now(), |time| history.scene_at(time));
         for &(.., process) in due.iter().rev().take(MOST_A_FRAME) {
             let listed = &history.processes[&process];
-            let gone = listed.tracks.iter().filter(|_| !listed.alive_at(at));
-            scene.extend(gone.map(|(&memory, track)| (Series { process, memory }, track.last_held())));
+            add_if_gone(&mut scene, process, listed, at);
             let first = findings::answer(history, &scene, [process], at).into_iter().next().map(|lead| lead.finding);
             self.0.insert(process, Verdict { at, facts: facts(process, listed), first });
         }

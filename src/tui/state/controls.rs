@@ -1,6 +1,6 @@
 //! The keys that act on a job: attach, detach, park and resume. Each asks first.
 
-use super::{Prompt, Reply, ScreenRequest, Source, State, View};
+use super::{Prompt, Reply, ScreenRequest, State, View};
 use crate::{model::record::ProcessId, tui::feed::Data};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -28,12 +28,11 @@ impl State {
     pub(super) fn ask_to(&mut self, control: Control, data: &Data) -> Option<Reply> {
         let view = View::new(self, data);
         let Some((id, listed)) = view.process() else { return self.show_message("Select a process first.") };
-        let is_here = matches!(self.source, Source::Watch | Source::Run) && data.is_live();
         let refusal = match control {
             Control::Attach if let Some(advice) = view.missing_rights("attach") => return self.show_message(&advice),
             _ if listed.exit.is_some() => "It has exited.",
             Control::Attach if listed.process.traced => "It is traced already.",
-            _ if !is_here => "Only the live view, plain `vramscope`, can do that.",
+            _ if !view.can_act() => "Only the live view, plain `vramscope`, can do that.",
             _ if listed.process.uid.is_none() => "It is in another PID namespace. Do that from the host.",
             Control::Attach if view.attachable().is_none() => "Only the live view, plain `vramscope`, can attach.",
             Control::Detach if !listed.process.traced => "It is not traced.",

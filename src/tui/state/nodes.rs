@@ -86,7 +86,8 @@ impl Nodes {
                 self.is_open = true;
                 return false;
             }
-            // Such a node's history is stale, and a key must not act on a process that the user has not selected.
+            // Any other key opens the node, unless it has a problem and no process: its history is then stale. With no
+            // process selected the key goes no further, so that it cannot act on one that the user has not chosen.
             Some(action)
                 if self.process.is_some()
                     || cluster.outlines.get(self.source).is_some_and(|it| it.problem.is_none()) =>

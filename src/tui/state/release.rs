@@ -2,7 +2,7 @@
 
 use crossterm::event::KeyCode;
 
-use super::{Page, Reply, ScreenRequest, Source, State, View};
+use super::{Page, Reply, ScreenRequest, State, View};
 use crate::tui::feed::Data;
 
 /// How far the command around the screen has got. The text is that of `vramscope release`.
@@ -22,7 +22,7 @@ pub struct Releasing {
 
 impl State {
     pub(super) fn ask_for_release(&mut self, data: &Data) -> Option<Reply> {
-        if !matches!(self.source, Source::Watch | Source::Run) || !data.is_live() {
+        if !View::new(self, data).can_act() {
             return self.show_message("Only a job that is running on this machine can release memory.");
         }
         if data.release == Some(ReleaseProgress::Working) {

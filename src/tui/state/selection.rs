@@ -66,19 +66,18 @@ impl Selection {
         let is_run = history.origin.job.is_some();
         let priority = |(id, listed): (ProcessId, &ProcessHistory)| {
             let (gpu, process) = (listed.gpu_peak(), &listed.process);
-            let host = listed.tracks.get(&Memory::Host).map(|track| track.now().peak.bands.total());
             let class = (
                 own.is_none_or(|(_, pid)| process.pid != pid),
                 self.attention.has_alarm(id) && (!is_run || process.traced),
                 gpu > Bytes::ZERO,
                 process.traced || own.is_some_and(|(uid, _)| process.uid == Some(uid)),
             );
-            (class, if gpu > Bytes::ZERO { gpu } else { host.unwrap_or_default() })
+            (class, if gpu > Bytes::ZERO { gpu } else { listed.host_peak().unwrap_or_default() })
         };
         // A process that has died stays selected until one starts on a GPU after it, as a rerun of the job does.
         let successor = |listed: &ProcessHistory| {
             let died = current.and_then(|(_, process)| process.exit).filter(|_| own.is_some());
-            let began = listed.gpus().filter_map(|(_, track)| track.timeline.start()).min().unwrap_or(Time::ZERO);
+            let began = listed.gpu_start().unwrap_or(Time::ZERO);
             listed.exit.is_none() && died.is_some_and(|(died, _)| began > died)
         };
         let candidates =

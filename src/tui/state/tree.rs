@@ -58,11 +58,7 @@ pub fn idle_for(process: &ProcessHistory, at: Time) -> Option<Time> {
 }
 
 fn host_peak(process: &ProcessHistory) -> Bytes {
-    process.tracks.get(&Memory::Host).map_or(Bytes::ZERO, |track| track.now().peak.bands.total())
-}
-
-fn uses_gpu(process: &ProcessHistory) -> bool {
-    process.gpu_peak() > Bytes::ZERO || !process.process.unmeasured.is_empty()
+    process.host_peak().unwrap_or_default()
 }
 
 impl<'a> Tree<'a> {
@@ -110,7 +106,7 @@ impl<'a> Tree<'a> {
     }
 
     fn several(&self, mut ids: Vec<ProcessId>) -> Vec<ProcessId> {
-        ids.retain(|&id| uses_gpu(self.get(id)) && !is_ours(self.get(id)));
+        ids.retain(|&id| self.get(id).uses_gpu() && !is_ours(self.get(id)));
         ids.sort_by_key(|&id| (self.get(id).process.rank, id));
         if ids.len() > 1 { ids } else { Vec::new() }
     }
@@ -140,7 +136,7 @@ impl<'a> Tree<'a> {
             let worker_size = Bytes(host_peak(self.get(id)).0.saturating_mul(2)).max(Bytes::mib(64));
             let is_worker = |&member: &ProcessId| {
                 let process = self.get(member);
-                let is_small = !uses_gpu(process) && host_peak(process) <= worker_size;
+                let is_small = !process.uses_gpu() && host_peak(process) <= worker_size;
                 is_small && selection.process() != Some(member) && !selection.attention.has_alarm(member)
             };
             let (workers, shown): (Vec<_>, Vec<_>) = (self.under(Some(id)).iter())

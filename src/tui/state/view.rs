@@ -8,7 +8,7 @@ use std::{
 use super::{Control, Prompt, Row, Source, State, Target, Tree, Window, tree::is_present};
 use crate::{
     findings::{self, Finding, Holders, Lead},
-    history::{History, Mark, PeakInUse, ProcessHistory, Scene, StepHistory, Timeline, Track, Usage},
+    history::{History, Mark, PeakInUse, ProcessHistory, Scene, StepHistory, Timeline, Usage},
     model::{
         record::{Detail, Memory, Process, ProcessId, Sample, Series},
         units::{Bytes, Time},
@@ -84,10 +84,7 @@ impl<'a> View<'a> {
     pub fn life(&self) -> Range<Time> {
         let end = self.history.now + Time(1);
         let (start, end) = match self.process() {
-            Some((_, process)) => (
-                process.tracks.values().filter_map(|track| track.timeline.start()).min(),
-                process.exit.map_or(end, |(exited, _)| exited),
-            ),
+            Some((_, process)) => (process.start(), process.exit.map_or(end, |(exited, _)| exited)),
             None => (self.timeline().and_then(Timeline::start), end),
         };
         let start = start.unwrap_or(self.history.now).min(Time::MAX - Time(1));
@@ -140,10 +137,8 @@ impl<'a> View<'a> {
         self.scene.get_or_init(|| {
             let mut scene =
                 if self.is_following() { self.history.scene_now() } else { scene_at(self.history, self.at) };
-            if let Some((process, listed)) = self.process().filter(|(_, listed)| !listed.alive_at(self.at)) {
-                scene.extend(
-                    listed.tracks.iter().map(|(&memory, track)| (Series { process, memory }, track.last_held())),
-                );
+            if let Some((id, listed)) = self.process() {
+                add_if_gone(&mut scene, id, listed, self.at);
             }
             scene
         })
@@ -175,10 +170,8 @@ impl<'a> View<'a> {
                 (&self.history.processes[id], self.history.failures.iter().any(|it| it.process == *id));
             *id == selected || is_present(process, self.at) || has_failed || self.is_following() && !self.data.is_live()
         });
-        for (&process, listed) in
-            job.iter().map(|id| (id, &self.history.processes[id])).filter(|(_, it)| !it.alive_at(self.at))
-        {
-            scene.extend(listed.tracks.iter().map(|(&memory, track)| (Series { process, memory }, track.last_held())));
+        for &id in &job {
+            add_if_gone(&mut scene, id, &self.history.processes[&id], self.at);
         }
         findings::answer(self.history, &scene, job, self.at)
     }
@@ -268,6 +261,11 @@ impl<'a> View<'a> {
         self.missing_rights(command).unwrap_or_else(|| other.into())
     }
 
+    /// It shows a machine or a run that is still going, so its processes can be asked and acted on.
+    pub fn can_act(&self) -> bool {
+        matches!(self.state.source, Source::Watch | Source::Run) && self.data.is_live()
+    }
+
     pub fn job_is_running(&self) -> bool {
         self.state.source == Source::Run && self.data.is_live()
     }
@@ -275,9 +273,15 @@ impl<'a> View<'a> {
 
 /// The GPU on which it has held most.
 pub fn main_gpu(process: &ProcessHistory) -> Option<u32> {
-    let peak = |track: &Track| track.now().peak.bands.total();
-    let used = process.gpus().filter(|(_, track)| peak(track) > Bytes::ZERO);
-    used.min_by_key(|(_, track)| std::cmp::Reverse(peak(track))).map(|(device, _)| device)
+    let used = process.gpus().filter(|(_, track)| track.peak_total() > Bytes::ZERO);
+    used.min_by_key(|(_, track)| std::cmp::Reverse(track.peak_total())).map(|(device, _)| device)
+}
+
+/// Adds a process that had exited by `at`, as last seen with its memory held.
+pub fn add_if_gone(scene: &mut Scene, process: ProcessId, listed: &ProcessHistory, at: Time) {
+    if !listed.alive_at(at) {
+        scene.extend(listed.tracks.iter().map(|(&memory, track)| (Series { process, memory }, track.last_held())));
+    }
 }
 
 /// Marks, failures and peaks keep details of their own, which are exact where the history's are thinned.

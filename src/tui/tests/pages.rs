@@ -188,8 +188,8 @@ fn two_marks_are_compared_earlier_first_whichever_was_picked_first() {
     }
 }
 
-fn hear(rig: &mut Rig, reason: ProbeUpdate) -> Option<Reply> {
-    let reply = rig.state.hear_probe(reason, Time::seconds(62));
+fn hear(rig: &mut Rig, update: ProbeUpdate) -> Option<Reply> {
+    let reply = rig.state.hear_probe(update, Time::seconds(62));
     rig.draw();
     reply
 }

@@ -35,8 +35,8 @@ fn on_every_page(mut check: impl FnMut(Rig)) {
         rig.press(keys);
         let step = Step { name: HOSTILE.into(), gpu: Some(Bytes::mib(5)), note: HOSTILE.into(), ..Step::default() };
         let concerns = Concerns { reasons: Vec::new(), idle_twin: None };
-        for reason in [ProbeUpdate::Concerns { device: 0, concerns }, ProbeUpdate::Step(Box::new(step))] {
-            rig.state.hear_probe(reason, Time::ZERO);
+        for update in [ProbeUpdate::Concerns { device: 0, concerns }, ProbeUpdate::Step(Box::new(step))] {
+            rig.state.hear_probe(update, Time::ZERO);
         }
         rig.draw();
         check(rig);

@@ -74,7 +74,7 @@ pub fn check(pid: u32) -> Result<Target, Refusal> {
 }
 
 impl Target {
-    /// If so, `load` looks once for a thread whose call restarts exactly, and settles for nothing less.
+    /// With this set, `load` looks once for a thread whose call restarts exactly, and settles for nothing less.
     pub fn only_if_asleep(self, only_if_asleep: bool) -> Self {
         Self { only_if_asleep, ..self }
     }

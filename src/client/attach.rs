@@ -89,7 +89,7 @@ fn find_or_start(order: AttachOrder, options: &AttachOptions) -> anyhow::Result<
         return Ok(Attachment { collector, is_new: false });
     }
     // The collector checks too, but here a refusal can quote the user's own command. It also explains better than
-    // the error above why a process's memory map cannot be read.
+    // `CollectorClient::of` why a process's memory map cannot be read.
     attach::check(order.pid)?;
     start(order, options, None)
 }

@@ -18,7 +18,7 @@ use crate::{
         launch::{AttachOrder, Reply},
     },
     model::{topic, units::Time},
-    os::lock::lock,
+    os::lock::{lock, try_lock},
     park,
     source::{
         gpu::{self, Gpu},
@@ -87,9 +87,7 @@ impl Attached {
 
     /// A topic and a text for each process that has been refused since the last call.
     pub fn take_notices(&self) -> Vec<(String, String)> {
-        crate::os::lock::try_lock(&self.loader)
-            .map(|mut loader| std::mem::take(&mut loader.notices))
-            .unwrap_or_default()
+        try_lock(&self.loader).map(|mut loader| std::mem::take(&mut loader.notices)).unwrap_or_default()
     }
 
     /// Takes the hooks out of `pids` and of the job's descendants. Gives a sentence for each that keeps them.
@@ -213,9 +211,7 @@ impl Loader {
         let began = Instant::now();
         while self.has_our_ring(pid) {
             ensure!(*called.as_ref().map_err(|it| anyhow::anyhow!("{it}"))? == AttachStatus::Started, "it is busy");
-            (began.elapsed() < TRACER_TIMEOUT)
-                .then_some(())
-                .context("it is taking long; they will go when it goes on")?;
+            ensure!(began.elapsed() < TRACER_TIMEOUT, "it is taking long; they will go when it goes on");
             thread::sleep(Duration::from_millis(2));
         }
         Ok(())

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// For the first few inspections.
+/// The time that unasked inspections may take before the allowance has to refill. It covers the first few.
 const ALLOWANCE: Time = Time::seconds(2);
 /// The allowance refills by one part in this many of the time that passes.
 const SHARE: u64 = 100;
@@ -245,7 +245,7 @@ impl Schedule {
     /// Returns whether the job has just been found to have run on.
     fn close_window(&mut self, now: Time, running_time: Option<Time>) -> bool {
         let ran = self.window.1.zip(running_time).map(|(before, after)| after - before);
-        self.idle = self.changed.is_none_or(|changed| now - changed >= WINDOW) && ran.is_none_or(|ran| ran < IDLE);
+        self.idle = self.is_quiet(now) && ran.is_none_or(|ran| ran < IDLE);
         self.window = (now + WINDOW, running_time);
         let newly = !self.ran_on && self.began.is_some() && ran.is_some_and(|ran| ran > RAN);
         self.ran_on |= newly;

@@ -13,7 +13,7 @@ use crate::{
 /// How long a process may take to begin an inspection, and to finish it. The second is within `wire::MARK_WAIT`.
 const BEGIN_TIMEOUT: Time = Time::seconds(1);
 pub const FINISH_TIMEOUT: Time = Time::seconds(3);
-/// `inspect` is not bound by that, so it waits longer for an inspection that has begun.
+/// `vramscope inspect` is not bound by that, so it waits longer for an inspection that has begun.
 const CALLERS_TIMEOUT: Time = Time::seconds(10);
 
 pub enum Waiting {

@@ -46,7 +46,7 @@ use crate::{
 
 const NO_THREAD: &str = "the collector cannot start a thread; check `ulimit -u`";
 
-/// Runs a collector. Its standard output is the socket to `run`, and its standard input is the job's.
+/// Runs a collector. Its standard output is the socket to the command that started it, and its input is the job's.
 pub fn serve() -> anyhow::Result<()> {
     let mut control = Channel::new(UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     dup2_stdout(File::options().write(true).open("/dev/null")?)?;
@@ -74,10 +74,7 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
         .map(|(order, admission)| Attached::start(order, rings.name(), admission, control))
         .transpose()?;
     let (described, notices) = match launch.attach {
-        Some(order) => (
-            Job { command: command_line(&options.command), pid: order.pid, log: None, task: launch.task() },
-            Vec::new(),
-        ),
+        Some(order) => (describe(launch, order.pid, None), Vec::new()),
         None => start(launch, &recorder.path, rings.name(), control, sender.clone())?,
     };
     // A pipe that we kept open would never reach its end, nor tell its writer that the job has gone.
@@ -112,6 +109,10 @@ fn collect(launch: &Launch, control: &mut Channel) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn describe(launch: &Launch, pid: u32, log: Option<String>) -> Job {
+    Job { command: command_line(&launch.options.command), pid, log, task: launch.task() }
+}
+
 /// With the screen, the collector is the job's parent, so that the job outlives the terminal.
 fn start_job(
     launch: &Launch,
@@ -144,15 +145,7 @@ fn start_job(
     let pid = job::spawn(&mut command)?;
     let _ = started.send(pid);
     notices.extend(provisional.keep().err().map(|error| format!("{error:#}")));
-    Ok((
-        Job {
-            command: command_line(&options.command),
-            pid,
-            log: Some(log_path.to_string_lossy().into()),
-            task: launch.task(),
-        },
-        notices,
-    ))
+    Ok((describe(launch, pid, Some(log_path.to_string_lossy().into())), notices))
 }
 
 /// With no screen, `run` is the job's parent, and reports its start and its end.
@@ -172,5 +165,5 @@ fn await_job(
     thread::Builder::new().name("orders".into()).spawn(listen).context(NO_THREAD)?;
     control.send(&Reply::Listening { socket: socket.into(), recording: recording.into() })?;
     let Ok(Some(Order::Started { pid, notices })) = starts.recv() else { anyhow::bail!("the job did not start") };
-    Ok((Job { command: command_line(&launch.options.command), pid, log: None, task: launch.task() }, notices))
+    Ok((describe(launch, pid, None), notices))
 }

@@ -40,7 +40,7 @@ impl NoteFile {
         }
     }
 
-    /// For the worker, which checks nothing itself: only a command that has can hand it the note as its input.
+    /// For the worker, which makes no checks of its own. Having the note as its input shows that a command made them.
     pub fn from_input(pid: u32) -> anyhow::Result<Self> {
         let (path, file) = (path_of(pid)?, File::from(io::stdin().as_fd().try_clone_to_owned()?));
         let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));

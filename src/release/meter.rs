@@ -4,7 +4,7 @@ use crate::{
     model::units::Bytes,
     source::{
         gpu::{self, Gpu},
-        host::resident::Statm,
+        host::resident,
     },
 };
 
@@ -21,7 +21,7 @@ impl Meter {
     /// `None` where the driver does not list the process with a figure, as in some containers.
     pub fn read(&mut self, on_host: bool) -> Option<Bytes> {
         if on_host {
-            return Statm::open(self.pid)?.read().map(|resident| resident.total);
+            return resident::read(self.pid).map(|resident| resident.total);
         }
         let list = |gpu: &mut Gpu| {
             // The first reading also connects to the device.

@@ -30,7 +30,7 @@ pub struct Hints {
 }
 
 impl Hints {
-    pub fn has_baseline(&mut self, device: u32) {
+    pub fn note_baseline(&mut self, device: u32) {
         self.changed |= self.with_baseline.insert(device);
     }
 

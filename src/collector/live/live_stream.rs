@@ -60,7 +60,7 @@ impl LiveStream {
         for event in events {
             let (time, baseline) = (event.time, self.baselines.load_for(&event.kind));
             if let EventKind::Baseline { device, .. } = event.kind {
-                self.hints.has_baseline(device);
+                self.hints.note_baseline(device);
             }
             self.through_ledger(out, |ledger, made| ledger.apply(event, made));
             if let Some(kind) = baseline {

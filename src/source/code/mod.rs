@@ -6,9 +6,9 @@
 mod masked;
 
 use std::{
-    fs::{self, OpenOptions},
+    fs,
     io::Read,
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     rc::Rc,
     time::{Duration, SystemTime},
@@ -18,7 +18,7 @@ use nix::unistd::geteuid;
 use rustc_hash::FxHashMap;
 
 use self::masked::{Language, masked_lines};
-use super::host::identity;
+use super::host::{identity, open_plain};
 use crate::model::{frameworks::is_users, record::Place};
 
 const LARGEST_FILE: u64 = 2 << 20;
@@ -70,8 +70,7 @@ impl SourceFiles {
         };
         // In a container, the path means another file than it does here. A relative path may be from another folder.
         let path = process.join("root").join(name.strip_prefix('/')?);
-        fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+        let file = open_plain(path)?;
         let about = file.metadata().ok()?;
         // Unlike the time of modification, this one is not kept by a copy or a checkout.
         let changed = SystemTime::UNIX_EPOCH + Duration::new(about.ctime() as u64, about.ctime_nsec() as u32);

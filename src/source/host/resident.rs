@@ -23,7 +23,7 @@ impl Statm {
     }
 }
 
-/// False from the moment that a process begins to exit, which with a GPU can take seconds.
-pub fn has_memory(pid: u32) -> bool {
-    Statm::open(pid).and_then(|statm| statm.read()).is_some()
+/// One reading. `None` from the moment that a process begins to exit, which with a GPU can take seconds.
+pub fn read(pid: u32) -> Option<Resident> {
+    Statm::open(pid)?.read()
 }

@@ -12,7 +12,7 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{mapping, resident::Statm, stat};
+use super::{mapping, resident, stat};
 use crate::{
     cpython::mix,
     model::{event::Resident, units::Bytes},
@@ -181,7 +181,7 @@ impl<'a> SampledProcess<'a> {
     fn open(pid: u32, address_space: &'a AddressSpace) -> Option<Self> {
         let pagemap = File::open(format!("/proc/{pid}/pagemap"));
         let pagemap = pagemap.inspect_err(|error| log::debug!("cannot sample the pages of {pid}: {error}")).ok()?;
-        Some(Self { pid, resident: Statm::open(pid)?.read()?, address_space, pagemap })
+        Some(Self { pid, resident: resident::read(pid)?, address_space, pagemap })
     }
 
     /// `strides` is for anonymous mappings, and then for those of files.

@@ -32,7 +32,7 @@ pub fn read(pid: u32) -> Option<Status> {
     Some(Status { resident: field("VmRSS:")?, files, high_water })
 }
 
-/// By PID, the readings that have not been taken yet.
+/// By PID, the readings that `Poller::take` has not returned yet.
 pub type Readings = BTreeMap<u32, Vec<(Time, Status)>>;
 
 /// A thread that sleeps while it has no process to read.

@@ -10,7 +10,7 @@ pub fn parse(message: &str) -> Option<Agent> {
     let (word, rest) = split(message);
     let (first, after) = split(rest);
     Some(match (word, first) {
-        ("role", _) => Agent::Role { role: role(first)?, addresses: numbers(after)? },
+        ("role", "gradients") => Agent::Role { role: Role::Gradients, addresses: numbers(after)? },
         ("step", _) => Agent::Step,
         ("stepped", _) => Agent::Stepped,
         ("cap", _) => {
@@ -69,13 +69,6 @@ pub fn parse_older(message: &str) -> Option<Found> {
 
 fn split(text: &str) -> (&str, &str) {
     text.split_once(' ').unwrap_or((text, ""))
-}
-
-fn role(name: &str) -> Option<Role> {
-    Some(match name {
-        "gradients" => Role::Gradients,
-        _ => return None,
-    })
 }
 
 fn called_for(word: &str) -> Option<CalledFor> {

@@ -18,7 +18,7 @@ use crate::{
         units::{Bytes, Time},
     },
     os::clock::thread_time,
-    source::host::{pagemap::Pagemap, resident::Statm},
+    source::host::{pagemap::Pagemap, resident},
     wire::{Control, Message, Ring, Sample},
 };
 
@@ -172,7 +172,7 @@ impl Heap {
 
     /// `None` once the process has no memory.
     fn compare(&mut self, ring: Ring, time: Time, is_thorough: bool) -> Option<HeapChange> {
-        let (total, pagemap) = (Statm::open(self.pid)?.read()?.total, Pagemap::open(self.pid));
+        let (total, pagemap) = (resident::read(self.pid)?.total, Pagemap::open(self.pid));
         let forks = || ring.control(Control::Forks).load(Acquire);
         let (forks_before, live) = (mem::replace(&mut self.forks, forks()), self.live(ring));
         let weight = |sample: &Sample| Bytes(if sample.weight == 0 { sample.size } else { sample.weight.into() });

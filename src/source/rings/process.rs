@@ -24,7 +24,7 @@ use crate::{
         units::{Bytes, Time},
     },
     os::clock::Clock,
-    source::{OomCounter, oom_kills},
+    source::{OomCounter, host, oom_kills},
     wire::{self, Control, Inventory, MARK_WAIT, Message, Outcome, Request},
 };
 
@@ -104,7 +104,7 @@ pub struct TracedProcess {
     noted_untraced: bool,
     leaving: bool,
     kills: Option<OomCounter>,
-    /// Of its latest event: threads stamp theirs a moment before they take their place in the ring.
+    /// The time of its latest event. No later one gets an earlier time, though threads may reach the ring out of order.
     latest: Time,
 }
 
@@ -373,11 +373,6 @@ impl TracedProcess {
     pub fn discount_kill(&mut self, victim: &OomCounter) {
         self.kills.iter_mut().for_each(|kills| kills.discount(victim));
     }
-
-    fn is_gone_from_proc(&self) -> bool {
-        let stat = procfs::process::Process::new(self.pid as i32).and_then(|process| process.stat());
-        stat.ok().is_none_or(|stat| matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1)
-    }
 }
 
 pub fn dead_among<'a>(processes: impl Iterator<Item = &'a TracedProcess>) -> Vec<u32> {
@@ -388,7 +383,7 @@ pub fn dead_among<'a>(processes: impl Iterator<Item = &'a TracedProcess>) -> Vec
                 polled.push(process.pid);
                 descriptors.push(PollFd::new(pidfd.as_fd(), PollFlags::POLLIN));
             }
-            None => dead.extend(process.is_gone_from_proc().then_some(process.pid)),
+            None => dead.extend(host::stat(process.pid).as_ref().is_none_or(host::is_dead).then_some(process.pid)),
         }
     }
     if poll(&mut descriptors, PollTimeout::ZERO).is_ok_and(|ready| ready > 0) {

@@ -141,7 +141,7 @@ impl Objects {
         callers
     }
 
-    /// The mangled names of those among the functions that PyTorch's libraries export, innermost first.
+    /// The mangled names of the functions on this stack that PyTorch's libraries export, innermost first.
     pub fn exports(&self, addresses: &[u64], files: &mut Files) -> Vec<String> {
         let located = addresses.iter().filter_map(|&address| self.locate(address));
         let in_pytorch = located.filter(|(object, _)| ["libtorch_cpu.so", "libtorch_cuda.so"].contains(&&*object.name));

@@ -147,7 +147,7 @@ proptest! {
     }
 
     #[test]
-    fn an_agents_message_with_a_bad_number_is_skipped(word in "(role buffers|pool jax|blocks 0|graph-pools)", rest in "[0-9 ]{0,30}x") {
+    fn an_agents_message_with_a_bad_number_is_skipped(word in "(role gradients|pool jax|blocks 0|queued numba)", rest in "[0-9 ]{0,30}x") {
         let message = format!("{word} {rest}");
         prop_assert_eq!(agent::parse(&message), None);
     }

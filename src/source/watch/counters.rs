@@ -14,7 +14,7 @@ use crate::{
     },
     os::lock::try_lock,
     source::{
-        host::resident::has_memory,
+        host::resident,
         pytorch::{Absent, Placing, Pools},
     },
 };
@@ -98,7 +98,7 @@ pub fn read(watch: &Watch, pid: u32) -> bool {
     let Some(mut pools) = try_lock(&shared) else { return false };
     let there = pools.refresh(watch.clock.now());
     // An exit takes the counters away before the driver lets go. The last ones still tell what was held.
-    if !there && !has_memory(pid) {
+    if !there && resident::read(pid).is_none() {
         return false;
     }
 

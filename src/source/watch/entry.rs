@@ -130,6 +130,7 @@ impl Entry {
         }
     }
 
+    /// As `read_resident`, and lets a resident set that has been steady rest until `next_slow_poll`.
     pub fn poll(&mut self, now: Time, next_slow_poll: Time, events: &mut Vec<EventKind>) -> bool {
         const WAVERING: u64 = 1 << 20;
         let is_alive = self.read_resident(events);
@@ -149,7 +150,7 @@ impl Entry {
         let is_alive = || host::stat(pid).is_some_and(|stat| stat.starttime == started && !host::is_dead(&stat));
         let resident = match &self.statm {
             Some(statm) => statm.read(),
-            None => Statm::open(pid).and_then(|statm| statm.read()).filter(|_| is_alive()),
+            None => host::resident::read(pid).filter(|_| is_alive()),
         };
         let Some(resident) = resident else { return is_alive() };
         if self.resident.replace(resident) != Some(resident) {

@@ -26,8 +26,7 @@ use crate::{
     },
     os::{clock::thread_time, lock::lock},
     source::host::{
-        self,
-        resident::Statm,
+        self, resident,
         sharing::{Estimator, Sharing},
     },
 };
@@ -226,7 +225,7 @@ fn read_activity(watch: &Watch, pids: &[u32]) -> BTreeMap<u32, Activity> {
     let read = |&pid: &u32| {
         Some(match pids {
             [_] => (pid, Activity { faults: 0, resident: watch.table().entries.get(&pid)?.resident? }),
-            _ => (pid, Activity { faults: faults(pid), resident: Statm::open(pid)?.read()? }),
+            _ => (pid, Activity { faults: faults(pid), resident: resident::read(pid)? }),
         })
     };
     pids.iter().filter_map(read).collect()
@@ -247,7 +246,7 @@ pub struct Before {
 
 impl Before {
     pub fn read(watch: &Watch, pids: &[u32]) -> Self {
-        let residents = pids.iter().filter_map(|&pid| Some((pid, Statm::open(pid)?.read()?))).collect();
+        let residents = pids.iter().filter_map(|&pid| Some((pid, resident::read(pid)?))).collect();
         Self { time: watch.clock.now(), residents }
     }
 }
@@ -273,7 +272,7 @@ fn send(watch: &Watch, before: &BTreeMap<u32, Resident>, figures: &[(u32, Sharin
     let mut shares = Shares { basis, ..Shares::default() };
     for (&(pid, sharing), faults) in figures.iter().zip(faults) {
         // The pages of a process that has exited meanwhile may be in the figures of those that were read after it.
-        let Some(now) = Statm::open(pid).and_then(|statm| statm.read()) else { continue };
+        let Some(now) = resident::read(pid) else { continue };
         let Some(entry) = table.entries.get_mut(&pid) else { continue };
         if entry.resident.replace(now) != Some(now) {
             events.push(EventKind::Resident { pid, resident: now });

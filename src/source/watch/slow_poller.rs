@@ -143,7 +143,7 @@ pub fn show_children(watch: &Watch) {
     watch.table().extend_job(&watch.sink);
 }
 
-/// Says whether it had cause to.
+/// With no driver and no PID named, shows the processes with the most host memory. Says whether that was the case.
 pub fn show_largest(watch: &Watch) -> bool {
     let wanted =
         watch.devices.are_missing() && watch.falls_back.load(Ordering::Relaxed) && watch.filter.pids.is_empty();

@@ -12,7 +12,7 @@ use crate::{
         units::{Bytes, Time},
     },
     os::lock::lock,
-    source::host::{parking, resident::Statm, sharing::Sharing, smaps},
+    source::host::{parking, resident, sharing::Sharing, smaps},
 };
 
 /// No process has its mappings read for more than one part in this many of the time.
@@ -50,7 +50,7 @@ impl SmapsSchedule {
 pub fn survey(watch: &Watch, pid: u32) -> Time {
     let Some(started) = watch.table().entries.get(&pid).and_then(Entry::started) else { return Time::ZERO };
     let began = watch.clock.now();
-    let at_start = Statm::open(pid).and_then(|statm| statm.read()).unwrap_or_default();
+    let at_start = resident::read(pid).unwrap_or_default();
     let mut mappings = smaps::survey(pid);
     if watch.table().devices.values().any(|device| device.shares_host_memory) {
         mappings.iter_mut().for_each(Mappings::set_gpu_memory_apart);

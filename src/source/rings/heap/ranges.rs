@@ -39,9 +39,11 @@ impl Ranges {
         }
     }
 
-    /// Forgets the whole range that an address is in, and says whether there was one.
-    pub fn remove_around(&mut self, address: u64) -> bool {
-        self.around(address).is_some_and(|start| self.by_start.remove(&start).is_some())
+    /// Forgets the whole range that an address is in.
+    pub fn remove_around(&mut self, address: u64) {
+        if let Some(start) = self.around(address) {
+            self.by_start.remove(&start);
+        }
     }
 
     /// The start of the range that an address is in.

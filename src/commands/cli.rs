@@ -2,10 +2,12 @@
 
 use std::{
     io::{self, Write},
+    os::fd::AsFd,
     process::ExitCode,
 };
 
 use clap::{Parser, Subcommand};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{
     commands::{
@@ -109,12 +111,17 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| {
         log::error!("{error:#}");
         // A reader that has seen enough, as `head` has, is no failure.
-        if error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_closed_pipe) {
+        if error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_closed_pipe) && has_no_reader() {
             return ExitCode::SUCCESS;
         }
         let _ = writeln!(io::stderr(), "vramscope: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
+}
+
+/// Whether standard output is what closed, and not a connection to a collector.
+fn has_no_reader() -> bool {
+    poll(&mut [PollFd::new(io::stdout().as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
 fn is_closed_pipe(error: &io::Error) -> bool {

@@ -24,6 +24,8 @@ use crate::{
     tensorrt,
 };
 
+const NO_LOG: &str = "--contexts is for a TensorRT log, and this is not one; leave it out";
+
 #[derive(clap::Args)]
 #[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Args {
@@ -107,8 +109,11 @@ fn read_log(input: Input) -> anyhow::Result<tensorrt::Log> {
 /// The whole job first, and then one task in depth: that of the rank or PID that was named, or else the one that matters.
 fn explain_job(args: &Args, mut tasks: Tasks) -> anyhow::Result<()> {
     let rank = tasks.take_rank(None);
+    ensure!(args.contexts.is_none(), NO_LOG);
+    ensure!(args.pids.len() + usize::from(rank.is_some()) <= 1, "of several files, only one rank or PID can be named");
     tasks.mark = tasks.moment.take();
     let cluster = tasks.cluster()?;
+    let rank = rank.map(|rank| find_rank(&cluster, rank)).transpose()?;
     let overview = Overview { cluster: &cluster, gaps: tasks.gaps(&cluster) };
     if args.json {
         let parts = tasks.map(|source, history| {
@@ -119,7 +124,7 @@ fn explain_job(args: &Args, mut tasks: Tasks) -> anyhow::Result<()> {
     }
     let has_pid = |pid| cluster.members().find(|(_, it)| it.rank.pid == pid).map(|(source, it)| (source, it.rank.id));
     let (source, id) = match (rank, args.pids.first()) {
-        (Some(rank), _) => find_rank(&cluster, rank)?,
+        (Some(rank), _) => rank,
         (None, Some(&pid)) => {
             has_pid(pid).with_context(|| format!("no rank has the PID {pid}; name one as FOLDER:rank2"))?
         }
@@ -131,7 +136,7 @@ fn explain_job(args: &Args, mut tasks: Tasks) -> anyhow::Result<()> {
 }
 
 fn explain_recording(args: &Args, history: &History, pids: &[u32], job: Option<&Overview>) -> anyhow::Result<()> {
-    ensure!(args.contexts.is_none(), "--contexts is for a TensorRT log, and this is not one; leave it out");
+    ensure!(args.contexts.is_none(), NO_LOG);
     if let Some(pid) = pids.iter().find(|&&pid| history.processes.values().all(|past| past.process.pid != pid)) {
         bail!("the recording has no PID {pid}; the report without -p lists its processes");
     }

@@ -12,6 +12,16 @@ pub mod title;
 pub mod users;
 pub mod xdg;
 
+use std::io;
+
+use procfs::{FromRead, process::Status};
+
+/// `/proc/PID/status`. The name in it need not be UTF-8: the kernel cuts it at 15 bytes, even inside a character.
+pub fn status_of(pid: u32) -> io::Result<Status> {
+    let bytes = std::fs::read(format!("/proc/{pid}/status"))?;
+    Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).map_err(io::Error::other)
+}
+
 pub fn host_name() -> String {
     sysinfo::System::host_name().unwrap_or_default()
 }

@@ -10,8 +10,5 @@ pub fn of_peer(stream: &UnixStream) -> Option<(u32, u32)> {
 }
 
 pub fn of_process(pid: u32) -> Option<u32> {
-    // A process can give itself a name that is not UTF-8.
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().nth(1)?.parse().ok()
+    super::status_of(pid).ok().map(|status| status.euid)
 }

@@ -14,7 +14,11 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use crate::{model::parking::ParkingNote, os::folder::private_dir, source::parked};
+use crate::{
+    model::parking::ParkingNote,
+    os::folder::{existing, private_dir},
+    source::parked,
+};
 
 pub struct NoteFile {
     pub pid: u32,
@@ -24,7 +28,9 @@ pub struct NoteFile {
 
 fn path_of(pid: u32) -> anyhow::Result<PathBuf> {
     let name = parked::file_name(pid).context("it has ended")?;
-    Ok(private_dir(&parked::folder())?.join(name))
+    // The state folder may have been full when it was parked, or may be now.
+    let written = existing(&parked::folder()).into_iter().map(|folder| folder.join(&name)).find(|path| path.exists());
+    written.map_or_else(|| Ok(private_dir(&parked::folder())?.join(name)), Ok)
 }
 
 impl NoteFile {

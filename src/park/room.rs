@@ -69,7 +69,7 @@ pub fn lack_on_gpus(pid: u32, note: Option<&ParkingNote>, gpus: &mut [Gpu]) -> a
         note.shares.iter().map(need).collect::<anyhow::Result<_>>()?
     } else {
         // Something else parked it. Its GPU is not known, but the copy is somewhere in its host memory.
-        let status = procfs::process::Process::new(pid as i32)?.status()?;
+        let status = crate::os::status_of(pid)?;
         let most = Bytes((status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)) << 10) + MARGIN;
         (0..gpus.len()).map(|index| (index, most, "was not parked by this user's vramscope, so may need")).collect()
     };

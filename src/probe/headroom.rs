@@ -55,7 +55,7 @@ fn reasons(meter: &Meter) -> Vec<String> {
 }
 
 pub fn owner(pid: u32) -> Option<Uid> {
-    Some(Uid::from_raw(procfs::process::Process::new(pid as i32).ok()?.status().ok()?.ruid))
+    Some(Uid::from_raw(crate::os::status_of(pid).ok()?.ruid))
 }
 
 /// What must stay free for the jobs on a device, learnt from how their use moves while the probe runs.

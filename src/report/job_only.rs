@@ -28,6 +28,7 @@ pub fn keep_job_only(history: &mut History, first: Option<u32>) -> anyhow::Resul
         refusal.load.iter_mut().for_each(|load| count_as_unlisted(load, &refusal.scene, &job));
         refusal.scene.retain(|series, _| job.contains(&series.process));
     }
+    history.marks.retain(|mark| mark.process.is_none_or(|id| job.contains(&id)));
     for mark in &mut history.marks {
         mark.scene.retain(|series, _| job.contains(&series.process));
     }

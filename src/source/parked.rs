@@ -7,7 +7,10 @@ use std::{
 };
 
 use super::host;
-use crate::{model::parking::ParkingNote, os::xdg};
+use crate::{
+    model::parking::ParkingNote,
+    os::{folder::existing, xdg},
+};
 
 pub fn read_note(path: &Path) -> Option<ParkingNote> {
     let note = fs::read(path).map_err(anyhow::Error::from).and_then(|it| Ok(serde_json::from_slice(&it)?));
@@ -33,5 +36,5 @@ pub fn noted() -> BTreeMap<u32, ParkingNote> {
         let pid = name.rsplit('_').nth(1)?.parse().ok().filter(|&pid| file_name(pid).as_ref() == Some(&name))?;
         Some((pid, read_note(&file.path())?))
     };
-    fs::read_dir(folder()).into_iter().flatten().flatten().filter_map(read).collect()
+    existing(&folder()).into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(read).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{CStr, CString},
-    ptr,
+    ptr, slice,
     sync::atomic::{
         AtomicBool, AtomicPtr, AtomicU64,
         Ordering::{Acquire, Relaxed, Release},
@@ -79,7 +79,23 @@ pub fn open() {
 
 /// `/proc` is asked, because the loader has just made the same calls, and a filter may forbid `prctl`.
 fn own_seccomp_filters() -> u32 {
-    sys::read_file(c"/proc/thread-self/status", &mut [0; 4096]).map_or(0, seccomp_filters)
+    /// The list of the user's groups comes first, and may have 65,536 numbers.
+    const LONGEST: u64 = 1 << 20;
+    let read = |into: &mut [u8]| {
+        let room = into.len();
+        sys::read_file(c"/proc/thread-self/status", into)
+            .map_or(Some(0), |it| (it.len() < room).then(|| seccomp_filters(it)))
+    };
+    let read_long = || {
+        let pages = sys::map_anonymous(LONGEST)?;
+        // SAFETY: the pages are ours alone, and are not used once they are unmapped.
+        unsafe {
+            let filters = read(slice::from_raw_parts_mut(pages as *mut u8, LONGEST as usize));
+            sys::call(arch::MUNMAP, [pages, LONGEST]);
+            filters
+        }
+    };
+    read(&mut [0; 4096]).or_else(read_long).unwrap_or(u32::MAX)
 }
 
 /// In place of any earlier collector. Returns whether this one has the ring.

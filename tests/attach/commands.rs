@@ -106,6 +106,12 @@ fn a_process_with_no_cuda_is_listed_and_its_later_memory_is_measured() {
 }
 
 #[test]
+fn a_job_whose_name_was_cut_inside_a_character_is_inspected() {
+    let job = Job::new("start(); allocate(64); C.CDLL(None).prctl(15, 'обучение-модели'.encode())");
+    assert_eq!(job.inspect()[0]["traced"], true);
+}
+
+#[test]
 fn attaching_twice_and_again_after_a_detach_is_harmless() {
     let mut job = Job::new("start(); allocate(64)");
     for round in 0..3 {

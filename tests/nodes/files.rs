@@ -51,6 +51,8 @@ fn a_folder_is_one_job_and_its_report_says_which_rank_is_heavier_and_why() {
     assert_has(&sandbox.stdout(&["report", "job:rank3:loaded"]), &[answer, "(rank 3, "]);
     assert_has(&sandbox.stdout(&["report", "job", "--html", "-"]), &[answer, "0, 2-3", "job.py:6"]);
     assert_has(&sandbox.failure(&["report", "job:rank9"]).1, &["no rank 9; choose from 0-3"]);
+    assert_has(&sandbox.failure(&["report", "job:rank9", "--json"]).1, &["no rank 9"]);
+    assert_has(&sandbox.failure(&["report", "job", "-p", "1,2"]).1, &["only one rank or PID"]);
 
     let report = sandbox.json(&["report", "--json", "job/"]);
     for processes in [&report["processes"], &report["marks"][0]["processes"]] {

@@ -195,6 +195,21 @@ fn a_later_vramscope_shows_a_parked_job_and_its_host_copy() {
 }
 
 #[test]
+fn a_note_that_the_state_folder_could_not_take_is_found_also_once_that_is_mended() {
+    let machine = Machine::new();
+    let (state, parked) = (machine.sandbox.path("state/vramscope"), || {
+        machine.sandbox.json(&["--once", "--json"])["processes"][0]["parked"].as_u64()
+    });
+    fs::create_dir_all(&state).unwrap();
+    fs::write(state.join("parked"), "not a folder").unwrap();
+    machine.does("park", "Parked");
+    assert_eq!(parked(), Some(600 * MIB));
+    fs::remove_file(state.join("parked")).unwrap();
+    machine.does("resume", "Resumed");
+    assert_eq!(parked(), None);
+}
+
+#[test]
 fn memory_behind_a_long_run_of_freed_handles_is_found() {
     let mut machine = Machine::new();
     machine.exec("[(allocate(2), cuda.cuMemFree_v2(out)) for _ in range(3000)]; allocate(50)");

@@ -16,6 +16,7 @@ fn shared_gpu() -> Story {
     story.holds(101, &host(), [0, 0, 0, 50, 0, 0], json!({}));
     story.holds(7001, &gpu(0), [0, 0, 0, 0, 0, 12 << 10], json!({}));
     story.moment(7001, json!({ "Label": { "memory": gpu(0), "text": "SECRET" } }));
+    story.moment(7001, json!({ "Mark": "SECRET" }));
     story.load(14 << 10).at(200).mark("loaded").at(300).refused(4096).exit(1);
     story
 }

@@ -242,3 +242,14 @@ fn a_child_whose_seccomp_filter_kills_on_socket_still_runs() {
     let output = rig.run(&[]).arg(sandboxed).args(["sh", "-c", "(echo forked); echo ran"]).output().unwrap();
     assert_eq!(crate::support::succeeded(&output), "forked\nran\n");
 }
+
+#[test]
+fn the_filter_is_seen_behind_a_long_list_of_groups() {
+    if !nix::unistd::geteuid().is_root() {
+        return crate::support::skip_unsupported("it needs root");
+    }
+    let (rig, sandboxed) = (Rig::new(), crate::support::compile("no_sockets.c", &[]));
+    let job = "import os, sys; os.setgroups(range(10**9, 10**9 + 1000)); os.execv(sys.argv[1], sys.argv[1:])";
+    let output = rig.run(&[]).args(["python3", "-c", job]).arg(sandboxed).args(["sh", "-c", "echo ran"]).output();
+    assert_eq!(crate::support::succeeded(&output.unwrap()), "ran\n");
+}

@@ -10,6 +10,7 @@ pub fn shift(record: &mut Record, to: impl Fn(Time) -> Time) {
     let shift = |time: &mut Time| *time = to(*time);
     let shift_detail = |detail: &mut Detail| {
         shift(&mut detail.sample.time);
+        detail.pss_time.iter_mut().for_each(shift);
         detail.lines.iter_mut().flat_map(|line| &mut line.blocks).for_each(|block| shift(&mut block.born));
         detail.references.iter_mut().for_each(|references| shift(&mut references.time));
         if let Some(release) = &mut detail.release {

@@ -74,6 +74,7 @@ fn release(pid: u32, agreed: Option<Vec<String>>, tell: &Tell) {
                     let text = report::release_text(&release, &history);
                     if release.is_dry_run && !release.plan.steps.is_empty() {
                         ReleaseProgress::Planned {
+                            pid,
                             text,
                             steps: release.plan.steps.iter().map(|step| step.name.into()).collect(),
                         }

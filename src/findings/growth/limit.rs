@@ -1,7 +1,7 @@
 //! How much further a process's memory can grow.
 
 use crate::{
-    findings::input::RuleInput,
+    findings::{Limit, input::RuleInput},
     model::{
         bands::Band,
         record::{Memory, Series},
@@ -28,7 +28,11 @@ pub fn headroom(input: &RuleInput, at: Time, is_cached: bool) -> Option<RoomLeft
             if input.detail().pools.iter().any(|pool| pool.preallocated) {
                 return Some(RoomLeft { bytes: cached, when_gone: "the pool is full" });
             }
-            (device.device.total? - device.load.reserved.unwrap_or_default() - used + cached, "the GPU is full")
+            let free = device.device.total? - device.load.reserved.unwrap_or_default() - used;
+            match Limit::cap_of(input.detail()).map(|cap| cap - own.total()) {
+                Some(left) if left < free => (left + cached, "the job's own cap is reached"),
+                _ => (free + cached, "the GPU is full"),
+            }
         }
         Memory::Host => {
             let Some(limit) = process.host_limit else {

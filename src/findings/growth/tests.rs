@@ -15,11 +15,20 @@ struct Run {
     temporary: (u64, bool),
     inner: Place,
     owner: &'static str,
+    cap: Option<Bytes>,
 }
 
 impl Run {
     fn new(job: Job, memory: Memory) -> Self {
-        Self { job, memory, band: Band::Workspace, temporary: (512, true), inner: Place::default(), owner: "" }
+        Self {
+            job,
+            memory,
+            band: Band::Workspace,
+            temporary: (512, true),
+            inner: Place::default(),
+            owner: "",
+            cap: None,
+        }
     }
 
     /// `kept` gives the MiB that `leak.py:12` holds at each time.
@@ -45,6 +54,7 @@ impl Run {
             }
             self.job.set(second, self.memory, &sizes, |detail| {
                 detail.owners = vec![owner(self.band, self.owner, kept)];
+                detail.cap = self.cap;
                 // A detail may catch the temporary, too.
                 let lines = [(11, u64::from(step % 30 == 0) * temporary), (12, kept)].into_iter().filter(|_| traced);
                 detail.lines.extend(lines.map(|(number, size)| line(number, Bytes::mib(size))));
@@ -104,6 +114,13 @@ fn a_pool_that_outgrows_its_own_rounding_gets_its_rise_and_its_own_call() {
         });
     }
     assert!(at(&job, 20).is_some_and(|it| it.bytes > Bytes::gib(3) && it.remedy.contains("free_all_blocks()")));
+}
+
+#[test]
+fn a_leak_under_the_jobs_own_cap_gives_the_time_to_that() {
+    let job = Run { cap: Some(Bytes::mib(4600)), ..traced() }.lasting(20, |second| 1000.0 + 40.0 * second);
+    let text = at(&job, 20).unwrap().text;
+    assert!(text.contains("the job's own cap is reached in ~70 s"), "{text}");
 }
 
 #[test]

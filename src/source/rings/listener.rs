@@ -74,8 +74,7 @@ impl Admission {
             listener.set_nonblocking(true)?;
             entry.insert(listener);
         }
-        let status = procfs::process::Process::new(pid as i32).and_then(|process| process.status());
-        sockets.users.insert(status.map_err(io::Error::other)?.euid);
+        sockets.users.insert(crate::os::status_of(pid)?.euid);
         Ok(())
     }
 }

@@ -42,7 +42,7 @@ pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
 fn limit(view: &View) -> Option<(&'static str, Bytes)> {
     let index = view.device()?;
     let cap = Limit::cap_of(&view.process()?.1.tracks.get(&Memory::Gpu(index))?.last_held().detail);
-    cap.map(|cap| ("own cap", cap)).or(view.history.devices.get(&index)?.device.total.map(|total| ("GPU", total)))
+    cap.map(|cap| ("own cap", cap)).or_else(|| Some(("GPU", view.history.devices.get(&index)?.device.total?)))
 }
 
 fn draw_legend(canvas: &mut Canvas, profile: &StepProfile, point: usize) {

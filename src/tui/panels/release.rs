@@ -10,7 +10,7 @@ use crate::tui::{
 pub fn draw(canvas: &mut Canvas, view: &View, drawn: &mut Drawn) {
     canvas.heading("Release what it no longer uses");
     let mut prose = Prose::new(canvas);
-    let text = match (view.state.releasing.filter(|it| it.asks_to_attach), &view.data.release) {
+    let text = match (view.state.releasing.filter(|it| it.asks_to_attach), view.state.release_progress(view.data)) {
         (Some(releasing), _) => {
             let text = format!(
                 "Process {0} is not traced. To find what it can release, vramscope pauses it for a moment and loads \

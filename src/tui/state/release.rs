@@ -9,7 +9,7 @@ use crate::tui::feed::Data;
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ReleaseProgress {
     Working,
-    Planned { text: String, steps: Vec<String> },
+    Planned { pid: u32, text: String, steps: Vec<String> },
     Over { text: String, failure: Option<String> },
 }
 
@@ -39,9 +39,15 @@ impl State {
         is_traced.then_some(Reply::Request(ScreenRequest::Release { pid, agreed: None }))
     }
 
+    /// Another node takes a moment to answer, and until then the plan at hand may be another process's.
+    pub fn release_progress<'a>(&self, data: &'a Data) -> Option<&'a ReleaseProgress> {
+        let asked = self.releasing?.pid;
+        data.release.as_ref().filter(|it| !matches!(it, ReleaseProgress::Planned { pid, .. } if *pid != asked))
+    }
+
     /// The question that `y` answers, if there is one.
     pub fn release_question(&self, data: &Data) -> Option<&'static str> {
-        match (self.releasing.filter(|_| self.page == Page::Release)?.asks_to_attach, &data.release) {
+        match (self.releasing.filter(|_| self.page == Page::Release)?.asks_to_attach, self.release_progress(data)) {
             (true, _) => Some("Attach to it, and show the plan? y attaches, n goes back."),
             (false, Some(ReleaseProgress::Planned { .. })) => Some("Release this memory? y releases it, n goes back."),
             (false, _) => None,

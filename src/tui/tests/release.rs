@@ -32,6 +32,7 @@ fn nothing_is_released_until_the_plan_has_been_shown_and_agreed_to() {
     rig.feed.release(ReleaseProgress::Working);
     assert_eq!(rig.press("y"), None);
     rig.feed.release(ReleaseProgress::Planned {
+        pid: 5,
         text: "  PyTorch pool  2.0 GiB".into(),
         steps: vec!["PyTorch pool".into()],
     });
@@ -42,6 +43,15 @@ fn nothing_is_released_until_the_plan_has_been_shown_and_agreed_to() {
     rig.feed.release(ReleaseProgress::Over { text: String::new(), failure: Some("it is exiting".into()) });
     assert_eq!(rig.press("y"), None);
     rig.shows(&["! it is exiting"]);
+}
+
+#[test]
+fn another_processs_plan_is_neither_shown_nor_agreed_to() {
+    let mut rig = Rig::new(Source::Watch, job(true));
+    rig.feed.release(ReleaseProgress::Planned { pid: 6, text: String::new(), steps: vec!["PyTorch pool".into()] });
+    assert_eq!(rig.press("R"), Some(request(None)));
+    assert_eq!(rig.press("y"), None);
+    rig.shows(&["Asking the job"]);
 }
 
 #[test]

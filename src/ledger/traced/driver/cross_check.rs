@@ -75,6 +75,8 @@ impl CrossChecks {
 
     /// Compares each GPU's traced total with NVML's, and gives its account the verdict. See `CrossCheck::compare`.
     pub fn compare(&mut self, at_once: bool, gpus: &mut Gpus, scope: &mut Scope) {
+        let any_falls_back = |gpus: &Gpus| gpus.iter().any(|gpu| gpu.verdict.falls_back);
+        let fell_back = any_falls_back(gpus);
         for gpu in gpus.iter_mut() {
             let cross_check = self.by_device.entry(gpu.index()).or_default();
             // Until an attach has listed everything, the traced total is only a part.
@@ -91,14 +93,14 @@ impl CrossChecks {
             let verdict = cross_check.verdict(self.is_broken);
             let guessed = || verdict.falls_back.then(|| gpu.preexisting_baseline())?;
             let baseline = scope.machine.baseline(gpu.index()).or_else(guessed);
-            if verdict.falls_back != gpu.verdict.falls_back && !self.is_broken {
-                let text = verdict.falls_back.then(|| fallback("the driver's calls do not add up to NVML's figure"));
-                scope.notice("ledger", &text.unwrap_or_default());
-            }
             // The baseline is used only when the verdict falls back, so only then is a new one a change.
             if verdict != gpu.verdict || verdict.falls_back && baseline != gpu.baseline {
                 gpu.change(scope, |account| (account.verdict, account.baseline) = (verdict, baseline));
             }
+        }
+        if any_falls_back(gpus) != fell_back && !self.is_broken {
+            let text = (!fell_back).then(|| fallback("the driver's calls do not add up to NVML's figure"));
+            scope.notice("ledger", &text.unwrap_or_default());
         }
     }
 

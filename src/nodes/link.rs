@@ -130,7 +130,7 @@ impl Link {
             let ready: Vec<_> = polled.iter().map(|it| it.any() == Some(true)).collect();
             if let Some(stream) = errors.as_mut().filter(|_| ready[1]) {
                 match stream.read(&mut chunk) {
-                    Ok(count @ 1..) => said.note(&String::from_utf8_lossy(&chunk[..count])),
+                    Ok(count @ 1..) => keep_end(&mut said.errors, &String::from_utf8_lossy(&chunk[..count])),
                     _ => errors = None,
                 }
             }
@@ -149,10 +149,10 @@ impl Link {
             let whole = memchr::memrchr(b'\n', &pending).map_or(0, |last| last + 1);
             for line in String::from_utf8_lossy(&pending[..whole]).lines() {
                 match receiver.read(line)? {
-                    Line::Other => said.note(line),
+                    Line::Other => keep_end(&mut said.output, &format!("{line}\n")),
                     Line::Part => heard = Instant::now(),
                     Line::Hello => {
-                        (*said, heard) = (Said { hello: true, text: String::new() }, Instant::now());
+                        (*said, heard) = (Said { hello: true, ..Said::default() }, Instant::now());
                         *lock(&self.input) = child.stdin.take();
                         self.send(order);
                         each(Event::Connected);
@@ -182,18 +182,20 @@ impl Link {
 #[derive(Default)]
 struct Said {
     hello: bool,
-    /// Only its end.
-    text: String,
+    output: String,
+    /// Kept apart, because a line of it may come in several pieces.
+    errors: String,
+}
+
+/// Appends `more`, and drops the start of a long text.
+fn keep_end(text: &mut String, more: &str) {
+    text.push_str(more);
+    text.drain(..text.ceil_char_boundary(text.len().saturating_sub(2_000)));
 }
 
 impl Said {
-    fn note(&mut self, text: &str) {
-        self.text.extend([text, "\n"]);
-        self.text.drain(..self.text.ceil_char_boundary(self.text.len().saturating_sub(2_000)));
-    }
-
     fn explain(&self, status: Option<i32>) -> String {
-        let lines = || self.text.lines().map(str::trim).filter(|line| !line.is_empty());
+        let lines = || self.output.lines().chain(self.errors.lines()).map(str::trim).filter(|line| !line.is_empty());
         let is_missing =
             |line: &str| line.contains("vramscope") && ["not found", "No such file"].iter().any(|it| line.contains(it));
         let is_older =

@@ -97,6 +97,18 @@ fn one_reading_has_every_node_and_says_what_is_wrong_with_the_others() {
 }
 
 #[test]
+fn a_launchers_error_that_comes_in_pieces_is_read_whole() {
+    let cluster = Nodes::new(1);
+    program(
+        &cluster.viewer,
+        "on",
+        "printf 'n0: Connection ' >&2; sleep 0.1; echo Bye; sleep 0.1; echo refused >&2; exit 255",
+    );
+    let output = cluster.shell("--once --nodes n0 --via 'on {node}' 2>&1");
+    assert_has(&String::from_utf8_lossy(&output.stdout), &["lost: n0: Connection refused"]);
+}
+
+#[test]
 fn no_name_becomes_shell_syntax() {
     let cluster = Nodes::new(1);
     program(&cluster.viewer, "ssh", "shift 3; sh -c \"$*\"");

@@ -42,7 +42,7 @@ pub fn answer(history: &History, scene: &Scene, job: impl IntoIterator<Item = Pr
         }
     }
     let failed_at = |lead: &Lead| {
-        let refused = history.failures.iter().find(|it| it.process == lead.process && it.retried.is_none());
+        let refused = history.unsurvived(at).find(|it| it.process == lead.process);
         (lead.finding.kind == Kind::FailedAllocation).then(|| refused.map_or(Time::ZERO, |refusal| refusal.time))
     };
     let first_to_fail = |group: &[Lead]| (0..group.len()).min_by_key(|&index| failed_at(&group[index]));

@@ -165,6 +165,20 @@ impl History {
         self.processes.get(&series.process)?.tracks.get(&series.memory)
     }
 
+    /// Whether the job had gone on by `at`, as it does after a search for the largest batch. One more step proves
+    /// nothing in a job that then died: another thread's may have been under way.
+    pub fn has_survived(&self, refusal: &Refusal, at: Time) -> bool {
+        let Some(life) = self.processes.get(&refusal.process) else { return false };
+        let runs = life.tracks.get(&refusal.failure.memory).map_or(&[][..], |track| track.steps.runs_until(at));
+        let has_died = life.exit.is_some_and(|(time, exit)| time <= at && exit.status != Some(0));
+        runs.iter().filter(|run| run.end > refusal.time).map(|run| run.count).sum::<u64>() > has_died.into()
+    }
+
+    /// The refusals that the job saw and had not gone on from by `at`, the earliest first.
+    pub fn unsurvived(&self, at: Time) -> impl Iterator<Item = &Refusal> {
+        self.failures.iter().filter(move |it| it.retried.is_none() && !self.has_survived(it, at))
+    }
+
     /// The last mark with this name, or the Nth for `NAME#N`.
     pub fn find_mark(&self, name: &str) -> Option<&Mark> {
         self.marks.iter().rfind(|mark| mark.name == name).or_else(|| {

@@ -40,7 +40,7 @@ pub fn troubles(history: &History) -> Vec<Trouble> {
 fn failures(history: &History, survived: bool) -> impl Iterator<Item = (&Refusal, Account<'_>)> {
     let seen = history.failures.iter().filter(|refusal| refusal.retried.is_none());
     let accounts = seen.filter_map(|refusal| Some((refusal, Account::of(history, refusal)?)));
-    accounts.filter(move |(_, account)| account.was_survived(history.now) == survived)
+    accounts.filter(move |(refusal, _)| history.has_survived(refusal, history.now) == survived)
 }
 
 /// The failures that the job went on from, with the cause of the first.

@@ -96,7 +96,7 @@ pub fn in_depth<'a>(
     }
     let failed = |view: &ProcessView| {
         view.past.exit.is_some_and(|(_, exit)| exit.oom_killed)
-            || history.failures.iter().any(|refusal| refusal.process == view.id && refusal.retried.is_none())
+            || history.unsurvived(history.now).any(|refusal| refusal.process == view.id)
     };
     let ours = |view: &ProcessView| is_of_interest(history, view.process);
     let measured = ranked.iter().filter(|view| !view.usages.is_empty()).enumerate();

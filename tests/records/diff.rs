@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
+    stepped::steps,
     story::{Story, assert_says, gpu, training},
     support::MIB,
 };
@@ -79,4 +80,18 @@ fn the_verdict_says_which_run_finished_the_two_peaks_and_the_cause_as_text_and_a
         assert_says(output, &["model: parameters, at train.py:12"]);
     }
     assert_eq!(page.matches("<figure").count(), 2);
+}
+
+#[test]
+fn the_verdict_says_out_of_memory_only_of_a_failure_that_the_run_ended_on() {
+    let sandbox = training(2_048).exit(0).sandbox();
+    let series = json!({ "process": 100, "memory": gpu(0) });
+    let went_on =
+        json!({ "time": 410_000, "series": series, "runs": [steps([2, 40], [2_000; 2], [64; 2])], "insides": [] });
+    let mut story = Story::of("python train.py");
+    story.holds(100, &gpu(0), [600, 0, 1_000, 0, 0, 0], Value::Null).at(5).refused(4_096);
+    story.add(json!({ "Steps": went_on })).at(500).exit(1).save(&sandbox, "caught.vrs");
+    training(2_048).refused(4_096).exit(1).save(&sandbox, "failed.vrs");
+    let says_so = |file| sandbox.stdout(&["diff", "a.vrs", file]).contains("ran out of memory on GPU 0");
+    assert_eq!([says_so("caught.vrs"), says_so("failed.vrs")], [false, true]);
 }

@@ -49,7 +49,7 @@ pub struct FirstFailure {
 impl Outline {
     /// Of a node as it is now. A process that has ended is left out, unless it ran out of memory.
     pub fn of_node(node: &str, history: &History) -> Self {
-        let has_failed = |id: &ProcessId| history.failures.iter().any(|it| it.process == *id && it.retried.is_none());
+        let has_failed = |id: &ProcessId| history.unsurvived(history.now).any(|it| it.process == *id);
         let shown = history.processes.iter().filter(|(id, life)| {
             life.exit.is_none_or(|(time, exit)| {
                 history.now - time < Time::seconds(600) && (exit.oom_killed || has_failed(id))
@@ -99,7 +99,7 @@ impl Outline {
 
 impl FirstFailure {
     fn of(history: &History, process: ProcessId) -> Option<Self> {
-        let refusal = history.failures.iter().rfind(|it| it.process == process && it.retried.is_none());
+        let refusal = history.unsurvived(history.now).find(|it| it.process == process);
         let time = refusal.map(|it| it.time).or(history.processes.get(&process)?.exit.map(|(time, _)| time))?;
         Some(Self { process, progress: history.progress(process, time), time: history.origin.started + time })
     }

@@ -17,7 +17,7 @@ pub fn failed_allocation(history: &History, process: ProcessId, at: Time) -> Opt
     let mut refusals = history.failures.iter().filter(|it| it.process == process && it.time <= at);
     let refusal = refusals.rfind(|refusal| refusal.retried.is_none_or(|retried| retried > at))?;
     let (&Failure { memory, asked, ref by, .. }, account) = (&refusal.failure, Account::of(history, refusal)?);
-    let ((mut sentences, mut remedy), is_alarm) = (account.explain(), !account.was_survived(at));
+    let ((mut sentences, mut remedy), is_alarm) = (account.explain(), !history.has_survived(refusal, at));
     sentences.push(format!("{asked} was refused by {by}{}.", account.whereabouts()));
     sentences.extend(account.shortfall());
     let holders = account.holders().into_iter().take(3).map(|it| format!("{} by {}", it.reference.bytes, it.who));
@@ -55,14 +55,6 @@ impl<'a> Account<'a> {
         let runs = history.track(series).map_or(&[][..], |track| track.steps.runs_until(refusal.time));
         let limit = Limit::of(history, &refusal.scene, series, refusal.load);
         Some(Self { refusal, history, life, failure, own, step: failure.step.as_deref(), runs, limit })
-    }
-
-    /// Whether the job had gone on by `at`, as it does after a search for the largest batch. One more step proves
-    /// nothing in a job that then died: another thread's may have been under way.
-    pub fn was_survived(&self, at: Time) -> bool {
-        let runs = self.life.tracks.get(&self.failure.memory).map_or(&[][..], |track| track.steps.runs_until(at));
-        let has_died = self.life.exit.is_some_and(|(time, exit)| time <= at && exit.status != Some(0));
-        runs.iter().filter(|run| run.end > self.refusal.time).map(|run| run.count).sum::<u64>() > has_died.into()
     }
 
     /// ` in the forward pass of step 3, in layers.*.mlp (linear) at llama.py:80`

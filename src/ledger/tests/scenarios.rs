@@ -207,6 +207,26 @@ fn a_request_granted_at_the_second_try_cancels_its_failure() {
 }
 
 #[test]
+fn a_refusal_that_repeats_is_recorded_ten_times_a_second_also_if_a_library_does_without() {
+    for can_do_without in [false, true] {
+        let mut script = Script::traced(1000);
+        for _ in 0..30 {
+            script.wait(10).trace(Trace::Refused {
+                size: Bytes::mib(600),
+                ordinal: 0,
+                stack: 0,
+                by_pytorch: true,
+                backward: false,
+                within: Within::default(),
+                operation: Operation { can_do_without, ..Operation::default() },
+            });
+        }
+        let is_failure = |it: &&Record| matches!(it, Record::Moment(Moment { kind: MomentKind::Failure(_), .. }));
+        assert_eq!(records(script.0).iter().filter(is_failure).count(), 3);
+    }
+}
+
+#[test]
 fn each_large_move_of_pss_is_written_at_once_with_the_time_of_its_reading() {
     let resident = Resident { total: Bytes::mib(900), anonymous: Bytes::mib(900) };
     let mut script = Script::watched();

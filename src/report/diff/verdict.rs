@@ -26,7 +26,7 @@ pub struct Verdict {
 fn outcome(side: &Side) -> Option<String> {
     let history = side.history;
     let (time, exit) = words::job_exit(history)?;
-    let refusal = history.failures.iter().find(|it| it.retried.is_none() && exit.status != Some(0));
+    let refusal = history.unsurvived(history.now).next().filter(|_| exit.status != Some(0));
     let ending = if exit.status == Some(0) { "finished".into() } else { words::ending(exit) };
     let failure = refusal.map(|it| format!("ran out of memory on {}, and ", it.failure.memory.in_a_sentence()));
     Some(format!("{}{ending} after {time}", failure.unwrap_or_default()))

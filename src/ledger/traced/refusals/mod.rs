@@ -48,6 +48,8 @@ pub struct PoolOutOfMemory {
 pub struct Refusals {
     /// The latest refusal by the driver or by PyTorch, until a retry is granted.
     open: Option<Refusal>,
+    /// The latest that a library does without, and so never retries.
+    latest_handled: Option<Refusal>,
     /// The time and size of the latest refusal by another pool or an engine.
     latest_by_pool: Option<(Time, Bytes)>,
     unamended: Option<Unamended>,
@@ -94,11 +96,11 @@ impl Refusals {
         let is_repeat = |last: Refusal| {
             (last.size, last.by_pytorch) == (size, by_pytorch) && scope.time - last.time < MIN_REPEAT_INTERVAL
         };
-        if self.open.is_some_and(is_repeat) {
+        if (if operation.can_do_without { self.latest_handled } else { self.open }).is_some_and(is_repeat) {
             return None;
         }
-        self.open =
-            Some(Refusal { time: scope.time, size, by_pytorch, is_final: false }).filter(|_| !operation.can_do_without);
+        let refusal = Some(Refusal { time: scope.time, size, by_pytorch, is_final: false });
+        (self.latest_handled, self.open) = if operation.can_do_without { (refusal, None) } else { (None, refusal) };
         let (device, site) = (gpus.device_at(ordinal, scope.machine), sites.of(stack));
         let failure = Failure {
             memory: Memory::Gpu(device),

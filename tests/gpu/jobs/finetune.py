@@ -1,8 +1,6 @@
 """Trains GPT-2 (124M, random weights) on random tokens, generates from it, and tidies up imperfectly.
 
-    finetune.py [STEPS]
-
-The demo is a recording of this job.
+finetune.py [STEPS]
 """
 
 import ctypes

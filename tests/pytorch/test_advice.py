@@ -291,7 +291,7 @@ def test_a_stray_context_names_its_line_though_a_tensor_came_with_it(run, tmp_pa
     """
     job = run(source, env={"STANDIN_DIR": str(machine), "CUDA_VISIBLE_DEVICES": "0,1"})
     (found,) = (it for it in job.report["processes"][0]["findings"] if it["kind"] == "idle-context")
-    assert "on GPU 0, made at job.py:2" in found["text"] and found["needs_attention"]
+    assert "on GPU 0 (cuda:0), made at job.py:2" in found["text"] and found["needs_attention"]
 
 
 def test_views_say_how_little_they_use_and_copies_of_them_free_the_rest(run):

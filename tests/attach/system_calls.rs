@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, process::Command, sync::LazyLock, thread, time::Dur
 
 use crate::{
     Running,
-    attach::Reason,
+    attach::{Reason, Refusal},
     has_library, load, proc_text,
     support::{compile, wait_for},
 };
@@ -26,7 +26,12 @@ fn load_into_busy(jobs: &[&[&str]]) {
         println!("{arguments:?}");
         let job = start(arguments);
         for round in 1..=4 {
-            match load(job.pid()) {
+            // A thread that is slow to wake from its call is left alone, with the advice to try again.
+            let again = |refusal: Refusal| match refusal.reason {
+                Reason::InSystemCall => load(job.pid()),
+                _ => Err(refusal),
+            };
+            match load(job.pid()).or_else(again) {
                 Ok(loaded) => assert_eq!(loaded.status, round * 1000 + 7),
                 Err(refusal) if refusal.reason == Reason::Gone => panic!("{}", job.output()),
                 // These reads wait for a slow writer, and on a busy machine may never be found awake.

@@ -26,6 +26,8 @@ use crate::model::{
 
 /// The size and alignment of each heap of glibc's other arenas.
 const ARENA: u64 = 64 << 20;
+/// The usual size of a thread's stack.
+const STACK: u64 = 8 << 20;
 /// A path is at most 4,096 bytes, each of which may be escaped to four.
 const LONGEST_LINE: u64 = 32 << 10;
 /// Below this, a library's zeroed data is not worth checking against its file.
@@ -63,7 +65,7 @@ struct SmapsRegion {
     pss: Bytes,
     anonymous: Bytes,
     private: Bytes,
-    /// Mapped with `MAP_NORESERVE`, as arenas are.
+    /// Mapped with `MAP_NORESERVE`, as arenas are by some versions of glibc.
     unreserved: bool,
 }
 
@@ -72,15 +74,23 @@ impl SmapsRegion {
         self.mapping.path.is_empty() && self.mapping.access == *b"rw-p"
     }
 
-    /// An arena starts at a boundary, and is filled to another either by itself or by the part not yet opened for use.
+    fn is_closed(&self) -> bool {
+        self.mapping.path.is_empty() && self.mapping.access == *b"---p"
+    }
+
+    /// An arena starts at a boundary. The kernel may merge it with a thread's stack just below, which follows a guard.
+    fn bytes_that_may_start_an_arena(&self, previous: &Self) -> Option<Bytes> {
+        let Mapping { start, end, .. } = self.mapping;
+        let boundary = start.checked_next_multiple_of(ARENA).filter(|&boundary| boundary < end)?;
+        let below = if previous.is_closed() && previous.mapping.end == start { STACK } else { 0 };
+        (boundary - start <= below).then(|| self.resident.min(Bytes(end - boundary)))
+    }
+
+    /// An arena is filled to the next boundary, either by itself or by the part not yet opened for use.
     fn may_end_an_arena(&self, next: &Self) -> bool {
-        let (this, rest) = (&self.mapping, &next.mapping);
-        let full = this.end.is_multiple_of(ARENA) && self.unreserved;
-        let padded = rest.path.is_empty()
-            && rest.access == *b"---p"
-            && rest.start == this.end
-            && Some(rest.end) == this.end.checked_next_multiple_of(ARENA);
-        full || padded
+        let (end, rest) = (self.mapping.end, &next.mapping);
+        let full = end.is_multiple_of(ARENA) && self.unreserved;
+        full || next.is_closed() && rest.start == end && Some(rest.end) == end.checked_next_multiple_of(ARENA)
     }
 
     /// The loader puts an object's zeroed data straight after its writable part.
@@ -158,15 +168,14 @@ impl MappingTally {
             self.views.entry((device, inode)).or_default().push(FileView { offsets, resident: bytes, pss: region.pss });
         }
         let follows_on = previous.mapping.end == start && previous.unreserved == region.unreserved;
-        let earlier = self.arena_so_far.take().filter(|_| follows_on);
-        let earlier =
-            earlier.or(start.is_multiple_of(ARENA).then_some(Bytes::ZERO)).filter(|_| region.is_private_data());
+        let arena = self.arena_so_far.take().filter(|_| follows_on).map(|earlier| earlier + bytes);
+        let arena = arena.or(region.bytes_that_may_start_an_arena(previous)).filter(|_| region.is_private_data());
         if path == "[heap]" || path.ends_with("malloc arena]") {
             self.arenas += bytes;
-        } else if let Some(earlier) = earlier.filter(|_| region.may_end_an_arena(next)) {
-            self.anonymous -= earlier;
-            self.arenas += earlier + bytes;
-        } else if region.may_be_bss_of(previous) {
+        } else if let Some(arena) = arena.filter(|_| region.may_end_an_arena(next)) {
+            self.anonymous = self.anonymous + bytes - arena;
+            self.arenas += arena;
+        } else if arena.is_none() && region.may_be_bss_of(previous) {
             self.files.entry(previous.mapping.path.clone()).or_default().bss += bytes;
         } else if path.starts_with('/') || path.starts_with("[anon_shmem:") {
             let file = self.files.entry(path.to_owned()).or_default();
@@ -175,7 +184,7 @@ impl MappingTally {
             file.runs |= region.mapping.access[2] == b'x';
         } else {
             self.anonymous += bytes;
-            self.arena_so_far = earlier.map(|earlier| earlier + bytes);
+            self.arena_so_far = arena;
         }
     }
 
@@ -270,11 +279,27 @@ mod tests {
 
     #[test]
     fn an_arena_in_pieces_is_not_the_zeroed_data_of_the_library_below_it() {
-        let piece = |range, mib| region(range, "rw-p", "", mib, mib).replace("rd wr", "rd wr nr");
-        let library = [region(62..63, "r-xp", "/libx.so", 1, 0), region(63..64, "rw-p", "/libx.so", 1, 1)];
-        let arena = [piece(64..66, 2), piece(66..74, 8), region(74..128, "---p", "", 0, 0)];
-        let found = parts(&[&library[..], &arena].concat());
-        assert!(found.contains(&(MappingKind::Arena, String::new(), 10)), "{found:?}");
+        for flags in ["rd wr nr", "rd wr"] {
+            let piece = |range, mib| region(range, "rw-p", "", mib, mib).replace("rd wr", flags);
+            let library = [region(62..63, "r-xp", "/libx.so", 1, 0), region(63..64, "rw-p", "/libx.so", 1, 1)];
+            let arena = [piece(64..66, 2), piece(66..74, 8), region(74..128, "---p", "", 0, 0)];
+            let found = parts(&[&library[..], &arena].concat());
+            assert!(found.contains(&(MappingKind::Arena, String::new(), 10)), "{found:?}");
+        }
+    }
+
+    #[test]
+    fn an_arena_is_told_from_the_stack_merged_with_it_but_a_tensor_across_a_boundary_is_none() {
+        let found = parts(&[
+            region(55..56, "---p", "", 0, 0),
+            region(56..66, "rw-p", "", 3, 3),
+            region(66..74, "rw-p", "", 8, 8),
+            region(74..128, "---p", "", 0, 0),
+            region(128..129, "---p", "", 0, 0),
+            region(129..224, "rw-p", "", 95, 95),
+            region(224..256, "---p", "", 0, 0),
+        ]);
+        assert_eq!(found, [(MappingKind::Arena, String::new(), 10), (MappingKind::Anonymous, String::new(), 96)]);
     }
 
     #[test]

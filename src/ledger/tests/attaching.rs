@@ -308,3 +308,39 @@ fn the_bands_become_exact_after_a_slow_inventory_or_a_slow_agent() {
     check_seeds(SEEDS / 5, false, 2, [0, 3500]);
     check_seeds(SEEDS / 5, true, 2, [0, 3500]);
 }
+
+#[test]
+fn numbas_queue_from_before_the_attach_is_cached_until_it_is_freed() {
+    let cached = |script: &mut Script| {
+        script.trace(Trace::Mark("now".into()));
+        let on_gpu = |record| match record {
+            Record::Detail(detail) if detail.sample.series.memory != Memory::Host => Some(detail),
+            _ => None,
+        };
+        let detail = records(script.0.clone()).into_iter().filter_map(on_gpu).next_back().unwrap();
+        let releasable: Bytes = detail.pools.iter().filter_map(|pool| pool.releasable).sum();
+        (in_mib(&detail)[4], releasable.0 >> 20, in_mib(&detail).iter().sum::<u64>())
+    };
+    for is_release_seen in [true, false] {
+        let (mut script, size, address) = (Script::watched(), Bytes::mib(512), |handle| u64::from(handle) << 40);
+        script.trace(Trace::Attached).trace(Trace::Found(Found::Begin));
+        script.trace(Trace::Found(Found::Allocation { root: 1, parent: 2, handle: 3, size: Bytes::mib(400) }));
+        for handle in 4..7 {
+            script.trace(Trace::Found(Found::Allocation { root: 1, parent: 2, handle, size }));
+        }
+        for handle in 4..7 {
+            script.trace(Trace::Found(Found::Mapping { address: address(handle), size, ordinal: 0 }));
+        }
+        let queue = || Trace::Agent(Agent::Queued(Allocator::Numba, vec![address(5), address(6)]));
+        script.trace(Trace::Found(Found::Answered)).trace(queue());
+        script.trace(Trace::Inspection(Box::default())).trace(queue());
+        assert_eq!(cached(&mut script), (1024, 1024, 1936));
+        for (handle, left) in [(5, 512), (6, 0)] {
+            if is_release_seen {
+                script.trace(Trace::Release { address: address(handle) });
+            }
+            script.trace(Trace::Driver(Driver::Free { root: 1, handle }));
+            assert_eq!(cached(&mut script), (left, left, 912 + left));
+        }
+    }
+}

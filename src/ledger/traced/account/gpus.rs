@@ -62,6 +62,14 @@ impl Gpus {
         }
     }
 
+    /// The same for a buffer from before an attach, which is no block.
+    pub fn set_preexisting_owner(&mut self, address: u64, owner: &Owner, scope: &mut Scope) {
+        let is_new = |gpu: &&mut Gpu| gpu.preexisting.large_buffer_at(address).is_some_and(|(_, now)| now != *owner);
+        if let Some(gpu) = self.iter_mut().find(is_new) {
+            gpu.change(scope, |account| account.set_preexisting_owner(address, owner));
+        }
+    }
+
     pub fn name_ordinal(&mut self, ordinal: u32, uuid: String) {
         self.uuids.insert(ordinal, uuid);
     }

@@ -273,11 +273,12 @@ impl Pools {
         }
     }
 
-    pub fn describe(&self, blocks: &Blocks, largest_place: LargestPlace, trusted: bool) -> Vec<Pool> {
+    pub fn describe(&self, blocks: &Blocks, outside: &Tally, largest_place: LargestPlace, trusted: bool) -> Vec<Pool> {
         let describe = |kind: PoolKind| {
             let row = kind.row()?;
             if row.usage == Usage::Queue {
-                let size = Some(blocks.tally().held_by(&kind.free_owner())).filter(|&size| size > Bytes::ZERO)?;
+                let size = blocks.tally().held_by(&kind.free_owner()) + outside.held_by(&kind.free_owner());
+                let size = Some(size).filter(|&size| size > Bytes::ZERO)?;
                 return Some(Pool {
                     allocator: row.allocator,
                     size,

@@ -87,6 +87,12 @@ impl Preexisting {
         })
     }
 
+    /// The buffer that starts here, unless it is a single page, which small buffers share.
+    pub fn large_buffer_at(&self, address: u64) -> Option<(Bytes, Owner)> {
+        let (_, size, owner) = self.buffers_in(range_of(address, Bytes(1))).next()?;
+        (size > PAGE).then_some((size, owner))
+    }
+
     /// The job is releasing this range. The driver's calls that free its allocations will follow.
     pub fn release(&mut self, range: Range<u64>) {
         self.released.extend(self.mappings.extract_if(range, |_, _| true).map(|(_, mapping)| mapping));
@@ -147,7 +153,14 @@ impl Account {
 
     fn discharge_preexisting(&mut self, size: Bytes) -> Charge {
         // Several threads may each be between a release and its free, so the sizes must be matched.
-        if let Some(index) = self.preexisting.released.iter().rposition(|&(bytes, _)| bytes == size) {
+        let released = |it: &Preexisting| it.released.iter().rposition(|&(bytes, _)| bytes == size);
+        if released(&self.preexisting).is_none() {
+            // Numba empties its queue through a function that it looked up before the attach, so we see no release.
+            let is_queued = |(_, bytes, owner): &(u64, Bytes, Owner)| *bytes == size && owner.band == Band::Cached;
+            let queued = self.preexisting.buffers_in(0..u64::MAX).find(is_queued);
+            queued.into_iter().for_each(|(start, ..)| self.preexisting.release(range_of(start, size)));
+        }
+        if let Some(index) = released(&self.preexisting) {
             let (_, charge) = self.preexisting.released.remove(index);
             self.discharge_mapping(&charge, size);
             return charge;
@@ -229,6 +242,13 @@ impl Account {
             self.outside.transfer(&owner, &CONTEXT, SiteId::default(), size);
             self.preexisting.add_unmapped(size);
         }
+    }
+
+    /// Gives the large buffer that starts here to another owner.
+    pub fn set_preexisting_owner(&mut self, address: u64, owner: &Owner) {
+        let Some((size, former)) = self.preexisting.large_buffer_at(address) else { return };
+        self.outside.transfer(&former, owner, SiteId::default(), size);
+        self.preexisting.mappings.insert(address, (size, Charge::Owner(owner.clone())));
     }
 
     /// Makes the buffers that start in a range segments of a pool. `mapped` ones are pages of an expandable segment.

@@ -57,7 +57,7 @@ pub fn of_present(gpu: &Gpu, sites: &Sites, scope: &Scope) -> Detail {
             peak_since: gpu.ledger_total().max(*most),
         }),
         context_place: sites.shown_line(gpu.context_site),
-        pools: gpu.pools.describe(&gpu.blocks, &|parts| largest_place(sites, parts.into_iter()), trusted),
+        pools: gpu.pools.describe(&gpu.blocks, &gpu.outside, &|parts| largest_place(sites, parts.into_iter()), trusted),
         library_calls: library_calls::describe(gpu, sites),
         cublas_workspaces: gpu.blocks.tally().held_by(&Owner::CUBLAS_WORKSPACE),
         stack_growth: grown.map(|bytes| StackGrowth { bytes, place: sites.shown_line(gpu.stack_site) }),

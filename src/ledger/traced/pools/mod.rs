@@ -31,8 +31,10 @@ pub fn apply(message: &Agent, gpus: &mut Gpus, scope: &mut Scope) {
             gpus.iter_mut().for_each(|gpu| gpu.change(scope, |account| account.pools.set_private(segments)));
         }
         Agent::Queued(allocator, ref addresses) => {
+            let owner = PoolKind::Of(allocator).free_owner();
             for &address in addresses {
-                gpus.set_owner(address, &PoolKind::Of(allocator).free_owner(), false, scope);
+                gpus.set_owner(address, &owner, false, scope);
+                gpus.set_preexisting_owner(address, &owner, scope);
             }
         }
         _ => {}

@@ -1,4 +1,4 @@
-"""A job for the demo: trains GPT-2 (124M, random weights), keeps a view of each step's logits, and tidies up in two goes.
+"""A job for the demo: trains GPT-2 (random weights), keeps a view of each step's logits, and tidies up in two goes.
 
 In this folder: vramscope run --no-tui --record demo.vrs -- python train.py
 """

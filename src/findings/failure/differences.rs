@@ -106,7 +106,9 @@ impl Account<'_> {
         let count: u64 = self.runs.iter().rev().take_while(has_risen).map(|run| run.count).sum();
         let steps = if last.kind == StepKind::Evaluation { "batches of evaluation" } else { "steps" };
         let when = if count > 1 { format!("over the last {count} {steps}") } else { "since the first step".into() };
-        let holder = self.gainer(Bytes(bytes.0 / 8));
+        // A list that a comprehension is building has no name, and may be gone before the error is handled.
+        let is_nameless = |it: &Holder| it.reference.names.first().is_some_and(|name| name.root() == "<temporary>");
+        let holder = self.gainer(Bytes(bytes.0 / 8)).filter(|it| !is_nameless(it));
         let (change, is_enough) = match &holder {
             _ if self.failure.gained.iter().any(|it| it.module.is_some() && it.bytes.0 >= bytes.0 / 8) => {
                 let what = format!("Another model has come since the first step: {bytes} more stays in use.");
@@ -117,7 +119,6 @@ impl Account<'_> {
             }
             Some(it) if it.is_in_use => (String::new(), false),
             Some(it) => (it.change_for_growth(), it.has_own_fix || count > 1),
-            // A list that a comprehension is building has no name, and is gone before the error is handled.
             None if let Some(line) = self.own.lines.first()
                 && self.step.is_some_and(|step| {
                     step.training && (self.own.owned(owner::FORWARD) - step.held.scaling).0 >= bytes.0 / 2

@@ -158,7 +158,9 @@ impl Account {
             // Numba empties its queue through a function that it looked up before the attach, so we see no release.
             let is_queued = |(_, bytes, owner): &(u64, Bytes, Owner)| *bytes == size && owner.band == Band::Cached;
             let queued = self.preexisting.buffers_in(0..u64::MAX).find(is_queued);
-            queued.into_iter().for_each(|(start, ..)| self.preexisting.release(range_of(start, size)));
+            if let Some((start, ..)) = queued {
+                self.preexisting.release(range_of(start, size));
+            }
         }
         if let Some(index) = released(&self.preexisting) {
             let (_, charge) = self.preexisting.released.remove(index);

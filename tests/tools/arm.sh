@@ -108,4 +108,4 @@ wait
 for suite in "${suites[@]}"; do
     grep -aH 'test result: ok' "$scratch/$suite.log" | sed 's|.*/||' || { echo "$suite: FAILED" && exit 1; }
 done
-if grep -ah 'skipped ' "$scratch"/*.log; then exit 1; fi
+if grep -ah 'skipped [^ ]*: ' "$scratch"/*.log; then exit 1; fi

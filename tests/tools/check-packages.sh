@@ -11,7 +11,9 @@ cd "$(dirname "$0")/../.."
 project=$PWD
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$project/target}
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+# Some ways build a temporary copy of the project here. Cargo would later take that build for the project's own, and look for
+# the manual in a folder that is gone.
+trap 'rm -rf "$scratch"; cargo clean --quiet --package vramscope' EXIT
 
 fail() {
     echo "FAIL $*" >&2
